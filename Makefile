@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test check bench soak
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+demo: install
+	$(BIN)/quintain demo
+
+test: install
+	$(BIN)/pytest
+
+check: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+# Needs QUINTAIN_DATA: see docs/benchmarks.md. ONLY=pipeline, backfill or ingest runs one suite.
+bench: install
+	$(BIN)/python -m benchmarks $(ONLY)
+
+soak: install
+	QUINTAIN_SOAK_KILLS=100 $(BIN)/pytest -s tests/engine/test_faults.py -k random_moments

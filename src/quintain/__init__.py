@@ -1,0 +1,42 @@
+"""From raw text to a trained language model on one Lance table.
+
+Each name is imported on first use, so that importing the package loads nothing else.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from quintain.columns.tokens import tokenize
+    from quintain.duplicates.exact import dedup
+    from quintain.engine.backfill import backfill
+    from quintain.engine.status import status
+    from quintain.engine.udf import udf
+    from quintain.errors import QuintainError
+    from quintain.files.ingest import ingest
+    from quintain.streaming.stream import Stream
+    from quintain.training.train import train
+
+__all__ = ["QuintainError", "Stream", "backfill", "dedup", "ingest", "status", "tokenize", "train", "udf"]
+
+_MODULES = {
+    "QuintainError": "errors",
+    "Stream": "streaming.stream",
+    "backfill": "engine.backfill",
+    "dedup": "duplicates.exact",
+    "ingest": "files.ingest",
+    "status": "engine.status",
+    "tokenize": "columns.tokens",
+    "train": "training.train",
+    "udf": "engine.udf",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'quintain' has no attribute {name!r}")
+    return getattr(import_module(f"quintain.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,33 @@
+"""The `quintain` program: its commands, and how it ends."""
+
+import os
+import sys
+
+from typer import Typer
+
+from quintain.cli import care, data, model
+from quintain.errors import QuintainError, cause
+from quintain.progress import say
+
+app = Typer(
+    help="From raw text to a trained language model on one Lance table.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for commands in (data, model, care):
+    app.add_typer(commands.app)
+
+
+def main() -> None:
+    os.environ.setdefault("LANCE_LOG", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        app()
+    except QuintainError as error:
+        say(f"Error: {error}")
+        sys.exit(2)
+    except OSError as error:
+        say(f"Error: {cause(error)}. Finished work is kept: mend that and run the same command again.")
+        sys.exit(2 if isinstance(error, PermissionError | NotADirectoryError | FileNotFoundError) else 1)

@@ -1,0 +1,84 @@
+"""Results on standard output. Nothing in them is taken for markup or for a terminal's control codes."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from quintain.progress import counted, duration, inert, scaled
+
+_FAILURES_SHOWN = 5
+
+
+def show(text: str) -> None:
+    print(inert(text), flush=True)
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for name in header:
+        table.add_column(Text(inert(name)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(inert(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def cell(value: Any, width: int = 60) -> str:
+    text = "null" if value is None else " ".join(str(value)[: 10 * width].split())
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def show_backfilled(done: Any) -> None:
+    columns = ", ".join(done.columns)
+    if done.rows:
+        show(
+            f"Computed {columns}: {counted(done.rows, 'row')} in {duration(done.seconds)}. Now at version {done.version}."
+        )
+    else:
+        show(f"Nothing to compute: {columns} up to date at version {done.version}.")
+    if done.failed:
+        show(f"{counted(done.failed, 'row')} failed and left null. `quintain status` lists them; a rerun retries them.")
+
+
+def show_status(status: dict[str, Any]) -> None:
+    show(
+        f"{status['table']}: version {status['version']}, {counted(status['rows'], 'row')} in {counted(status['fragments'], 'fragment')}"
+    )
+    show_table(
+        ["column", "type", "bytes", "made by", "state"],
+        (
+            [each["name"], cell(each["type"], 30), scaled(each["bytes"], "B"), _maker(each), _state(each)]
+            for each in status["columns"]
+        ),
+    )
+    for remedy in dict.fromkeys(each["remedy"] for each in status["columns"] if each.get("remedy")):
+        show(f"To mend, run: {remedy}")
+    for udf, failures in {
+        each["made_by"]: each["failures"] for each in status["columns"] if each.get("failures")
+    }.items():
+        show(f"{udf} failed on {counted(len(failures), 'row')} (--json has them all, with tracebacks):")
+        for failure in failures[:_FAILURES_SHOWN]:
+            show(f"  id {failure['id']!r}: {cell(failure['error'].splitlines()[-1], 100)}")
+    for each in status["backfills"]:
+        show(
+            f"Running or interrupted: {', '.join(each['columns'])}, {each['rows_done']:,} of {counted(each['rows'], 'row')} "
+            f"checkpointed ({each['rows_done'] / each['rows']:.0%}), the last {duration(each['seconds_since_checkpoint'])} ago."
+        )
+
+
+def _maker(column: dict[str, Any]) -> str:
+    if not column["made_by"]:
+        return ""
+    tokenizer = column["details"].get("tokenizer")
+    return f"{column['made_by']}({', '.join(column['inputs'])})" + (f" with {tokenizer}" if tokenizer else "")
+
+
+def _state(column: dict[str, Any]) -> str:
+    parts = [column["state"] + (f" where {column['where']}" if column.get("where") else "")]
+    parts += [
+        f"{column[f'{kind}_rows']:,} {kind}" for kind in ("missing", "stale", "failed") if column.get(f"{kind}_rows")
+    ]
+    return ", ".join(parts)

@@ -1,0 +1,1 @@
+"""Built-in UDFs, which run on the same engine as a user's."""

@@ -1,0 +1,85 @@
+"""A tokenizer as one self-contained record, and its own library's encoding and decoding.
+
+The record is stored beside the table and in each training run. So workers never download a tokenizer, and
+a run can be decoded after the tokenizer's file, or its repository, has changed or gone.
+"""
+
+import base64
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from quintain.errors import QuintainError, require_format
+from quintain.table.provenance import digest
+from quintain.table.store import Store
+
+FORMAT = 1
+
+
+def stored_path(tokenizer_digest: str) -> str:
+    return f"_quintain/tokenizers/{tokenizer_digest}.json"
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    name: str
+    # "tiktoken" or "tokenizers": whose ids are the right ones.
+    library: str
+    # For tiktoken, JSON with `pattern`, `special_tokens` and `ranks` in the .tiktoken text format.
+    # For tokenizers, the text of tokenizer.json.
+    definition: str
+    vocab_size: int
+    eos_id: int | None
+    bos_id: int | None
+
+    @cached_property
+    def digest(self) -> str:
+        """Covers what decides the ids, and so not the name."""
+        return digest(self.library, self.definition)
+
+    def save(self, store: Store, path: str) -> None:
+        store.write_json(path, {"format": FORMAT, **asdict(self)})
+
+    @classmethod
+    def load(cls, store: Store, path: str) -> Self:
+        if (record := store.read_json(path)) is None:
+            raise QuintainError(f"The stored tokenizer {path} is gone. Run `quintain tokenize` again.")
+        require_format(record, FORMAT, f"The tokenizer {path}")
+        del record["format"]
+        return cls(**record)
+
+    @cached_property
+    def _reference(self) -> Any:
+        if self.library == "tokenizers":
+            return open_tokenizer_json(self.definition)
+        import tiktoken
+
+        parts = json.loads(self.definition)
+        words = parts["ranks"].split()
+        ranks = dict(zip(map(base64.b64decode, words[::2]), map(int, words[1::2]), strict=True))
+        return tiktoken.Encoding(
+            self.name, pat_str=parts["pattern"], mergeable_ranks=ranks, special_tokens=parts["special_tokens"]
+        )
+
+    def encode(self, text: str) -> list[int]:
+        """Ids with no start or end token. A special token's spelling is ordinary text."""
+        if self.library == "tokenizers":
+            return self._reference.encode(text, add_special_tokens=False).ids
+        return self._reference.encode_ordinary(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        if self.library == "tokenizers":
+            return self._reference.decode(list(ids))
+        return self._reference.decode(ids)
+
+
+def open_tokenizer_json(definition: str) -> Any:
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_str(definition)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.encode_special_tokens = True
+    return tokenizer

@@ -1,0 +1,101 @@
+"""Finds a tokenizer by name: GPT-2, a tiktoken encoding, a Hugging Face repository or a local file."""
+
+import base64
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from quintain.columns.tokenizer import Tokenizer, open_tokenizer_json
+from quintain.errors import QuintainError, cause
+
+_END_OF_TEXT = "<|endoftext|>"
+_USUAL_END_TOKENS = (_END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_GPT2_FILES = {
+    "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
+    "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
+}
+
+
+def find_tokenizer(name: str) -> Tokenizer:
+    import tiktoken
+
+    if name in ("gpt2", "r50k_base"):
+        return _gpt2(name)
+    if name in tiktoken.list_encoding_names():
+        try:
+            encoding = tiktoken.get_encoding(name)
+        except OSError as error:
+            raise QuintainError(
+                f"tiktoken could not download {name}: {cause(error)}. Point TIKTOKEN_CACHE_DIR at a copy "
+                "of its cache, or give a tokenizer.json."
+            ) from None
+        return _from_ranks(name, encoding._pat_str, encoding._mergeable_ranks, encoding._special_tokens)
+    path = Path(name).expanduser()
+    if path.exists() or name.endswith(".json"):
+        file = path / "tokenizer.json" if path.is_dir() else path
+        if not file.is_file():
+            raise QuintainError(f"There is no tokenizer file {file}. Check the path.")
+        return _from_json(name, file, lambda other: p if (p := file.with_name(other)).is_file() else None)
+    if (downloaded := _from_hub(name, "tokenizer.json")) is None:
+        raise QuintainError(f"The repository {name} has no tokenizer.json. Choose one that has.")
+    return _from_json(name, downloaded, lambda other: _from_hub(name, other))
+
+
+def _from_hub(repository: str, file: str) -> Path | None:
+    """A file of a model repository, or None if it has none. A cached copy costs no request."""
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    try:
+        cached = huggingface_hub.try_to_load_from_cache(repository, file)
+        if cached is not None:
+            return Path(cached) if isinstance(cached, str) else None
+        return Path(huggingface_hub.hf_hub_download(repository, file))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        raise QuintainError(
+            f'Cannot get the tokenizer "{repository}" from Hugging Face: {cause(error)[:200]}. Give gpt2, a '
+            "tiktoken encoding, a repository (with HF_TOKEN set if it is gated) or a local tokenizer.json."
+        ) from None
+
+
+def _gpt2(name: str) -> Tokenizer:
+    # tiktoken's own host is closed to many clusters. The hashes show that these are the same files.
+    from tiktoken.load import data_gym_to_mergeable_bpe_ranks
+    from tiktoken_ext.openai_public import r50k_pat_str
+
+    merges, vocabulary = (str(_from_hub("openai-community/gpt2", file)) for file in _GPT2_FILES)
+    ranks = data_gym_to_mergeable_bpe_ranks(merges, vocabulary, _GPT2_FILES["merges.txt"], _GPT2_FILES["vocab.json"])
+    return _from_ranks(name, r50k_pat_str, ranks, {_END_OF_TEXT: 50256})
+
+
+def _from_ranks(name: str, pattern: str, ranks: dict[bytes, int], special: dict[str, int]) -> Tokenizer:
+    lines = "".join(f"{base64.b64encode(token).decode()} {rank}\n" for token, rank in ranks.items())
+    definition = json.dumps({"pattern": pattern, "special_tokens": special, "ranks": lines})
+    vocab_size = max([*ranks.values(), *special.values()]) + 1
+    return Tokenizer(name, "tiktoken", definition, vocab_size, special.get(_END_OF_TEXT), None)
+
+
+def _from_json(name: str, file: Path, neighbour: Callable[[str], Path | None]) -> Tokenizer:
+    try:
+        definition = file.read_text("utf-8-sig")
+        tokenizer = open_tokenizer_json(definition)
+        config = neighbour("tokenizer_config.json")
+        declared = json.loads(config.read_bytes()).get("eos_token") if config else None
+    except QuintainError:
+        raise
+    except Exception as error:  # tokenizers raises plain Exception
+        raise QuintainError(f"{name} is not a Hugging Face tokenizer.json: {cause(error)}.") from None
+    declared = declared["content"] if isinstance(declared, dict) else declared
+    ends = (tokenizer.token_to_id(token) for token in ([declared] if declared else _USUAL_END_TOKENS))
+    eos_id = next((id for id in ends if id is not None), None)
+    vocab_size = max(tokenizer.get_vocab().values()) + 1
+    return Tokenizer(name, "tokenizers", definition, vocab_size, eos_id, _start_id(tokenizer))
+
+
+def _start_id(tokenizer: Any) -> int | None:
+    """The token that the tokenizer's template puts before a text, if it puts one."""
+    wrapped = tokenizer.encode("a", add_special_tokens=True)
+    return wrapped.ids[0] if wrapped.ids and wrapped.sequence_ids[0] is None else None

@@ -1,0 +1,58 @@
+"""`tokenize`: the `input_ids` and `n_tokens` columns."""
+
+from dataclasses import replace
+
+import pyarrow as pa
+
+from quintain.columns.encoder import IDS, Encoder
+from quintain.columns.tokenizer import stored_path
+from quintain.columns.tokenizer_sources import find_tokenizer
+from quintain.engine.backfill import Backfilled, backfill
+from quintain.engine.udf import udf
+from quintain.table.provenance import command_line
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Location
+
+
+def tokenize(
+    table: Location,
+    tokenizer: Location = "gpt2",
+    *,
+    text_column: str = "text",
+    prefix: str = "",
+    where: str | None = None,
+    workers: int | None = None,
+    address: str | None = None,
+) -> Backfilled:
+    """Write each text's token ids, with no start or end token, and their number.
+
+    Args:
+        table: A Lance table's path or URI.
+        tokenizer: "gpt2", a tiktoken encoding, a Hugging Face repository, or a local tokenizer.json.
+        text_column: The column to read.
+        prefix: Put before the names `input_ids` and `n_tokens`.
+        where: A SQL filter. Other rows stay null.
+        workers: The most tasks to run at once; 0 runs them in this process.
+        address: The Ray cluster to use.
+    """
+    snapshot = Snapshot(table)
+    snapshot.require_text(text_column)
+    found = find_tokenizer(str(tokenizer))
+    found.save(snapshot.store, stored_path(found.digest))
+    outputs = {f"{prefix}input_ids": IDS, f"{prefix}n_tokens": pa.int32()}
+    declared = udf(outputs, name="tokenize", inputs=[text_column], version=1)(Encoder)
+    tokens = replace(
+        declared,
+        parameters={"tokenizer": found},
+        # Only the ids matter: not the tokenizer's name, and not which library works them out.
+        identity={"tokenizer": found.digest},
+        command=command_line("tokenize", tokenizer=found.name, text_column=text_column, prefix=prefix),
+        details={
+            "tokenizer": found.name,
+            "tokenizer_digest": found.digest,
+            "vocab_size": found.vocab_size,
+            "eos_id": found.eos_id,
+            "bos_id": found.bos_id,
+        },
+    )
+    return backfill(table, tokens, where=where, timeout=0, workers=workers, address=address)

@@ -1,0 +1,1 @@
+"""What needs all rows at once: repeated documents."""

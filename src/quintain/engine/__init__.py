@@ -1,0 +1,1 @@
+"""UDF declaration, planning, tasks, commits and the Ray connection."""

@@ -1,0 +1,130 @@
+"""Joins small fragments and sheds deleted rows, while the columns that were current stay current.
+
+Lance does the rewriting. Its new files are not named after keys, so for each column that was current in
+all the fragments that went into one, a voucher is stored, before the commit, that says so.
+"""
+
+import secrets
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from lance.commit import CommitConflictError
+from lance.fragment import FragmentMetadata
+from lance.optimize import Compaction
+
+from quintain.engine.spans import TASK_BYTES, TASK_ROWS
+from quintain.engine.status import unfinished
+from quintain.engine.workers import Workers
+from quintain.errors import QuintainError
+from quintain.progress import Progress, counted, say
+from quintain.table.freshness import VOUCHER_FORMAT, VOUCHERS, Freshness, voucher
+from quintain.table.provenance import ColumnFile
+from quintain.table.snapshot import Snapshot, identity, paths_by_field
+from quintain.table.store import Location
+
+
+@dataclass(frozen=True)
+class Compacted:
+    version: int
+    fragments_before: int
+    fragments_after: int
+
+
+@dataclass
+class _Rewrite:
+    uri: str
+    version: int
+    _table: Snapshot | None = None
+
+    def __call__(self, task: Any) -> Any:
+        self._table = self._table or Snapshot(self.uri, self.version)
+        return task.execute(self._table.dataset)
+
+
+def compact(table: Location, *, workers: int | None = None, address: str | None = None) -> Compacted:
+    before = Snapshot(table)
+    if pending := unfinished(before):
+        raise QuintainError(
+            f"The backfill of {', '.join(pending[0]['columns'])} is running or interrupted, and compacting "
+            f"would waste its checkpoints. Finish it, or give it up with: quintain drop {before.name} "
+            f"{pending[0]['columns'][0]} --unfinished"
+        )
+    freshness = Freshness(before)
+    planned = Compaction.plan(before.dataset, {"target_rows_per_fragment": _target_rows(before)}).tasks
+    tasks = [task for task in planned if _loses_nothing(freshness, task.fragments)]
+    if held := sum(len(task.fragments) for task in planned) - sum(len(task.fragments) for task in tasks):
+        say(f"Leaving {counted(held, 'fragment')} alone, where a column is partly done or has failed rows.")
+    if not tasks:
+        return Compacted(before.version, len(before.fragments), len(before.fragments))
+    rewrites = []
+    with Progress("compact", sum(each.num_rows for task in tasks for each in task.fragments), "rows") as progress:
+        for task, rewrite in Workers(workers, address).run(_Rewrite(before.uri, before.version), deque(tasks)):
+            rewrites.append(rewrite)
+            progress.advance(sum(each.num_rows for each in task.fragments))
+    rewrites.sort(key=lambda rewrite: rewrite.original_fragments[0].id)
+    _save(before, (each for rewrite in rewrites for each in _vouchers(freshness, rewrite)))
+    try:
+        Compaction.commit(before.at(before.version).dataset, rewrites)  # a copy, which this moves on
+    except CommitConflictError:
+        raise QuintainError(
+            f"Another writer changed {before.name} meanwhile. Nothing is lost: compact again."
+        ) from None
+    after = before.at(None)
+    _save(before, _whole_table_vouchers(freshness, after, rewrites))
+    return Compacted(after.version, len(before.fragments), len(after.fragments))
+
+
+def _target_rows(table: Snapshot) -> int:
+    """Fragments under this are joined, into ones that are still a single task."""
+    size = sum(file.file_size_bytes or 0 for each in table.fragments for file in each.files)
+    rows = sum(each.physical_rows for each in table.fragments)
+    return max(1, min(TASK_ROWS // 2, rows * (TASK_BYTES // 3) // max(size, 1)))
+
+
+def _loses_nothing(freshness: Freshness, fragments: list[FragmentMetadata]) -> bool:
+    table = freshness.table
+    for column, made in table.provenance.items():
+        files = [ColumnFile.parse(table.identity(each, column)) for each in fragments]
+        if any(file and file.nonce in made.failed for file in files):  # those are recorded by position
+            return False
+        if len({each.id in freshness.gaps(column) for each in fragments}) > 1:
+            return False
+    return True
+
+
+def _vouchers(freshness: Freshness, rewrite: Any) -> Iterable[str]:
+    table = freshness.table
+    for fragment in rewrite.new_fragments:
+        paths = paths_by_field(fragment)
+        identities = {column: identity(paths, ids) for column, ids in table.field_ids.items()}
+        for column, made in table.provenance.items():
+            if not made.whole_table and rewrite.original_fragments[0].id not in freshness.gaps(column):
+                key = made.key(fragment.physical_rows, [identities[read] for read in made.reads], "")
+                yield voucher(identities[column], key)
+
+
+def _whole_table_vouchers(before: Freshness, after: Snapshot, rewrites: list[Any]) -> Iterable[str]:
+    """These keys cover the ids that the commit gave the new fragments, so they cannot be known before it."""
+    table, freshness = before.table, Freshness(after)
+    gone = {each.id for rewrite in rewrites for each in rewrite.original_fragments}
+    expected = [each for each in table.fragments if each.id not in gone]
+    expected += [each for rewrite in rewrites for each in rewrite.new_fragments]
+
+    def contents(fragments: list[FragmentMetadata]) -> list[Any]:
+        return sorted((sorted(paths_by_field(each).items()), each.num_rows) for each in fragments)
+
+    if contents(expected) == contents(after.fragments) and after.provenance == table.provenance:  # nobody else wrote
+        for column, made in table.provenance.items():
+            if made.whole_table and not before.gaps(column):
+                yield from (
+                    voucher(after.identity(each, column), freshness.key(made, each)) for each in after.fragments
+                )
+
+
+def _save(table: Snapshot, vouchers: Iterable[str]) -> None:
+    if listed := list(vouchers):
+        table.store.write_json(
+            f"{VOUCHERS}/{secrets.token_hex(16)}.json", {"format": VOUCHER_FORMAT, "vouchers": listed}
+        )

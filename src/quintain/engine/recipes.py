@@ -1,0 +1,131 @@
+"""The UDFs of one backfill, checked against the table and put in the order that they must run."""
+
+import graphlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+from lance.lance import LanceSchema
+
+from quintain.engine.fingerprint import differences, ingredients
+from quintain.engine.udf import Udf
+from quintain.errors import QuintainError, cause, choices
+from quintain.table import filters
+from quintain.table.freshness import Freshness
+from quintain.table.provenance import ROW_ADDRESS, Provenance, digest
+from quintain.table.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A UDF, with the provenance that its columns will have."""
+
+    udf: Udf
+    made: Provenance
+
+    def previous(self, table: Snapshot, column: str) -> Provenance | None:
+        """The column's provenance in the table, if this same UDF made it."""
+        found = table.provenance.get(column)
+        return found if found and found.fingerprint == self.made.fingerprint else None
+
+    def reason(self, table: Snapshot) -> str | None:
+        """Why columns that the table already has will be made anew, if they will."""
+        for column in self.udf.columns:
+            if (found := table.provenance.get(column)) and not self.previous(table, column):
+                if found.udf != self.udf.name:
+                    return f"it was made by the UDF {found.udf}"
+                return differences(found.ingredients, self.made.ingredients)
+        return None
+
+
+def recipes_for(table: Snapshot, udfs: Sequence[Udf], where: str | None) -> list[Recipe]:
+    makers = _makers(table, udfs)
+    if own := filters.mentioned(where, makers):
+        raise QuintainError(
+            f'The filter reads "{own[0]}", which this backfill makes. Compute that column first, in a '
+            "backfill of its own. Rows that are already done need no filter: they are skipped."
+        )
+    where = filters.checked(table, where)
+    for udf in udfs:
+        for column in udf.inputs:
+            if column not in {*makers, *table.schema.names} and not (udf.whole_table and column == ROW_ADDRESS):
+                raise QuintainError(
+                    f'The UDF {udf.name} reads "{column}", and {table.name} has no such column. '
+                    f"{choices(column, [*table.schema.names, *makers.keys() - udf.columns])}"
+                )
+    recipes = _ordered(table, [_recipe(table, udf, where) for udf in udfs])
+    others = [column for recipe in recipes for column in recipe.made.reads if column not in makers]
+    Freshness(table).require_whole(others, where)
+    return recipes
+
+
+def _makers(table: Snapshot, udfs: Sequence[Udf]) -> dict[str, Udf]:
+    makers: dict[str, Udf] = {}
+    for udf in udfs:
+        for output in udf.outputs:
+            if output.name in makers:
+                raise QuintainError(
+                    f'The UDFs {makers[output.name].name} and {udf.name} both make "{output.name}". '
+                    'Give one another name, with udf(..., name="...").'
+                )
+            try:
+                LanceSchema.from_pyarrow(pa.schema([output]))
+            except (OSError, ValueError) as error:
+                raise QuintainError(f'Lance cannot store "{output.name}": {cause(error)}.') from None
+            makers[output.name] = udf
+    require_free_names(table, udfs)
+    return makers
+
+
+def require_free_names(table: Snapshot, udfs: Sequence[Udf]) -> None:
+    for udf in udfs:
+        for column in udf.columns:
+            if column in table.schema.names and column not in table.provenance:
+                fix = "--prefix" if udf.command[:1] not in ((), ("backfill",)) else 'udf(..., name="...")'
+                raise QuintainError(
+                    f'{table.name} already has a column "{column}" that Quintain did not compute, so it '
+                    f"will not be replaced. Choose another name with {fix}, or drop that column."
+                )
+
+
+def _recipe(table: Snapshot, udf: Udf, where: str | None) -> Recipe:
+    parts = ingredients(udf)
+    made = Provenance(
+        udf=udf.name,
+        fingerprint=digest(parts),
+        ingredients=parts,
+        reads=[],
+        outputs=udf.columns,
+        whole_table=udf.whole_table,
+        command=list(udf.command),
+        details=dict(udf.details),
+    )
+    covered = [where] if where else []
+    # An unchanged UDF keeps the rows that it has: another filter adds to them.
+    previous = Recipe(udf, made).previous(table, udf.columns[0])
+    if where and previous and set(previous.reads) <= set(table.schema.names):
+        covered = list(dict.fromkeys([*previous.where, where])) if previous.where else []
+    reads = [*udf.inputs, *sorted(filters.mentioned(filters.any_of(covered), table.schema.names))]
+    return Recipe(udf, replace(made, where=covered, reads=list(dict.fromkeys(r for r in reads if r != ROW_ADDRESS))))
+
+
+def _ordered(table: Snapshot, recipes: list[Recipe]) -> list[Recipe]:
+    by_column = {column: recipe for recipe in recipes for column in recipe.udf.columns}
+    graph = {column: made.reads for column, made in table.provenance.items()}
+    graph.update({column: recipe.made.reads for column, recipe in by_column.items()})
+    try:
+        order = list(graphlib.TopologicalSorter(graph).static_order())
+    except graphlib.CycleError as error:
+        raise QuintainError(
+            f"These columns would be made from each other: {' -> '.join(error.args[1])}. "
+            "Have one of the UDFs read other columns, or give its own another name."
+        ) from None
+    lineage = Freshness(table).lineage
+    for recipe in recipes:
+        for read in set(recipe.made.reads) - by_column.keys():
+            if remade := by_column.keys() & lineage([read]):
+                raise QuintainError(
+                    f'The UDF {recipe.udf.name} reads "{read}", which is made from "{min(remade)}", and this '
+                    f'backfill may change that. Add the UDF of "{read}" to it, or run them one after another.'
+                )
+    return list({id(by_column[column]): by_column[column] for column in order if column in by_column}.values())

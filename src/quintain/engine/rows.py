@@ -1,0 +1,62 @@
+"""Reads a range of a fragment's rows in bounded batches, and lines results up with its physical rows."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from quintain.table.provenance import ROW_ADDRESS
+from quintain.table.snapshot import Snapshot, offsets_of
+
+BATCH_ROWS = 2048
+BATCH_BYTES = 8_000_000
+
+
+def read_span(
+    table: Snapshot, fragment_id: int, start: int, stop: int, columns: Sequence[str], files: Mapping[str, str]
+) -> Iterator[tuple[np.ndarray, dict[str, pa.Array]]]:
+    """The live rows from `start` to `stop`: their physical positions, and their values by column.
+
+    A column in `files` is read from that checkpointed file instead of the table.
+    """
+    fragment = table.dataset.get_fragment(fragment_id)
+    assert fragment is not None
+    # The scanner's offset and limit count live rows only.
+    first, last = (
+        np.searchsorted(table.offsets(fragment_id), [start, stop]) if fragment.num_deletions else (start, stop)
+    )
+    if first == last:
+        return
+    stored = [column for column in columns if column not in files and column != ROW_ADDRESS]
+    readers = {column: table.store.session.open_reader(f"data/{files[column]}") for column in files.keys() & columns}
+    scanner = fragment.scanner(
+        columns=stored,
+        offset=int(first),
+        limit=int(last - first),
+        with_row_address=True,
+        batch_size=BATCH_ROWS,
+        batch_size_bytes=BATCH_BYTES,
+        batch_readahead=2,
+        io_buffer_size=8 * BATCH_BYTES,
+        blob_handling="all_binary",
+    )
+    for batch in scanner.to_batches():
+        if batch.num_rows:
+            offsets = offsets_of(batch[ROW_ADDRESS])
+            values = dict(zip(batch.schema.names, batch.columns, strict=True))
+            for column, reader in readers.items():
+                values[column] = reader.take_rows(offsets.tolist()).to_table().column(0).combine_chunks()
+            yield offsets, values
+
+
+def scatter(values: pa.Array, places: np.ndarray, rows: int, rest: pa.Array | None = None) -> pa.Array:
+    """An array of `rows` with `values` at `places`, and elsewhere nulls, or what `rest` has there."""
+    if len(places) == rows:
+        return values
+    if rest is None:
+        sources = np.full(rows, -1)
+        sources[places] = np.arange(len(places))
+        return values.take(pa.array(sources, mask=sources < 0))
+    sources = np.arange(rows)
+    sources[places] = rows + np.arange(len(places))
+    return pa.concat_arrays([rest, values]).take(sources)

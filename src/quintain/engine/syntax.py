@@ -1,0 +1,97 @@
+"""A function's code without its comments, layout, docstring, annotations, name or place."""
+
+import ast
+import dis
+import functools
+import linecache
+import types
+from collections.abc import Iterator
+from typing import Any
+
+_IGNORED = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx"}
+
+
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from nested_code(constant)
+
+
+def syntax_of(function: types.FunctionType) -> Any:
+    """The function's syntax tree as JSON, which is the same in every version of Python.
+
+    The source counts only if it compiles to the code that will run: the file may have been edited since
+    it was imported, and a prompt keeps no source at all. Then the bytecode stands in.
+    """
+    code = function.__code__
+    linecache.checkcache(code.co_filename)
+    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    nodes, compiled = _parsed(source)
+    candidates = nodes.get((code.co_name, code.co_firstlineno), [])
+    if len(candidates) != 1 or code not in compiled:
+        return _bytecode(code)
+    return [_tree(candidates[0].args), _body(candidates[0])]
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(source: str) -> tuple[dict[tuple[str, int], list[Any]], list[types.CodeType]]:
+    """A file's functions by name and first line, and all the code that it compiles to."""
+    try:
+        tree = ast.parse(source)
+        compiled = list(nested_code(compile(tree, "<source>", "exec", dont_inherit=True)))
+    except SyntaxError:
+        return {}, []
+    nodes: dict[tuple[str, int], list[Any]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Lambda):
+            nodes.setdefault(("<lambda>", node.lineno), []).append(node)
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            first = node.decorator_list[0] if node.decorator_list else node
+            nodes.setdefault((node.name, first.lineno), []).append(node)
+    return nodes, compiled
+
+
+def _body(node: Any) -> Any:
+    return _tree(node.body if isinstance(node.body, list) else [ast.Return(node.body)])
+
+
+def _tree(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_tree(each) for each in node if not _is_prose(each)]
+    if isinstance(node, ast.Constant):
+        return ["Constant", hex(node.value) if type(node.value) is int else ascii(node.value)]
+    if not isinstance(node, ast.AST):
+        return node
+    # Later versions of Python add fields, which are empty for code that ran before.
+    fields = {name: value for name, value in ast.iter_fields(node) if name not in _IGNORED and value}
+    return [type(node).__name__, {name: _tree(value) for name, value in fields.items()}]
+
+
+def _is_prose(node: Any) -> bool:
+    """A docstring, or any other constant that stands alone."""
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def _bytecode(code: types.CodeType) -> Any:
+    instructions = [each for each in dis.get_instructions(code) if each.opname not in ("NOP", "EXTENDED_ARG")]
+    offsets = [each.offset for each in instructions]
+
+    def place(offset: int) -> int:
+        return sum(other < offset for other in offsets)
+
+    def operand(each: dis.Instruction) -> Any:
+        return place(each.argval) if each.opcode in dis.hasjrel else _constant(each.argval)
+
+    handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    return [
+        code.co_varnames,
+        [(each.opname, operand(each)) for each in instructions],
+        [(place(each.start), place(each.end), place(each.target)) for each in handlers],
+    ]
+
+
+def _constant(value: Any) -> Any:
+    if isinstance(value, types.CodeType):
+        return _bytecode(value)
+    return sorted(map(ascii, value)) if isinstance(value, frozenset) else ascii(value)

@@ -1,0 +1,255 @@
+"""What a worker does: read a span once, run every UDF on each batch, write the files, then the marker."""
+
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from quintain.engine import checkpoints
+from quintain.engine.calls import Caller, Outcome, RowFailed, nulls
+from quintain.engine.checkpoints import Checkpoint, Result
+from quintain.engine.isolation import IsolatedCaller
+from quintain.engine.plan import Step, Work
+from quintain.engine.recipes import Recipe
+from quintain.engine.rows import BATCH_ROWS, read_span, scatter
+from quintain.engine.spans import Span
+from quintain.engine.udf import StartOver, Udf
+from quintain.engine.values import WrongValue
+from quintain.errors import QuintainError
+from quintain.table import filters
+from quintain.table.provenance import ColumnFile
+from quintain.table.revision import storage_version
+from quintain.table.snapshot import Snapshot
+
+# A slower task hands in what it has as a part, so that a kill never costs much more than this.
+CHECKPOINT_SECONDS = 120.0
+
+Call = Callable[[list[pa.Array]], Outcome]
+
+
+def blame(udf: Udf, error: RowFailed | WrongValue, row: str) -> QuintainError:
+    if isinstance(error, WrongValue):
+        return QuintainError(f"On {row}, the UDF {udf.name} {error.message}. Mend the UDF or its declared type.")
+    return QuintainError(
+        f"The UDF {udf.name} failed on {row}:\n{error.message}\n"
+        "Finished work is kept. Mend the UDF, or leave such rows null with --on-error null."
+    )
+
+
+class _Output:
+    """The files that one UDF writes in one task."""
+
+    def __init__(self, table: Snapshot, recipe: Recipe, key: str) -> None:
+        self._store, self._recipe, self._key, self._nonce = table.store, recipe, key, secrets.token_hex(8)
+        self.files = [ColumnFile(key, self._nonce, place).name for place in range(len(recipe.udf.outputs))]
+        self._schemas = [pa.schema([output]) for output in recipe.udf.outputs]
+        self._writers = [
+            table.store.session.open_writer(f"data/{file}", schema=schema, version=storage_version(table))
+            for file, schema in zip(self.files, self._schemas, strict=True)
+        ]
+        self.failures: list[dict[str, Any]] = []
+
+    def write(self, place: int, values: pa.Array) -> None:
+        self._writers[place].write_batch(pa.RecordBatch.from_arrays([values], schema=self._schemas[place]))
+
+    def close(self, rows: int) -> Result:
+        for writer in self._writers:
+            # Lance does not check this at the commit, and a wrong count would break every read.
+            if (written := writer.close()) != rows:
+                raise RuntimeError(f"Wrote {written} rows of {self._recipe.udf.name} in place of {rows}.")
+        if self.failures:
+            checkpoints.save_failures(self._store, self._nonce, self.failures)
+        udf, sizes = self._recipe.udf, [writer.size_bytes or 0 for writer in self._writers]
+        return Result(
+            udf.name,
+            self._recipe.made.fingerprint,
+            udf.columns,
+            self._key,
+            self._nonce,
+            sizes,
+            len(self.failures),
+        )
+
+
+@dataclass
+class Task:
+    """Sent to each worker once, so the open table and the UDFs' set-up last from span to span."""
+
+    uri: str
+    recipes: list[Recipe]
+    lenient: bool
+    timeout: float | None
+    seconds: float = field(default_factory=lambda: CHECKPOINT_SECONDS)
+    _table: Snapshot | None = None
+    _callers: dict[int, Caller] = field(default_factory=dict)
+
+    def __call__(self, span: Span) -> Checkpoint:
+        work = span.work
+        if self._table is None or self._table.version != work.version:
+            self._table = Snapshot(self.uri, work.version, metadata_cache_size_bytes=64_000_000)
+        table = self._table
+        outputs, stop = (self._join(table, span), span.stop) if span.parts else self._compute(table, span)
+        results = [output.close(stop - span.start) for output in outputs]
+        whole = stop - span.start == work.rows
+        checkpoint = Checkpoint(
+            work.name, span.start, stop, whole, work.version, work.fragment, work.deletions, results
+        )
+        checkpoint.save(table.store)
+        return checkpoint
+
+    def _open(self, table: Snapshot, work: Work) -> list[_Output]:
+        identities, outputs = dict(work.identities), []
+        for step, basis in zip(work.steps, work.bases, strict=True):
+            recipe = self.recipes[step.recipe]
+            key = recipe.made.key(work.rows, [identities[column] for column in recipe.made.reads], basis)
+            outputs.append(_Output(table, recipe, key))
+            identities.update(zip(recipe.udf.columns, outputs[-1].files, strict=True))
+        return outputs
+
+    def _join(self, table: Snapshot, span: Span) -> list[_Output]:
+        outputs = self._open(table, span.work)
+        for step, output in zip(span.work.steps, outputs, strict=True):
+            fingerprint = self.recipes[step.recipe].made.fingerprint
+            for part in span.parts:
+                result = next(each for each in part.results if each.fingerprint == fingerprint)
+                if result.failed:
+                    output.failures += checkpoints.load_failures(table.store, result.nonce)
+                for place, file in enumerate(result.files):
+                    reader = table.store.session.open_reader(f"data/{file}")
+                    rows = max(1, min(BATCH_ROWS, 4_000_000 * (part.stop - part.start) // result.sizes[place]))
+                    for batch in reader.read_all(batch_size=rows, batch_readahead=2).to_batches():
+                        output.write(place, batch.column(0))
+        return outputs
+
+    def _compute(self, table: Snapshot, span: Span) -> tuple[list[_Output], int]:
+        changed: dict[int, Udf] = {}
+        while True:
+            with ExitStack() as children:
+                calls = [self._call(step, span, changed, children) for step in span.work.steps]
+                one_pass = _Pass(table, span, self.recipes, calls, self._open(table, span.work))
+                try:
+                    return one_pass.outputs, one_pass.run(self.seconds)
+                except StartOver as request:
+                    if one_pass.running in changed:
+                        raise
+                    changed[one_pass.running] = self.recipes[one_pass.running].udf.bind(**request.parameters)
+
+    def _call(self, step: Step, span: Span, changed: dict[int, Udf], children: ExitStack) -> Call:
+        udf = changed.get(step.recipe, self.recipes[step.recipe].udf)
+        if span.isolated:
+            caller = IsolatedCaller(udf, self.lenient, self.timeout)
+            children.callback(caller.close)
+            return caller
+        if step.recipe in changed:
+            return Caller(udf, self.lenient, self.timeout)
+        if step.recipe not in self._callers:
+            self._callers[step.recipe] = Caller(udf, self.lenient, self.timeout)
+        return self._callers[step.recipe]
+
+
+class _Pass:
+    """One reading of a span."""
+
+    def __init__(
+        self, table: Snapshot, span: Span, recipes: list[Recipe], calls: list[Call], outputs: list[_Output]
+    ) -> None:
+        self._table, self._span, self._work, self._calls, self.outputs = (
+            table,
+            span,
+            span.work,
+            calls,
+            outputs,
+        )
+        self._recipes = [recipes[step.recipe] for step in span.work.steps]
+        self.running = 0
+        self._wanted = [self._matching(recipe.made.where) for recipe in self._recipes]
+        self._known = [self._settled(step) for step in span.work.steps]
+
+    def _matching(self, where: list[str]) -> np.ndarray:
+        """Which of the fragment's physical rows match any of these filters."""
+        mask = np.full(self._work.rows, not where)
+        if where:
+            with filters.blaming(self._table, where[-1]):
+                mask[self._table.offsets(self._work.fragment, filters.any_of(where))] = True
+        return mask
+
+    def _settled(self, step: Step) -> np.ndarray:
+        """Which physical rows have a value in the step's prior."""
+        if step.prior is None:
+            return np.zeros(self._work.rows, bool)
+        mask = self._matching(step.prior.where)
+        if step.prior.failed:
+            mask[[each["offset"] for each in checkpoints.load_failures(self._table.store, step.prior.nonce)]] = False
+        return mask
+
+    def run(self, seconds: float) -> int:
+        """Write the span's rows, or those done within `seconds`. Returns the row that it stopped at."""
+        made = {column for recipe in self._recipes for column in recipe.udf.columns}
+        columns = {column for recipe in self._recipes for column in recipe.udf.inputs} - made
+        for step, recipe in zip(self._work.steps, self._recipes, strict=True):
+            columns.update(recipe.udf.columns if step.prior else ())
+        span, reached, deadline = self._span, self._span.start, time.monotonic() + seconds
+        batches = read_span(
+            self._table, self._work.fragment, span.start, span.stop, sorted(columns), self._work.checkpointed
+        )
+        for offsets, values in batches:
+            self._apply(offsets, values)
+            self._write_nulls(int(offsets[0]) - reached)
+            reached = int(offsets[-1]) + 1
+            for recipe, output in zip(self._recipes, self.outputs, strict=True):
+                for place, column in enumerate(recipe.udf.columns):
+                    output.write(place, scatter(values[column], offsets - offsets[0], reached - offsets[0]))
+            if time.monotonic() > deadline:
+                return reached
+        self._write_nulls(span.stop - reached)
+        return span.stop
+
+    def _write_nulls(self, deleted: int) -> None:
+        for start in range(0, deleted, BATCH_ROWS):
+            for recipe, output in zip(self._recipes, self.outputs, strict=True):
+                for place, array in enumerate(nulls(recipe.udf, min(BATCH_ROWS, deleted - start))):
+                    output.write(place, array)
+
+    def _apply(self, offsets: np.ndarray, values: dict[str, pa.Array]) -> None:
+        """Run each UDF on the rows of a batch that need it, and put its columns into `values`."""
+        computed: dict[str, np.ndarray] = {}
+        for place, (step, recipe) in enumerate(zip(self._work.steps, self._recipes, strict=True)):
+            udf, self.running = recipe.udf, step.recipe
+            needed = ~self._known[place][offsets]
+            for column in computed.keys() & udf.inputs:
+                needed |= computed[column]
+            needed &= self._wanted[place][offsets]
+            rows = np.flatnonzero(needed)
+            inputs = [values[column] if needed.all() else values[column].take(rows) for column in udf.inputs]
+            try:
+                outcome = self._calls[place](inputs) if len(rows) else Outcome(nulls(udf, 0))
+            except (RowFailed, WrongValue) as error:
+                raise blame(udf, error, self._name(offsets[rows], error.row)) from error.__cause__
+            failed = offsets[rows[sorted(outcome.errors)]]
+            self.outputs[place].failures += [
+                {"offset": int(offset), "id": id, "error": outcome.errors[row]}
+                for offset, id, row in zip(failed, self._ids(failed), sorted(outcome.errors), strict=True)
+            ]
+            for column, array in zip(udf.columns, outcome.arrays, strict=True):
+                values[column] = scatter(array, rows, len(offsets), values[column] if step.prior else None)
+                computed[column] = needed
+
+    def _ids(self, offsets: np.ndarray) -> list[Any]:
+        if not len(offsets) or "id" not in self._table.schema.names:
+            return [None] * len(offsets)
+        fragment = self._table.dataset.get_fragment(self._work.fragment)
+        assert fragment is not None
+        live = np.searchsorted(self._table.offsets(self._work.fragment), offsets)
+        ids = fragment.take(live.tolist(), columns=["id"])["id"].to_pylist()
+        return [id if isinstance(id, str | int | None) else str(id) for id in ids]
+
+    def _name(self, offsets: np.ndarray, row: int | None) -> str:
+        offset = offsets[row or 0]
+        id = self._ids(np.array([offset]))[0]
+        name = f"row {offset:,} of fragment {self._work.fragment}" if id is None else f"the row with id {id!r}"
+        return name if row is not None else f"the batch of {len(offsets):,} rows that starts at {name}"

@@ -1,0 +1,44 @@
+"""Errors that a user can mend, and the pieces their messages share."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+class QuintainError(Exception):
+    """A mistake in the input. The message names the cause and the fix; the command line exits 2."""
+
+
+def choices(name: str, known: Iterable[str]) -> str:
+    """A sentence that points from a wrong name to the right ones."""
+    names = {candidate.lower(): candidate for candidate in known}
+    if close := difflib.get_close_matches(name.lower(), names, n=1):
+        return f'Did you mean "{names[close[0]]}"?'
+    return f"Choose from: {', '.join(names.values())}."
+
+
+def require_choice(what: str, value: str, known: Iterable[str]) -> None:
+    if value not in (known := list(known)):
+        raise QuintainError(f'There is no {what} "{value}". {choices(str(value), known)}')
+
+
+def require_at_least(least: int, **values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and not value >= least:
+            raise QuintainError(f"{name} must be at least {least}, not {value}.")
+
+
+def require_format(record: Mapping[str, Any], supported: int, what: str) -> None:
+    """Refuse a stored record whose format this release does not know."""
+    if record.get("format") != supported:
+        raise QuintainError(
+            f"{what} has format version {record.get('format')}, and this Quintain reads version "
+            f"{supported}. Upgrade Quintain."
+        )
+
+
+def cause(error: BaseException) -> str:
+    """A library's message, without the places in its own source that Lance appends."""
+    text = re.sub(r",? (location: )?\S+\.rs:\d+:\d+", "", str(error))
+    return " ".join(text.replace("Invalid user input: ", "").split()).rstrip(".")

@@ -1,0 +1,112 @@
+"""Commits staged fragments: settles the table's columns, mends what does not fit, and adds the ledger."""
+
+from collections import deque
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from quintain.engine.workers import Workers
+from quintain.errors import QuintainError
+from quintain.files import ledger
+from quintain.files.ledger import Entry
+from quintain.files.mending import Mend, Placed, Widened
+from quintain.files.naming import SOURCE_FILE, likely_text
+from quintain.files.shapes import Shape, Unfit, require_within_limits
+from quintain.files.staging import Stage
+from quintain.progress import counted, say
+from quintain.table.revision import Revision
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Store
+
+# Looking for repeated ids holds them all in memory.
+_MOST_IDS_CHECKED = 10_000_000
+
+
+def append(
+    stage: Stage, base: Snapshot | None, placed: list[Placed], entries: dict[str, Entry], pool: Workers
+) -> int | None:
+    """The new version, or None if another writer committed first."""
+    schema = _settle(base, placed)
+    revision = Revision(stage.uri, base, stage.version)
+    old = {field.name: field for field in base.schema} if base else {}
+    widened = [field.name for field in schema if field.name in old and old[field.name].type != field.type]
+    for field in schema:
+        if field.name not in old or field.name in widened:
+            revision.new_column(field)
+    queue: deque[Placed | Widened] = deque(each for each in placed if each.to_mend(schema))
+    for fragment in base.fragments if base and widened else ():
+        assert base is not None
+        if columns := [column for column in widened if base.identity(fragment, column)]:
+            queue.append(Widened(base.version, fragment.id, fragment.physical_rows, columns))
+    mended = {}
+    for item, file in pool.run(Mend(stage.uri, stage.version, schema), queue):
+        if isinstance(item, Widened):
+            revision.attach(revision.fragment(item.fragment), file.path, file.size, item.columns)
+        else:
+            mended[id(item)] = file
+    names = {name.lower(): name for name in schema.names}
+    for each in placed:
+        fragment, to_mend, staged = revision.add_fragment(each.rows), each.to_mend(schema), each.fragment
+        stored = [field if names[key] in to_mend else names[key] for key, field in staged.shape.columns.items()]
+        revision.attach(fragment, staged.file.path, staged.file.size, stored)
+        if to_mend:
+            revision.attach(fragment, mended[id(each)].path, mended[id(each)].size, to_mend)
+    revision.set_metadata(ledger.METADATA_KEY, ledger.save(Store(stage.uri), entries))
+    if (version := revision.commit("quintain: ingest")) is not None:
+        for column in widened:
+            say(f'Column "{column}" is now {schema.field(column).type}, to hold the new rows too.')
+        _report_text(schema, placed)
+    return version
+
+
+def _settle(base: Snapshot | None, placed: list[Placed]) -> pa.Schema:
+    """The columns that the table will have."""
+    shape = Shape.of(base.schema, f"the table {base.name}") if base else Shape()
+    if not base and not all("id" in each.fragment.shape.columns for each in placed):
+        shape.add(Shape.of(pa.schema({"id": pa.null()}), ""))  # to stand first
+    try:
+        for each in placed:
+            shape.add(each.fragment.shape)
+            if each.fragment.lacks_ids:
+                shape.add(Shape.of(pa.schema({"id": pa.string()}), f"the ids made for {each}"))
+        require_within_limits(shape.schema)
+    except Unfit as error:
+        raise QuintainError(f"The files do not fit together: {error}. Nothing was added.") from None
+    if not base:
+        shape.columns[SOURCE_FILE] = shape.columns.pop(SOURCE_FILE)  # to stand last
+        return shape.schema
+    for field in base.schema:
+        have = [each for each in placed if field.name.lower() in each.fragment.shape.columns]
+        if have and field.name in base.provenance:
+            raise QuintainError(
+                f'{have[0]} has a column "{field.name}", which Quintain computes in {base.name}. Leave it '
+                "out with --columns."
+            )
+        if not field.nullable and field.name != "id" and len(have) < len(placed):
+            raise QuintainError(
+                f'Column "{field.name}" of {base.name} allows no nulls, and some files lack it. Make it '
+                f"nullable with Lance's alter_columns."
+            )
+    return shape.schema
+
+
+def _report_text(schema: pa.Schema, placed: list[Placed]) -> None:
+    without = [each for each in placed if "text" not in each.fragment.shape.columns]
+    if "text" not in schema.names:
+        if likely := likely_text(schema.names):
+            say(f'There is no "text" column. Give later commands --text-column {likely[0]}.')
+    elif without:
+        say(f'{without[0]} has no "text" column, so its rows have a null text. --text-column names another.')
+
+
+def report_ids(table: Snapshot) -> None:
+    if table.dataset.count_rows() > _MOST_IDS_CHECKED:
+        say(f"With over {_MOST_IDS_CHECKED:,} rows, the table was not checked for repeated ids.")
+        return
+    ids = table.dataset.to_table(["id"])["id"].drop_null()
+    if pa.types.is_nested(ids.type):
+        return
+    counts = pc.value_counts(ids)
+    if len(counts) < len(ids):
+        first = counts.field("values").filter(pc.greater(counts.field("counts"), 1))[0].as_py()
+        say(f"Repeated ids: {counted(len(ids) - len(counts), 'row')} with the id of an earlier one, such as {first!r}.")

@@ -1,0 +1,65 @@
+"""One reader for each file format. A reader yields Arrow tables of bounded size, and the lines it cannot read."""
+
+import lzma
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from quintain.errors import cause
+from quintain.files.formats import columnar, delimited, jsonl, plain
+from quintain.files.options import BadInput, NeedsFlag, Options
+from quintain.files.pieces import Piece, open_raw
+from quintain.files.sources import Source
+
+_READERS = {
+    "parquet": columnar.read_parquet,
+    "arrow": columnar.read_arrow,
+    "json": jsonl.read,
+    "csv": delimited.read,
+    "tsv": delimited.read,
+    "text": plain.read,
+}
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_MAGIC = {b"\x1f\x8b": "gz", b"\x28\xb5\x2f\xfd": "zst", b"\xfd7zXZ\x00": "xz", b"PK\x03\x04": "zip"}
+# What the libraries raise for a damaged file. They use OSError for that too, so only the words tell.
+_DAMAGE = ("trunc", "corrupt", "inflate", "decompress", "thrift", "parquet", "expected to", "invalid", "page")
+
+
+def split(source: Source, options: Options) -> Iterator[Piece]:
+    """A file's pieces. One that cannot be looked into stays whole, and its reader says what is wrong."""
+    splitter = {"parquet": columnar.split_parquet, "json": jsonl.split}.get(source.format)
+    try:
+        return iter((splitter and not source.compression and splitter(source, options)) or [Piece(source)])
+    except (pa.ArrowException, OSError):
+        return iter([Piece(source)])
+
+
+def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput]:
+    """Raises `BadInput` if the file as a whole cannot be read."""
+    source = piece.source
+    try:
+        if piece.start == 0:
+            _require_data(source)
+        yield from _READERS[source.format](piece, options)
+    except UnicodeError:
+        raise NeedsFlag(options.undecodable) from None
+    except (FileNotFoundError, PermissionError) as error:
+        raise BadInput(f"it cannot be opened ({cause(error)}). Every worker must be able to read it") from None
+    except (pa.ArrowException, OSError, EOFError, lzma.LZMAError) as error:
+        if isinstance(error, OSError) and not any(word in str(error).lower() for word in _DAMAGE):
+            raise
+        what = " ".join(filter(None, [source.compression, source.format]))
+        raise BadInput(f"it is cut off, damaged or not {what} ({cause(error)}). Fetch it again") from None
+
+
+def _require_data(source: Source) -> None:
+    if "://" in source.uri and source.size > 1024:  # too large for a pointer, and a look costs a request
+        return
+    with open_raw(source) as file:
+        head = file.read(len(_LFS_POINTER))
+    if head == _LFS_POINTER:
+        raise BadInput("it is a Git LFS pointer, not the data. Run `git lfs pull`")
+    for magic, ending in _MAGIC.items():
+        if head.startswith(magic) and not source.compression:
+            fix = "Unpack it" if ending == "zip" else f"Add .{ending} to its name"
+            raise BadInput(f"it is compressed, which its name does not say. {fix}")

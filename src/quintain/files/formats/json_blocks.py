@@ -1,0 +1,184 @@
+"""Parses a block of JSON lines with Arrow, and goes line by line only to find what Arrow refuses."""
+
+import json
+import re
+from collections.abc import Callable, Generator, Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from quintain.errors import cause
+from quintain.files.options import MAX_FIELDS, MAX_NESTING, TOO_DEEP, BadInput, Options
+from quintain.files.shapes import Unfit, map_leaves, require_within_limits
+
+_SAMPLE_BYTES = 100_000
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
+_KINDS = {
+    bool: "true or false",
+    int: "a number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+    dict: "an object",
+}
+
+
+class BlockParser:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        # Set once Arrow has taken some text for a time, to save parsing every later block twice.
+        self._schema: pa.Schema | None = None
+        self._sampled = False
+
+    def parse(self, block: bytes, line: Callable[[int], int]) -> Iterator[pa.Table | BadInput]:
+        """`line` gives the number in the file of each line of the block."""
+        if not block or block.isspace():
+            return
+        try:
+            if _may_be_deep(block):
+                raise Unfit(TOO_DEEP)
+            yield self._by_arrow(block)
+        except (pa.ArrowException, Unfit, UnicodeError):
+            good = yield from self._line_by_line(block, line)
+            try:
+                yield from [self._by_arrow(good, exact=True)] if good else ()
+            except (pa.ArrowException, Unfit) as error:
+                raise BadInput(cause(error)) from None
+
+    def _by_arrow(self, block: bytes, exact: bool = False) -> pa.Table:
+        if not self._sampled and (end := block.find(b"\n", _SAMPLE_BYTES)) > 0:
+            # Objects whose keys are data would take rows times keys of memory. Better to learn that early.
+            self._sampled = True
+            self._by_arrow(block[:end], exact)
+        try:
+            table = _read(block, self._schema)
+        except pa.ArrowInvalid:
+            if self._schema is None:
+                raise
+            table, self._schema = _read(block, None), None
+        require_within_limits(table.schema)
+        fields = [field.with_type(map_leaves(field.type, _untimed)) for field in table.schema]
+        if fields != list(table.schema):
+            self._schema = pa.schema(fields)
+            table = _read(block, self._schema)
+        # Arrow rounds integers beyond int64 to floats. Hashes are often such.
+        if huge := [name for name in table.column_names if _has_huge_float(table[name].combine_chunks())]:
+            table = _with_unsigned(block, table, huge, exact)
+        table.validate(full=True)
+        return table
+
+    def _line_by_line(self, block: bytes, line: Callable[[int], int]) -> Generator[BadInput, None, bytes]:
+        """Yields what is wrong with each bad line, and returns the good ones as a block."""
+        good: list[bytes] = []
+        kinds: dict[str, str] = {}
+        for place, data in enumerate(block.split(b"\n")):
+            try:
+                if text := data.decode().removeprefix("\ufeff").strip():
+                    good.append(self._checked(text, kinds))
+            except UnicodeDecodeError:
+                yield BadInput(self._options.undecodable, line(place))
+            except Unfit as error:
+                yield BadInput(str(error), line(place))
+        return b"\n".join(good)
+
+    def _checked(self, text: str, kinds: dict[str, str]) -> bytes:
+        try:
+            value = json.loads(text, object_pairs_hook=_without_repeats)
+        except RecursionError:
+            raise Unfit(TOO_DEEP) from None
+        except ValueError as error:
+            where = f"{error.msg}, at character {error.pos + 1:,}" if isinstance(error, json.JSONDecodeError) else error
+            raise Unfit(f"it is not JSON ({where}). Mend the line") from None
+        if not isinstance(value, dict):
+            raise Unfit('it is not an object. Write each document like {"text": "..."}')
+        value = {name: each for name, each in value.items() if self._options.keeps(name)}
+        found: dict[str, str] = {}
+        _collect_kinds(value, "", 0, kinds, found)
+        if len(kinds) + len(found) > 2 * MAX_FIELDS:
+            raise BadInput(f"it has more than {MAX_FIELDS:,} different fields. Choose some with --columns")
+        try:
+            line = json.dumps(value, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            raise Unfit("it has half of a surrogate pair, which is no character. Mend the line") from None
+        kinds.update(found)
+        return line
+
+
+def _read(block: bytes, schema: pa.Schema | None) -> pa.Table:
+    options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
+    return pyarrow.json.read_json(pa.BufferReader(block), options, pyarrow.json.ParseOptions(schema))
+
+
+def _untimed(leaf: pa.DataType) -> pa.DataType:
+    return pa.string() if pa.types.is_timestamp(leaf) else leaf
+
+
+def _has_huge_float(values: pa.Array) -> bool:
+    if pa.types.is_struct(values.type):
+        return any(map(_has_huge_float, values.flatten()))
+    if pa.types.is_list(values.type):
+        return _has_huge_float(values.flatten())
+    return pa.types.is_floating(values.type) and 2**53 <= (pc.max(pc.abs(values)).as_py() or 0) < float("inf")
+
+
+def _unsigned(values: pa.Array) -> pa.DataType:
+    if pa.types.is_struct(values.type):
+        return pa.struct(zip(values.type.names, map(_unsigned, values.flatten()), strict=True))
+    if pa.types.is_list(values.type):
+        return pa.list_(_unsigned(values.flatten()))
+    return pa.uint64() if _has_huge_float(values) else values.type
+
+
+def _with_unsigned(block: bytes, table: pa.Table, huge: list[str], exact: bool) -> pa.Table:
+    types = {field.name: field.type for field in table.schema}
+    try:
+        return _read(block, pa.schema(types | {name: _unsigned(table[name].combine_chunks()) for name in huge}))
+    except pa.ArrowInvalid:
+        if exact:  # each line was checked, so these were floats in the file too
+            return table
+        raise
+
+
+def _may_be_deep(block: bytes) -> bool:
+    """Whether a line nests so deep that Arrow's parser, which recurses, might crash on it."""
+    stride = 400
+    opens = np.flatnonzero(np.frombuffer(block, np.uint8) | 0x20 == ord("{"))[::stride].tolist()  # { and [
+    looked = 0
+    for first, last in pairwise(opens):
+        if first >= looked and block.find(b"\n", first, last) < 0:
+            start, looked = block.rfind(b"\n", 0, first) + 1, block.find(b"\n", last) % (len(block) + 1)
+            bare = np.frombuffer(_STRING.sub(b"", block[start:looked]), np.uint8) | 0x20
+            brackets = bare[(bare == ord("{")) | (bare == ord("}"))]
+            if np.cumsum(np.where(brackets == ord("{"), 1, -1), dtype=np.int32).max(initial=0) > stride:
+                return True
+    return False
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) < len(pairs):
+        names = [name for name, _ in pairs]
+        repeated = next(a for a, b in pairwise(sorted(names)) if a == b)
+        raise Unfit(f'it has the field "{repeated}" twice. Remove one')
+    return members
+
+
+def _collect_kinds(value: Any, path: str, depth: int, known: dict[str, str], found: dict[str, str]) -> None:
+    if value is None:
+        return
+    if depth > MAX_NESTING:
+        raise Unfit(TOO_DEEP)
+    kind, name = _KINDS[type(value)], path.lstrip(".")
+    if (other := known.get(path) or found.setdefault(path, kind)) != kind:
+        raise Unfit(f'"{name}" is {kind} here and {other} before. Give it one type, or leave it out with --columns')
+    if type(value) is int and not -(2**63) <= value < 2**64:
+        raise Unfit(f'"{name}" is an integer beyond 64 bits. Put it in quotes, or leave it out with --columns')
+    if isinstance(value, dict):
+        for member, each in value.items():
+            _collect_kinds(each, f"{path}.{member}", depth + 1, known, found)
+    elif isinstance(value, list):
+        for each in value:
+            _collect_kinds(each, f"{path}[]", depth + 1, known, found)

@@ -1,0 +1,167 @@
+"""`ingest`: tasks read files and write fragments, and the driver commits them all at once."""
+
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from quintain.engine.workers import Workers
+from quintain.errors import QuintainError, choices, require_at_least, require_choice
+from quintain.files import ledger, memory
+from quintain.files.append import append, report_ids
+from quintain.files.ledger import Entry
+from quintain.files.options import Options
+from quintain.files.reading import read_sources
+from quintain.files.sources import FORMATS, Source, find_sources
+from quintain.files.staging import Stage
+from quintain.progress import counted, say
+from quintain.table.revision import NEW_TABLE_VERSION, attempts, storage_version
+from quintain.table.snapshot import NoTable, Snapshot
+from quintain.table.store import Location, Store, absolute, in_threads
+
+_SKIPS_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Ingested:
+    version: int
+    # The rows that this call added, and from how many files.
+    rows: int
+    files: int
+    # The files and lines that `on_error="skip"` left out, each with the reason.
+    skipped: list[str]
+    seconds: float
+
+
+def ingest(
+    table: Location,
+    *sources: Any,
+    text_column: str | None = None,
+    id_column: str | None = None,
+    columns: Sequence[str] | None = None,
+    limit: int | None = None,
+    on_error: str = "raise",
+    format: str | None = None,
+    encoding: str = "utf-8",
+    delimiter: str | None = None,
+    quotes: bool = True,
+    skip_lines: int = 0,
+    workers: int | None = None,
+    address: str | None = None,
+) -> Ingested:
+    """Add files to a table, which is made if need be. Files that it already has are not added again.
+
+    Args:
+        table: The Lance table's path or URI.
+        sources: Files, folders and globs, local or under `s3://` or `hf://datasets/`. Also Arrow tables and
+            readers, pandas frames and `datasets` datasets.
+        text_column, id_column: The columns to store as `text` and `id`. Rows without an id get one.
+        columns: The other columns to keep; all by default.
+        limit: Take only the first so many rows of these sources.
+        on_error: "raise" stops at a broken line or file; "skip" leaves it out and lists it.
+        format: The files' format, if their names do not give it.
+        encoding: The encoding of JSON, CSV and text files.
+        delimiter, quotes, skip_lines: For CSV and TSV: what parts the cells, whether double quotes enclose
+            them, and how many lines stand above the header.
+        workers: The most tasks to run at once; 0 runs them in this process.
+        address: The Ray cluster to use.
+    """
+    began = time.monotonic()
+    require_choice("on_error policy", on_error, ["raise", "skip"])
+    if format is not None:
+        require_choice("format", format := format.replace("jsonl", "json"), FORMATS)
+    require_at_least(1, limit=limit)
+    require_at_least(0, skip_lines=skip_lines)
+    kept = None if columns is None else (columns,) if isinstance(columns, str) else tuple(columns)
+    options = Options(text_column, id_column, kept, encoding, delimiter, quotes, skip_lines, on_error == "skip")
+    pool = Workers(workers, address)
+    given = [each for source in sources for each in (source if isinstance(source, list | tuple) else [source])]
+    if not given:
+        raise QuintainError("Name at least one file, folder or glob to ingest.")
+    with tempfile.TemporaryDirectory() as scratch:
+        if all(isinstance(each, str | os.PathLike) for each in given):
+            found = find_sources([os.fspath(each) for each in given], format, absolute(table))
+        else:  # only this process can read it
+            found, pool = [memory.spool(each, scratch) for each in given], replace(pool, limit=0)
+        for _ in attempts(os.fspath(table)):
+            if done := _try(table, list({each.uri: each for each in found}.values()), options, limit, pool):
+                break
+    assert done is not None
+    return replace(done, seconds=time.monotonic() - began)
+
+
+def _open(table: Location) -> Snapshot | None:
+    uri = absolute(table)
+    if "://" not in uri and os.path.exists(uri):
+        inside = set(os.listdir(uri)) if os.path.isdir(uri) else {uri}
+        if inside and not inside & {"_versions", "_quintain"} and not (uri.endswith(".lance") and inside == {"data"}):
+            raise QuintainError(
+                f"{table} exists and is not a Lance table. The table comes first: quintain ingest TABLE SOURCE..."
+            )
+    try:
+        return Snapshot(table)
+    except NoTable:
+        return None
+
+
+def _try(table: Location, sources: list[Source], options: Options, limit: int | None, pool: Workers) -> Ingested | None:
+    """None if another writer committed first."""
+    base = _open(table)
+    entries = ledger.load(base)
+    sources, changed = _unchanged(base, sources, entries, options) if base else (sources, [])
+    stage = Stage(absolute(table), storage_version(base) if base else NEW_TABLE_VERSION, options, limit)
+    intake, results = read_sources(stage, sources, entries, pool)
+    rows, skipped = sum(each.rows for each in intake.placed), changed + intake.skipped
+    if rows:
+        _require_columns(options, [name for _, staged in results for name in staged.seen])
+        version = append(stage, base, intake.placed, entries | intake.entries, pool)
+        if version is None:
+            return None
+        for note in dict.fromkeys(note for _, staged in results for note in staged.notes):
+            say(note)
+        report_ids(Snapshot(table, version))
+    elif base:
+        version = base.version
+    else:
+        raise QuintainError(" ".join(["The sources have no rows, so no table was made.", *skipped[:3]]))
+    store = Store(stage.uri)
+    in_threads(store.delete, [stage.checkpoint(bundle) for bundle, _ in results])
+    _report_skipped(store, stage.uri, version, skipped)
+    return Ingested(version, rows, len(intake.entries) if rows else 0, skipped, 0)
+
+
+def _unchanged(
+    table: Snapshot, sources: list[Source], entries: dict[str, Entry], options: Options
+) -> tuple[list[Source], list[str]]:
+    """The sources less those that changed since they went in, and a message for each of those."""
+    changed = {}
+    for source in sources:
+        if source.uri in entries and not entries[source.uri].matches(source):
+            where = ledger.rows_filter(source.uri)
+            if entries[source.uri].rows and table.dataset.count_rows(where):
+                changed[source.uri] = (
+                    f"{source.uri} has changed since it was ingested. To replace its rows, delete them with "
+                    f"lance.dataset({table.name!r}).delete({where!r}) and ingest it again."
+                )
+            else:
+                del entries[source.uri]
+    if changed and not options.skip_errors:
+        more = f" So have {counted(len(changed) - 1, 'other file')}." if len(changed) > 1 else ""
+        raise QuintainError(f"{next(iter(changed.values()))}{more} To go on without it, pass --on-error skip.")
+    return [source for source in sources if source.uri not in changed], list(changed.values())
+
+
+def _require_columns(options: Options, seen: list[str]) -> None:
+    for name in options.columns or ():
+        if name.lower() not in {*seen, "id", "text", "source_file"}:
+            raise QuintainError(f'No source has the column "{name}". {choices(name, seen)}')
+
+
+def _report_skipped(store: Store, uri: str, version: int, skipped: list[str]) -> None:
+    if skipped:
+        store.write(path := f"_quintain/skipped/{version}.txt", "".join(f"{line}\n" for line in skipped).encode())
+        say(f"Skipped {len(skipped):,} of the files and lines, all listed in {uri}/{path}:")
+        for line in skipped[:_SKIPS_SHOWN]:
+            say(f"  {line}")

@@ -1,0 +1,66 @@
+"""How to read the files, the limits on what is in them, and the error for a file that breaks either."""
+
+import codecs
+from dataclasses import dataclass
+
+from quintain.errors import QuintainError
+
+# One document, line or row. The longest books take about a tenth of this.
+MAX_DOCUMENT_BYTES = 128_000_000
+MAX_NESTING = 32
+MAX_FIELDS = 2_000
+
+# What a task reads and a fragment holds: enough to be worth a task, little to lose to a kill.
+FRAGMENT_BYTES = 32_000_000
+FRAGMENT_ROWS = 65_536
+
+TOO_LARGE = f"it is over the limit of {MAX_DOCUMENT_BYTES // 1_000_000} MB for one document. Split it"
+TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep. Store that field as text"
+NOT_UTF8 = "it is not UTF-8. Name the file's encoding with --encoding, such as cp1252 or utf-16"
+
+
+@dataclass(frozen=True)
+class Options:
+    text_column: str | None = None
+    id_column: str | None = None
+    columns: tuple[str, ...] | None = None
+    encoding: str = "utf-8"
+    delimiter: str | None = None
+    quotes: bool = True
+    skip_lines: int = 0
+    skip_errors: bool = False
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding)
+            object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name.removesuffix("-sig"))
+        except LookupError:
+            raise QuintainError(f'There is no encoding "{self.encoding}". Try cp1252 or utf-16.') from None
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '\r\n"'):
+            raise QuintainError(f"The delimiter must be one character, such as ; or |, not {self.delimiter!r}.")
+
+    def keeps(self, column: str) -> bool:
+        """Whether a source's column goes into the table. Its id and its text always do."""
+        if self.columns is None:
+            return True
+        kept = [*self.columns, self.text_column or "text", self.id_column or "id"]
+        return column.strip().lower() in (name.lower() for name in kept)
+
+    @property
+    def undecodable(self) -> str:
+        return NOT_UTF8 if self.encoding == "utf-8" else f"it is not {self.encoding}. Check --encoding"
+
+
+class BadInput(Exception):
+    """What is wrong with a file or with one of its lines, and the fix."""
+
+    def __init__(self, reason: str, line: int | None = None) -> None:
+        super().__init__(reason, line)
+        self.reason, self.line = reason, line
+
+    def describe(self, file: str) -> str:
+        return f"{file}{f', line {self.line:,}' if self.line else ''}: {self.reason}."
+
+
+class NeedsFlag(BadInput):
+    """A file that could be read in more than one way. Skipping it would not be what the user wants."""

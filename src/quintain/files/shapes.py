@@ -1,0 +1,157 @@
+"""Column types: making them storable, finding one type for two files' columns, and converting to it."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+from pyarrow import types
+
+from quintain.files.options import MAX_FIELDS, MAX_NESTING, TOO_DEEP
+
+
+class Unfit(Exception):
+    """Data that the table cannot take. The message says why, and the fix."""
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+
+
+def _relisted(kind: pa.DataType, item: pa.DataType) -> pa.DataType:
+    if types.is_fixed_size_list(kind) and (types.is_primitive(item) and not types.is_null(item)):
+        return pa.list_(item, kind.list_size)
+    return pa.large_list(item) if types.is_large_list(kind) else pa.list_(item)
+
+
+def map_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """The type with its innermost types changed, and every part nullable and without metadata."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return map_leaves(kind.storage_type, change)
+    if types.is_dictionary(kind):
+        return map_leaves(kind.value_type, change)
+    if types.is_struct(kind) and kind.num_fields:
+        return pa.struct([(member.name, map_leaves(member.type, change)) for member in kind])
+    if types.is_map(kind):
+        return pa.map_(map_leaves(kind.key_type, change), map_leaves(kind.item_type, change))
+    return _relisted(kind, map_leaves(kind.value_type, change)) if is_list(kind) else change(kind)
+
+
+def require_within_limits(schema: pa.Schema) -> None:
+    level, count = list(schema), 0
+    for _ in range(MAX_NESTING):
+        count += len(level)
+        if count > MAX_FIELDS:
+            raise Unfit(f"it has more than {MAX_FIELDS:,} different fields. Choose some with --columns")
+        level = [each.type.field(place) for each in level for place in range(each.type.num_fields)]
+    if level:
+        raise Unfit(TOO_DEEP)
+
+
+def storable_leaf(kind: pa.DataType) -> pa.DataType:
+    """The nearest type that Lance stores. What has none becomes JSON text."""
+    if types.is_struct(kind):  # {} has nothing to store
+        return pa.null()
+    if types.is_decimal32(kind) or types.is_decimal64(kind):
+        return pa.decimal128(kind.precision, kind.scale)
+    if types.is_string_view(kind) or kind.num_fields or types.is_interval(kind):
+        return pa.string()
+    return pa.binary() if types.is_binary_view(kind) else kind
+
+
+def convert(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    """The same values as another type. Raises `ArrowInvalid` if one would change."""
+    if values.type == kind:
+        return values
+    if isinstance(values.type, pa.BaseExtensionType):
+        return convert(values.storage, kind)
+    if types.is_dictionary(values.type):
+        return convert(values.dictionary_decode(), kind)
+    if types.is_null(kind) or types.is_null(values.type):
+        return pa.nulls(len(values), kind)
+    mask = values.is_null() if values.null_count else None
+    if types.is_struct(kind):
+        members = dict(zip(values.type.names, values.flatten(), strict=True))
+        absent = pa.nulls(len(values))
+        arrays = [convert(members.get(member.name, absent), member.type) for member in kind]
+        return pa.StructArray.from_arrays(arrays, fields=list(kind), mask=mask)
+    if is_list(kind) and not types.is_fixed_size_list(kind):
+        lengths = pa.concat_arrays([pa.array([0]), values.value_lengths().fill_null(0).cast(pa.int64())])
+        offsets, items = pa.array(lengths.to_numpy().cumsum()), convert(values.flatten(), kind.value_type)
+        return pa.LargeListArray.from_arrays(offsets, items, mask=mask).cast(kind)
+    if types.is_string(kind) and (values.type.num_fields or types.is_interval(values.type)):
+        texts = [None if each is None else json.dumps(each, default=str) for each in values.to_pylist()]
+        return pa.array(texts, kind)
+    return values.cast(kind)
+
+
+def _common_leaf(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
+    for family in ((pa.string(), pa.large_string()), (pa.binary(), pa.large_binary())):
+        if a in family and b in family:
+            return a
+    if types.is_integer(a) and types.is_integer(b):
+        return pa.uint64() if pa.uint64() in (a, b) else pa.int64()
+    if all(types.is_integer(each) or types.is_floating(each) for each in (a, b)):
+        return pa.float64()
+    if types.is_timestamp(a) and types.is_timestamp(b) and a.tz == b.tz:
+        return max(a, b, key=lambda each: ["s", "ms", "us", "ns"].index(each.unit))
+    return None
+
+
+@dataclass
+class Shape:
+    """The columns of some files taken together. Names that differ only in letter case are one column."""
+
+    # By lower-cased name, in order of first appearance.
+    columns: dict[str, pa.Field] = field(default_factory=dict)
+    # The first file that gave each column, or part of one, a type.
+    origins: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, schema: pa.Schema, origin: str) -> "Shape":
+        shape = cls({each.name.lower(): pa.field(each.name, each.type) for each in schema})
+        level = [(name, each.type) for name, each in shape.columns.items()]
+        while level:
+            path, kind = level.pop()
+            shape.origins.update({} if types.is_null(kind) else {path: origin})
+            if types.is_struct(kind):
+                level += [(f"{path}.{member.name}", member.type) for member in kind]
+            elif is_list(kind):
+                level.append((f"{path}[]", kind.value_type))
+        return shape
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema(self.columns.values())
+
+    def add(self, other: "Shape") -> None:
+        """Take in another's columns, or raise `Unfit` and stay as it was."""
+        merged = {}
+        for key, column in other.columns.items():
+            ours = self.columns.get(key, column)
+            merged[key] = ours.with_type(self._common(key, ours.type, column.type, other))
+        self.columns |= merged
+        self.origins = other.origins | self.origins
+
+    def _common(self, path: str, a: pa.DataType, b: pa.DataType, other: "Shape") -> pa.DataType:
+        if a == b or types.is_null(b):
+            return a
+        if types.is_null(a):
+            return b
+        if types.is_struct(a) and types.is_struct(b):
+            members = {member.name: member.type for member in a}
+            for member in b:
+                ours = members.get(member.name, pa.null())
+                members[member.name] = self._common(f"{path}.{member.name}", ours, member.type, other)
+            return pa.struct(members)
+        if is_list(a) and is_list(b):
+            item = self._common(f"{path}[]", a.value_type, b.value_type, other)
+            return pa.large_list(item) if types.is_large_list(a) else pa.list_(item)
+        # One id may be a number and the next a name. Both are ids.
+        if path == "id" and any(map(types.is_integer, (a, b))) and {a, b} & {pa.string(), pa.large_string()}:
+            return b if types.is_integer(a) else a
+        if common := _common_leaf(a, b):
+            return common
+        first, second = self.origins[path], other.origins[path]
+        places = f"in {first} and {b} {'further on' if first == second else f'in {second}'}"
+        raise Unfit(f'"{path}" is {a} {places}. Give it one type, or leave it out with --columns')

@@ -1,0 +1,1 @@
+"""Lengths in, placements out. Arrays only, no I/O."""

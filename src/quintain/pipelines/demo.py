@@ -1,0 +1,89 @@
+"""The whole pipeline, small, on a CPU."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from quintain.columns.tokens import tokenize
+from quintain.duplicates.exact import dedup
+from quintain.engine import cluster
+from quintain.errors import QuintainError
+from quintain.files.ingest import ingest
+from quintain.pipelines.python_docs import documents
+from quintain.progress import counted, duration, scaled
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Store
+from quintain.training.folder import RunFolder
+from quintain.training.generate import generate
+from quintain.training.train import train
+
+_PROMPT = "def "
+_LOSSES_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class _Meter:
+    """Times a stage and weighs what it adds to the table."""
+
+    table: Path
+    text_bytes: int
+
+    def _stored(self) -> int:
+        store = Store(str(self.table))
+        return sum(store.size(path) or 0 for path in store.list("data"))
+
+    def line(self, name: str, stage: Callable[[], str]) -> str:
+        before, began = self._stored(), time.monotonic()
+        outcome = stage()
+        seconds, added = time.monotonic() - began, self._stored() - before
+        rate = f"{scaled(self.text_bytes / seconds, 'B')}/s" if added else "done before"
+        return f"{name:<9}{duration(seconds):>8}  {rate:>14}  {'+' + scaled(added, 'B'):>9}  {outcome}"
+
+
+def demo(folder: Path, steps: int | None, workers: int | None, address: str | None) -> Iterator[str]:
+    """Runs each stage, and yields the lines that report on it."""
+    source, table, run = folder / "python.jsonl", folder / "corpus.lance", folder / "run"
+    if folder.exists() and (not folder.is_dir() or (any(folder.iterdir()) and not source.exists())):
+        raise QuintainError(f"{folder} holds something else. Give the demo a new or empty folder.")
+    rows = list(documents())
+    if not table.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        source.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    meter = _Meter(table, sum(len(row["text"].encode()) for row in rows))
+    yield f"Python's documentation and library: {counted(len(rows), 'document')}, {scaled(meter.text_bytes, 'B')} of text"
+    if workers != 0:
+        began = time.monotonic()
+        cluster.connect(address)
+        yield f"{'start Ray':<9}{duration(time.monotonic() - began):>8}"
+
+    def count_tokens() -> str:
+        tokenize(table, workers=workers, address=address)
+        return counted(int(Snapshot(table).dataset.to_table(["n_tokens"])[0].to_numpy().sum()), "token")
+
+    yield meter.line("ingest", lambda: counted(ingest(table, source, workers=workers, address=address).rows, "row"))
+    yield meter.line("dedup", lambda: counted(dedup(table, workers=workers, address=address).duplicates, "duplicate"))
+    yield meter.line("tokenize", count_tokens)
+
+    trained = train(table, run, model="tiny", steps=steps, workers=workers, address=address)
+    saved = RunFolder(trained.out)
+    metrics, settings = saved.metrics(), saved.settings()
+    assert settings is not None
+    rate = settings.batch_size * settings.seq_len * len(metrics) / sum(each["seconds"] for each in metrics)
+    size = sum(saved.store.size(path) or 0 for path in saved.store.list())
+    yield f"{'train':<9}{duration(trained.seconds):>8}  {scaled(rate, 'tokens') + '/s':>14}  {'+' + scaled(size, 'B'):>9}  {counted(trained.steps, 'step')}"
+    yield from _falling_loss([each["loss"] for each in metrics])
+    if trained.val_loss is not None:
+        yield f"On held-out documents: {trained.val_loss:.2f}"
+    yield f"\nA sample from this very small model:\n{generate(run, _PROMPT, tokens=80)}"
+    yield f"\nLook around with: quintain status {table}"
+
+
+def _falling_loss(losses: list[float]) -> Iterator[str]:
+    yield "\nLoss"
+    size = -(-len(losses) // _LOSSES_SHOWN)
+    spans = [(0, 1), *((start, min(start + size, len(losses))) for start in range(1, len(losses), size))]
+    for start, stop in spans:
+        mean = sum(losses[start:stop]) / (stop - start)
+        yield f"  to step {stop:>4}  {mean:5.2f}  {'#' * round(4 * mean)}"

@@ -1,0 +1,87 @@
+"""Notes and progress on standard error: a live bar in a terminal, plain lines anywhere else."""
+
+import re
+import sys
+import time
+from datetime import timedelta
+from types import TracebackType
+
+import rich.progress
+from rich.console import Console
+
+_SECONDS_BETWEEN_LINES = 10.0
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def inert(text: str) -> str:
+    """`text` with control characters spelt out, so that users' data cannot steer a terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(message: str) -> None:
+    print(inert(message), file=sys.stderr, flush=True)
+
+
+def scaled(value: float, unit: str) -> str:
+    """For example `1.2 MB` or `35 k rows`."""
+    prefix = ""
+    for larger in "kMGT":
+        if value < 999.5:
+            break
+        value, prefix = value / 1000, larger
+    gap = " " if prefix and unit != "B" else ""
+    return f"{value:.3g} {prefix}{gap}{unit}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 100 else str(timedelta(seconds=round(seconds)))
+
+
+class Progress:
+    """How much of `total` is done, how fast it goes and how long is left."""
+
+    def __init__(self, label: str, total: int, unit: str) -> None:
+        self._label, self._total, self._unit = inert(label), total, unit
+        self._done = 0
+        self._began = self._printed = time.monotonic()
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=20),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=sys.stdout.isatty(),
+        )
+        self._live = sys.stderr.isatty()
+        self._task = self._bar.add_task(self._label, total=total)
+
+    def __enter__(self) -> "Progress":
+        if self._live:
+            self._bar.start()
+        else:
+            say(f"{self._label}: {scaled(self._total, self._unit)} to do")
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def advance(self, amount: int, detail: str = "") -> None:
+        self._done += amount
+        now = time.monotonic()
+        if self._live:
+            self._bar.update(self._task, completed=self._done, description=self._line(now) + detail)
+        elif now - self._printed >= _SECONDS_BETWEEN_LINES:
+            self._printed = now
+            say(self._line(now) + detail)
+
+    def _line(self, now: float) -> str:
+        line = f"{self._label}: {self._done / max(self._total, 1):.0%} of {scaled(self._total, self._unit)}"
+        if not self._done:
+            return line
+        rate = self._done / (now - self._began)
+        left = max(self._total - self._done, 0) / rate
+        return f"{line}, {scaled(rate, self._unit)}/s, {duration(left)} left"

@@ -1,0 +1,1 @@
+"""The loader: an epoch's plan, the reader and `Stream`."""

@@ -1,0 +1,1 @@
+"""Opening a table, and knowing where its columns came from."""

@@ -1,0 +1,167 @@
+"""Which fragments of a column are current, and the refusal that keeps readers off the others."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Literal
+
+from lance.fragment import FragmentMetadata
+
+from quintain.errors import QuintainError, require_format
+from quintain.progress import counted, say
+from quintain.table import filters
+from quintain.table.provenance import ColumnFile, Provenance, digest
+from quintain.table.snapshot import Snapshot, deletions
+
+# Compaction moves values into files that are not named after a key. A voucher stands in for the name.
+VOUCHERS = "_quintain/vouchers"
+VOUCHER_FORMAT = 1
+
+Gap = Literal["missing", "stale"]
+
+
+class NotWhole(QuintainError):
+    """A column is incomplete or stale for the rows that a reader wants."""
+
+
+def voucher(identity: str, key: str) -> str:
+    return digest(identity, key)
+
+
+class Freshness:
+    def __init__(self, table: Snapshot) -> None:
+        self.table = table
+        self._gaps: dict[str, dict[int, Gap]] = {}
+        self._rows: dict[tuple[str, ...], str] = {}
+
+    @cached_property
+    def _vouchers(self) -> set[str]:
+        found: set[str] = set()
+        for path in self.table.store.list(VOUCHERS):
+            if path.endswith(".json") and (record := self.table.store.read_json(path)):
+                require_format(record, VOUCHER_FORMAT, path)
+                found.update(record["vouchers"])
+        return found
+
+    def rows(self, made: Provenance) -> str:
+        """Names every row of the columns that `made` reads."""
+        if (columns := tuple(made.reads)) not in self._rows:
+            self._rows[columns] = digest(
+                [
+                    (each.id, deletions(each), [self.table.identity(each, column) for column in columns])
+                    for each in self.table.fragments
+                ]
+            )
+        return self._rows[columns]
+
+    def basis(self, made: Provenance, fragment: FragmentMetadata) -> str:
+        """What a key must cover beyond the fragment's own inputs."""
+        return f"{self.rows(made)}:{fragment.id}" if made.whole_table else ""
+
+    def key(self, made: Provenance, fragment: FragmentMetadata, identities: Sequence[str] = ()) -> str:
+        """The key of `made` on this fragment, with the table's own inputs unless others are given."""
+        identities = identities or [self.table.identity(fragment, column) for column in made.reads]
+        return made.key(fragment.physical_rows, identities, self.basis(made, fragment))
+
+    def holds(self, fragment: FragmentMetadata, column: str, key: str) -> bool:
+        """Whether the column's stored values in this fragment are the result that `key` names."""
+        if not (identity := self.table.identity(fragment, column)):
+            return False
+        file = ColumnFile.parse(identity)
+        return (file is not None and file.key == key) or voucher(identity, key) in self._vouchers
+
+    def gaps(self, column: str) -> dict[int, Gap]:
+        """The fragments in which a column is not current, by id. Others' columns are taken as they are."""
+        if column not in self._gaps:
+            # Renames can make provenance circular, and a column that waits on itself proves nothing.
+            self._gaps[column] = {each.id: "stale" for each in self.table.fragments}
+            made = self.table.provenance.get(column)
+            self._gaps[column] = self._find_gaps(column, made) if made else {}
+        return self._gaps[column]
+
+    def _find_gaps(self, column: str, made: Provenance) -> dict[int, Gap]:
+        doubtful = {id for read in made.reads for id in self.gaps(read)}
+        hopeless = bool(self.lost_inputs(column)) or (made.whole_table and bool(doubtful))
+        gaps: dict[int, Gap] = {}
+        for each in self.table.fragments:
+            if not self.table.identity(each, column):
+                gaps[each.id] = "missing"
+            elif hopeless or each.id in doubtful or not self.holds(each, column, self.key(made, each)):
+                gaps[each.id] = "stale"
+        return gaps
+
+    def lost_inputs(self, column: str) -> list[str]:
+        return [read for read in self.table.provenance[column].reads if read not in self.table.field_ids]
+
+    def lineage(self, columns: Iterable[str]) -> list[str]:
+        """Those of `columns` that Quintain made, and all that they were made from, inputs first."""
+        seen, order = set(), []
+
+        def visit(column: str) -> None:
+            if column not in seen and (made := self.table.provenance.get(column)):
+                seen.add(column)
+                for read in made.reads:
+                    visit(read)
+                order.append(column)
+
+        for column in columns:
+            visit(column)
+        return order
+
+    def remedy(self, column: str) -> str:
+        """The commands that mend a column, after those for the inputs that it waits on."""
+        behind = [name for name in self.lineage([column]) if self.gaps(name)]
+        commands = (self.table.provenance[name].remedy(self.table.name) for name in behind)
+        return " && ".join(dict.fromkeys(commands))
+
+    def require_whole(self, columns: Iterable[str], where: str | None) -> None:
+        """Refuse unless `columns`, and those in `where`, are current on every row that `where` may match.
+
+        A condition counts as leaving rows out only once the columns in it are known to be whole.
+        """
+        names = self.table.schema.names
+        wanted = list(dict.fromkeys([*columns, *filters.mentioned(where, names)]))
+        doubted = [column for column in wanted if column in self.table.provenance]
+        while doubted:
+            trusted = filters.all_of(part for part in filters.conditions(where) if not filters.mentioned(part, doubted))
+            with filters.blaming(self.table, where):
+                faults = {column: fault for column in doubted if (fault := self._fault(column, trusted))}
+            if len(faults) == len(doubted):
+                raise NotWhole(faults[doubted[0]])
+            doubted = list(faults)
+        for column in self.lineage(wanted):
+            if failed := sum(self.table.provenance[column].failed.values()):
+                say(f'Note: column "{column}" is null for {counted(failed, "row")} on which its UDF failed.')
+
+    def _fault(self, column: str, where: str | None) -> str | None:
+        gaps = self.gaps(column)
+        if missing := self._count(where, [id for id, gap in gaps.items() if gap == "missing"]):
+            return (
+                f'Column "{column}" is missing for {counted(missing, "row")} added after it was computed. '
+                f"Run: {self.remedy(column)}"
+            )
+        if stale := self._count(where, list(gaps)):
+            if lost := [read for name in self.lineage([column]) for read in self.lost_inputs(name)]:
+                return (
+                    f'Column "{column}" is stale: it was made from "{lost[0]}", which was dropped or '
+                    f"renamed. Bring that column back, then run: {self.remedy(column)}"
+                )
+            return (
+                f'Column "{column}" is stale for {counted(stale, "row")}: they, or what it was made from, '
+                f"changed after it was computed. Run: {self.remedy(column)}"
+            )
+        for name in self.lineage([column]):
+            covered = filters.any_of(self.table.provenance[name].where)
+            if covered and (outside := self._count(filters.all_of([where, f"({covered}) IS NOT TRUE"]))):
+                return (
+                    f'Column "{name}" was computed only where {covered}, and {counted(outside, "row")} '
+                    f"outside that would be read. Add that condition to your filter, or run: "
+                    f"{replace(self.table.provenance[name], where=[]).remedy(self.table.name)}"
+                )
+        return None
+
+    def _count(self, where: str | None, fragment_ids: list[int] | None = None) -> int:
+        dataset = self.table.dataset
+        if fragment_ids is None:
+            return dataset.count_rows(where)
+        return sum(each.count_rows(where) for id in fragment_ids if (each := dataset.get_fragment(id)))

@@ -1,0 +1,155 @@
+"""The next version of a table, put together in memory and committed at once.
+
+Everything goes through Lance's `Merge`, which changes the schema, its metadata and the fragments' files
+in one step, and which conflicts with any write since the version that it was built on.
+"""
+
+import copy
+import json
+import random
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import lance
+import pyarrow as pa
+from lance.commit import CommitConflictError
+from lance.fragment import DataFile, FragmentMetadata
+from lance.lance import LanceSchema
+
+from quintain.errors import QuintainError
+from quintain.table.snapshot import Snapshot, field_ids
+
+_TOMBSTONE = -2  # Lance's id for a column of a file that no field uses any more
+_ATTEMPTS = 40
+NEW_TABLE_VERSION = "2.2"
+
+
+def attempts(table: str) -> Iterator[None]:
+    """Paces the tries of a commit that others may get ahead of, and ends them with an error."""
+    for attempt in range(_ATTEMPTS):
+        yield
+        time.sleep(random.uniform(0, min(0.02 * attempt, 1)))
+    raise QuintainError(
+        f"Other writers changed {table} before each of {_ATTEMPTS} tries to commit. Finished work is kept: "
+        "run the same command again when the table is quieter."
+    )
+
+
+def storage_version(table: Snapshot) -> str:
+    """The file format in which to add to a table."""
+    version = table.dataset.data_storage_version
+    if version.startswith("0."):
+        raise QuintainError(
+            f"{table.name} is in Lance's legacy file format, which cannot take new column files. "
+            "Copy it with lance.write_dataset(lance.dataset(OLD), NEW) and use the copy."
+        )
+    return version
+
+
+def _stored_ids(field: Any, version: str) -> list[int]:
+    """The fields that get a column in a file: all of them in format 2.0, the innermost ones since."""
+    if version == "2.0" or not field.children():
+        return list(field_ids(field))
+    return [id for child in field.children() for id in _stored_ids(child, version)]
+
+
+def _protos(schema: LanceSchema) -> tuple[str, dict[str, list[bytes]]]:
+    """A schema's metadata, and each column's fields as Lance pickles them, ids and all."""
+    pickled: Any = schema.__reduce__()
+    metadata, *protos = pickled[1]
+    rest = iter(protos)
+    return metadata, {field.name(): [next(rest) for _ in field_ids(field)] for field in schema.fields()}
+
+
+class Revision:
+    def __init__(self, uri: str, base: Snapshot | None, version: str) -> None:
+        """Starts from `base`, or from nothing to make a new table with files of format `version`."""
+        self._uri, self._base, self._version = uri, base, version
+        schema = base.dataset.lance_schema if base else LanceSchema.from_pyarrow(pa.schema([]))
+        self._metadata, self._protos = _protos(schema)
+        self._fields = {field.name(): field for field in schema.fields()}
+        self._next_id = base.dataset.max_field_id + 1 if base else 0
+        self._retired: set[int] = set()
+        self._fragments = {each.id: replace(each) for each in base.fragments} if base else {}
+        self._added: list[FragmentMetadata] = []
+
+    def set_metadata(self, key: str, value: str) -> None:
+        self._metadata = json.dumps({**json.loads(self._metadata), key: list(value.encode())})
+
+    def fragment(self, id: int) -> FragmentMetadata:
+        return self._fragments[id]
+
+    def add_fragment(self, rows: int) -> FragmentMetadata:
+        self._added.append(FragmentMetadata(id=0, files=[], physical_rows=rows))  # Lance assigns the id
+        return self._added[-1]
+
+    def new_column(self, field: pa.Field) -> None:
+        """Add an empty column. One of the same name is replaced in its place, with its indices."""
+        if old := self._fields.get(field.name):
+            self._retired.update(field_ids(old))
+        self._set(field, self._next_id)
+        self._next_id = max(field_ids(self._fields[field.name])) + 1
+
+    def restamp(self, field: pa.Field) -> None:
+        """Change the metadata of a column that `new_column` once made, and keep its values."""
+        self._set(field, self._fields[field.name].id())
+
+    def _set(self, field: pa.Field, id: int) -> None:
+        pinned = field.with_metadata({**(field.metadata or {}), b"lance:field_id": str(id)})
+        schema = LanceSchema.from_pyarrow(pa.schema([pinned]))
+        self._protos.update(_protos(schema)[1])
+        self._fields[field.name] = schema.fields()[0]
+
+    def attach(self, fragment: FragmentMetadata, path: str, size: int, columns: Sequence[str | pa.Field]) -> None:
+        """Have a fragment read from a file that holds `columns`, in order, for all its physical rows.
+
+        A name is a column of the table. A field is a column of the file that is not to be read.
+        """
+        ids: list[int] = []
+        for column in columns:
+            if isinstance(column, str):
+                ids += _stored_ids(self._fields[column], self._version)
+            else:
+                (unused,) = LanceSchema.from_pyarrow(pa.schema([column])).fields()
+                ids += [_TOMBSTONE] * len(_stored_ids(unused, self._version))
+        major, minor = map(int, self._version.split("."))
+        file = DataFile(path, ids, list(range(len(ids))), major, minor, size)
+        replaced = {id for column in columns if isinstance(column, str) for id in field_ids(self._fields[column])}
+        fragment.files = [*_without(fragment.files, replaced), file]
+
+    def commit(self, message: str) -> int | None:
+        """The new version's number, or None if another writer came first."""
+        fragments = [*self._fragments.values(), *self._added]
+        for fragment in fragments:
+            fragment.files = _without(fragment.files, self._retired)
+        protos = [proto for column in self._protos.values() for proto in column]
+        schema = LanceSchema._from_protos(self._metadata, *protos)
+        operation: lance.LanceOperation.BaseOperation
+        if self._base:
+            # New columns are nullable, so an append that began before this commit may still follow it.
+            operation = lance.LanceOperation.Merge(fragments, schema, not self._retired)
+        else:
+            operation = lance.LanceOperation.Overwrite(schema, fragments)
+        try:
+            return lance.LanceDataset.commit(
+                self._base.dataset if self._base else self._uri,
+                operation,
+                read_version=self._base.version if self._base else 0,
+                max_retries=0,
+                commit_message=message,
+            ).version
+        except CommitConflictError:
+            return None
+
+
+def _without(files: list[DataFile], ids: set[int]) -> list[DataFile]:
+    kept = []
+    for file in files:
+        if not ids.isdisjoint(file.fields):
+            file = copy.copy(file)
+            file.fields = [_TOMBSTONE if id in ids else id for id in file.fields]
+        if any(id != _TOMBSTONE for id in file.fields):
+            kept.append(file)
+    return kept

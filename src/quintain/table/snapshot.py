@@ -1,0 +1,149 @@
+"""One version of a table: its columns, its fragments and the files that hold them."""
+
+import os
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import lance
+import numpy as np
+import pyarrow as pa
+from lance.fragment import FragmentMetadata
+
+from quintain.errors import QuintainError, cause, choices
+from quintain.table.provenance import ROW_ADDRESS, ColumnFile, Provenance
+from quintain.table.store import Location, Store, absolute, in_threads
+
+
+class NoTable(QuintainError):
+    """Nothing at this place is a Lance table."""
+
+
+def field_ids(field: Any) -> Iterator[int]:
+    """The ids of a Lance field and of everything nested in it, parents first."""
+    yield field.id()
+    for child in field.children():
+        yield from field_ids(child)
+
+
+def offsets_of(addresses: pa.Array | pa.ChunkedArray | np.ndarray) -> np.ndarray:
+    """The physical positions within their fragments that row addresses name."""
+    return (np.asarray(addresses) & np.uint64(0xFFFFFFFF)).astype(np.int64)
+
+
+class Snapshot:
+    def __init__(self, table: Location, version: int | str | None = None, **options: Any) -> None:
+        self.name = os.fspath(table)  # as the user wrote it, for messages
+        self.uri = absolute(table)
+        try:
+            self.dataset = lance.dataset(self.uri, version=version, **options)
+        except (ValueError, OSError) as error:
+            if "not found" not in str(error).lower():
+                raise QuintainError(f"Cannot open the table {self.name}: {cause(error)}.") from error
+            if version is None:
+                raise NoTable(
+                    f"There is no Lance table at {self.name}. Check the path, or make one with: "
+                    f"quintain ingest {self.name} FILES"
+                ) from None
+            raise QuintainError(
+                f"{self.name} has no version {version}; a clean-up may have removed it. "
+                f"List those it has with: quintain versions {Snapshot(table).name}"
+            ) from None
+        self.version: int = self.dataset.version
+        self.schema: pa.Schema = self.dataset.schema
+        self._paths: dict[int, dict[int, str]] = {}
+
+    def latest(self) -> "Snapshot":
+        return self if self.dataset.latest_version == self.version else self.at(None)
+
+    def at(self, version: int | None) -> "Snapshot":
+        other = Snapshot(self.uri, version)
+        other.name = self.name
+        return other
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(self.uri)
+
+    @cached_property
+    def fragments(self) -> list[FragmentMetadata]:
+        return [fragment.metadata for fragment in self.dataset.get_fragments()]
+
+    @cached_property
+    def provenance(self) -> dict[str, Provenance]:
+        """Of the columns that Quintain made."""
+        return {field.name: made for field in self.schema if (made := Provenance.of(field))}
+
+    @cached_property
+    def field_ids(self) -> dict[str, list[int]]:
+        return {field.name(): list(field_ids(field)) for field in self.dataset.lance_schema.fields()}
+
+    def field(self, column: str, fix: str = "") -> pa.Field:
+        if column not in self.schema.names:
+            advice = f"{choices(column, self.schema.names)} {fix}".strip()
+            raise QuintainError(f'{self.name} has no column "{column}". {advice}')
+        return self.schema.field(column)
+
+    def require_text(self, column: str) -> None:
+        kind = self.field(column, "Name the text with --text-column.").type
+        if kind not in (pa.string(), pa.large_string()):
+            raise QuintainError(f'Column "{column}" holds {kind}, not text. Choose one with --text-column.')
+
+    def identity(self, fragment: FragmentMetadata, column: str) -> str:
+        """Names the stored values of a column in a fragment; empty if no file holds any."""
+        return identity(self.paths(fragment), self.field_ids.get(column, []))
+
+    def paths(self, fragment: FragmentMetadata) -> dict[int, str]:
+        """The file that holds each field of a fragment, by the field's id."""
+        if fragment.id not in self._paths:
+            self._paths[fragment.id] = paths_by_field(fragment)
+        return self._paths[fragment.id]
+
+    def offsets(self, fragment_id: int, where: str | None = None) -> np.ndarray:
+        """The physical positions of a fragment's live rows that match `where`, in order."""
+        fragment = self.dataset.get_fragment(fragment_id)
+        assert fragment is not None
+        if where is None and not fragment.num_deletions:
+            return np.arange(fragment.physical_rows)
+        scanner = fragment.scanner(columns=[], filter=where, with_row_address=True)
+        return np.sort(offsets_of(scanner.to_table()[ROW_ADDRESS]))
+
+    def positions(self, where: str) -> np.ndarray:
+        """Where the rows that match a filter stand among all live rows, as `take` counts them."""
+        matches = self.dataset.to_table([], where, with_row_address=True, fragment_readahead=256)
+        return np.sort(self.positions_of(np.asarray(matches[ROW_ADDRESS])))
+
+    def positions_of(self, addresses: np.ndarray) -> np.ndarray:
+        ids = (addresses >> np.uint64(32)).astype(np.int64)
+        firsts = np.zeros(max((each.id for each in self.fragments), default=0) + 1, np.int64)
+        counts = [each.num_rows for each in self.fragments]
+        firsts[[each.id for each in self.fragments]] = np.cumsum(counts) - counts
+        positions = offsets_of(addresses)
+        if gapped := [each.id for each in self.fragments if each.num_deletions]:
+            order = np.argsort(ids, kind="stable")
+            bounds = np.searchsorted(ids[order], np.add.outer([0, 1], gapped)).T
+            for live, (first, last) in zip(in_threads(self.offsets, gapped), bounds, strict=True):
+                positions[order[first:last]] = np.searchsorted(live, positions[order[first:last]])
+        return positions + firsts[ids]
+
+
+def paths_by_field(fragment: FragmentMetadata) -> dict[int, str]:
+    paths: dict[int, str] = {}
+    for file in fragment.files:
+        paths.update(dict.fromkeys(file.fields, "".join(file.path)))
+    for overlay in fragment.overlays:
+        for field in overlay.data_file.fields:
+            paths[field] = f"{paths.get(field, '')}+{overlay.data_file.path}"
+    return paths
+
+
+def identity(paths: dict[int, str], ids: Sequence[int]) -> str:
+    # A file of ours holds one column, so its name is enough, and is known before the field has an id.
+    held = {path if ColumnFile.parse(path) else f"{path}:{id}" for id in ids if (path := paths.get(id))}
+    return "|".join(sorted(held))
+
+
+def deletions(fragment: FragmentMetadata) -> str:
+    """Names the set of a fragment's deleted rows; empty if there are none."""
+    file = fragment.deletion_file
+    return f"{file.read_version}-{file.id}" if file else ""
