@@ -22,7 +22,7 @@ check: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# Needs QUINTAIN_DATA: see docs/benchmarks.md. ONLY=pipeline, backfill or ingest runs one suite.
+# Needs QUINTAIN_DATA: see docs/benchmarks.md. ONLY=pipeline, stream, backfill or ingest runs one suite.
 bench: install
 	$(BIN)/python -m benchmarks $(ONLY)
 

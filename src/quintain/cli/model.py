@@ -52,9 +52,8 @@ def train(
         address=address,
     )
     held_out = "no document was held out" if done.val_loss is None else f"validation loss {done.val_loss:.3f}"
-    show(
-        f"{counted(done.steps, 'step')} done, in {duration(done.seconds)}: loss {done.loss:.3f}, {held_out}. Saved in {out}."
-    )
+    taken = f"{counted(done.steps, 'step')} done, in {duration(done.seconds)}"
+    show(f"{taken}: loss {done.loss:.3f}, {held_out}. Saved in {out}.")
 
 
 @app.command()

@@ -35,17 +35,19 @@ def show_backfilled(done: Any) -> None:
     columns = ", ".join(done.columns)
     if done.rows:
         show(
-            f"Computed {columns}: {counted(done.rows, 'row')} in {duration(done.seconds)}. Now at version {done.version}."
+            f"Computed {columns}: {counted(done.rows, 'row')} in {duration(done.seconds)}. "
+            f"Now at version {done.version}."
         )
     else:
         show(f"Nothing to compute: {columns} up to date at version {done.version}.")
     if done.failed:
-        show(f"{counted(done.failed, 'row')} failed and left null. `quintain status` lists them; a rerun retries them.")
+        show(f"{counted(done.failed, 'row')} failed and left null. `status` lists them; a rerun retries them.")
 
 
 def show_status(status: dict[str, Any]) -> None:
     show(
-        f"{status['table']}: version {status['version']}, {counted(status['rows'], 'row')} in {counted(status['fragments'], 'fragment')}"
+        f"{status['table']}: version {status['version']}, "
+        f"{counted(status['rows'], 'row')} in {counted(status['fragments'], 'fragment')}"
     )
     show_table(
         ["column", "type", "bytes", "made by", "state"],
@@ -64,8 +66,10 @@ def show_status(status: dict[str, Any]) -> None:
             show(f"  id {failure['id']!r}: {cell(failure['error'].splitlines()[-1], 100)}")
     for each in status["backfills"]:
         show(
-            f"Running or interrupted: {', '.join(each['columns'])}, {each['rows_done']:,} of {counted(each['rows'], 'row')} "
-            f"checkpointed ({each['rows_done'] / each['rows']:.0%}), the last {duration(each['seconds_since_checkpoint'])} ago."
+            f"Running or interrupted: {', '.join(each['columns'])}, "
+            f"{each['rows_done']:,} of {counted(each['rows'], 'row')} "
+            f"checkpointed ({each['rows_done'] / each['rows']:.0%}), "
+            f"the last {duration(each['seconds_since_checkpoint'])} ago."
         )
 
 

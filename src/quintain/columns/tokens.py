@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from quintain.columns.encoder import IDS, Encoder
+from quintain.columns.encoder import Encoder
 from quintain.columns.tokenizer import stored_path
 from quintain.columns.tokenizer_sources import find_tokenizer
 from quintain.engine.backfill import Backfilled, backfill
@@ -12,6 +12,9 @@ from quintain.engine.udf import udf
 from quintain.table.provenance import command_line
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
+
+# Where ids often repeat, as in indented code, Lance would choose run lengths, at twice the size of bit packing.
+_STORED_IDS = pa.list_(pa.field("item", pa.int32(), metadata={"lance-encoding:rle-threshold": "0"}))
 
 
 def tokenize(
@@ -39,7 +42,7 @@ def tokenize(
     snapshot.require_text(text_column)
     found = find_tokenizer(str(tokenizer))
     found.save(snapshot.store, stored_path(found.digest))
-    outputs = {f"{prefix}input_ids": IDS, f"{prefix}n_tokens": pa.int32()}
+    outputs = {f"{prefix}input_ids": _STORED_IDS, f"{prefix}n_tokens": pa.int32()}
     declared = udf(outputs, name="tokenize", inputs=[text_column], version=1)(Encoder)
     tokens = replace(
         declared,

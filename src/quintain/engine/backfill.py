@@ -15,7 +15,7 @@ from quintain.engine.loading import load_udfs
 from quintain.engine.plan import Plan, Work, make_plan
 from quintain.engine.recipes import Recipe, recipes_for
 from quintain.engine.resources import Resources
-from quintain.engine.spans import Span, chain, cut, task_rows
+from quintain.engine.spans import Span, chain, cut, large_first, task_rows
 from quintain.engine.task import Task
 from quintain.engine.udf import Udf
 from quintain.engine.workers import Workers
@@ -161,7 +161,7 @@ def _compute(plan: Plan, task: Task, pool: Workers, known: list[Checkpoint]) -> 
     total = sum(stop - start for _, gaps in left.values() for start, stop in gaps)
     share = total // pool.count()
     queue: deque[Span] = deque()
-    for work in plan.work:
+    for work in large_first(plan.work):
         parts, gaps = left[work.name]
         queue += [span for start, stop in gaps for span in cut(work, start, stop, task_rows(work, share))]
         queue += [] if gaps else [Span(work, 0, work.rows, parts)]

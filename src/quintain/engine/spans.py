@@ -39,6 +39,12 @@ def chain(work: Work, parts: list[Checkpoint]) -> tuple[list[Checkpoint], list[t
     return kept, gaps + ([(reached, work.rows)] if reached < work.rows else [])
 
 
+def large_first(works: list[Work]) -> list[Work]:
+    """The table's order, but for fragments well over the usual size, which would leave workers idle at the end."""
+    rows, size = (sum(getattr(work, name) for work in works) / len(works) or 1 for name in ("rows", "bytes"))
+    return sorted(works, key=lambda work: -max(work.rows / rows, work.bytes / size, 1.25))
+
+
 def task_rows(work: Work, share: int) -> int:
     """The most rows to give one task, where each worker's `share` of all the rows is that many."""
     by_bytes = math.ceil(work.rows * TASK_BYTES / max(work.bytes, 1))

@@ -19,7 +19,7 @@ from quintain.training.folder import RunFolder
 from quintain.training.generate import generate
 from quintain.training.train import train
 
-_PROMPT = "def "
+_PROMPT = "The function returns"
 _LOSSES_SHOWN = 10
 
 
@@ -39,7 +39,11 @@ class _Meter:
         outcome = stage()
         seconds, added = time.monotonic() - began, self._stored() - before
         rate = f"{scaled(self.text_bytes / seconds, 'B')}/s" if added else "done before"
-        return f"{name:<9}{duration(seconds):>8}  {rate:>14}  {'+' + scaled(added, 'B'):>9}  {outcome}"
+        return _stage_line(name, seconds, rate, added, outcome)
+
+
+def _stage_line(name: str, seconds: float, rate: str, added: int, outcome: str) -> str:
+    return f"{name:<9}{duration(seconds):>8}  {rate:>16}  {'+' + scaled(added, 'B'):>9}  {outcome}"
 
 
 def demo(folder: Path, steps: int | None, workers: int | None, address: str | None) -> Iterator[str]:
@@ -52,7 +56,7 @@ def demo(folder: Path, steps: int | None, workers: int | None, address: str | No
         folder.mkdir(parents=True, exist_ok=True)
         source.write_text("".join(json.dumps(row) + "\n" for row in rows))
     meter = _Meter(table, sum(len(row["text"].encode()) for row in rows))
-    yield f"Python's documentation and library: {counted(len(rows), 'document')}, {scaled(meter.text_bytes, 'B')} of text"
+    yield f"Python's documentation and library: {counted(len(rows), 'document')}, {scaled(meter.text_bytes, 'B')}"
     if workers != 0:
         began = time.monotonic()
         cluster.connect(address)
@@ -72,7 +76,7 @@ def demo(folder: Path, steps: int | None, workers: int | None, address: str | No
     assert settings is not None
     rate = settings.batch_size * settings.seq_len * len(metrics) / sum(each["seconds"] for each in metrics)
     size = sum(saved.store.size(path) or 0 for path in saved.store.list())
-    yield f"{'train':<9}{duration(trained.seconds):>8}  {scaled(rate, 'tokens') + '/s':>14}  {'+' + scaled(size, 'B'):>9}  {counted(trained.steps, 'step')}"
+    yield _stage_line("train", trained.seconds, f"{scaled(rate, 'tokens')}/s", size, counted(trained.steps, "step"))
     yield from _falling_loss([each["loss"] for each in metrics])
     if trained.val_loss is not None:
         yield f"On held-out documents: {trained.val_loss:.2f}"

@@ -10,12 +10,17 @@ _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "py
 _DEFINITION = re.compile(r"\n\n+(?=(?:def|class) )")
 
 
+def _tidy(text: str) -> str:
+    """GPT-2 spends a token on each space of an indent, which would be most of what a small model learns."""
+    return re.sub(r"[ \t]{2,}", " ", text)
+
+
 def documents() -> Iterator[dict[str, str]]:
     """The language reference's topics, and the standard library cut at its classes and functions."""
     from pydoc_data.topics import topics
 
     for name, text in sorted(topics.items()):
-        yield {"id": f"reference/{name}", "text": text, "source": "reference"}
+        yield {"id": f"reference/{name}", "text": _tidy(text), "source": "reference"}
     library = Path(sysconfig.get_path("stdlib"))
     folders = [each for each in library.iterdir() if each.is_dir() and each.name not in _LEFT_OUT]
     for path in sorted([*library.glob("*.py"), *(file for folder in folders for file in folder.rglob("*.py"))]):
@@ -23,4 +28,4 @@ def documents() -> Iterator[dict[str, str]]:
         if _LEFT_OUT.isdisjoint(relative.parts):
             for place, text in enumerate(_DEFINITION.split(path.read_text("utf-8", "replace"))):
                 if text.strip():
-                    yield {"id": f"{relative}:{place}", "text": text, "source": "library"}
+                    yield {"id": f"{relative}:{place}", "text": _tidy(text), "source": "library"}

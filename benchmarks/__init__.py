@@ -1,0 +1,1 @@
+"""Quintain beside its peers, in one run. See docs/benchmarks.md."""

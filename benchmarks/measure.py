@@ -1,0 +1,81 @@
+"""Timing whole commands, watching their memory, and printing figures beside their targets."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+ROUNDS = int(os.environ.get("QUINTAIN_BENCH_ROUNDS", 3))
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    # Peak resident bytes: of the command's own process, and of the largest among it and all that it started.
+    driver: int
+    largest: int
+    output: str
+
+
+def _peak(process: psutil.Process) -> int:
+    with suppress(OSError, IndexError):
+        return 1024 * int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0])
+    with suppress(psutil.Error):
+        return process.memory_info().rss
+    return 0
+
+
+def python(*arguments: object) -> Run:
+    peaks: dict[int, int] = {}
+    with tempfile.TemporaryFile("w+") as output:
+        began = time.perf_counter()
+        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output, stderr=subprocess.STDOUT)
+        ended = threading.Event()
+
+        def watch() -> None:
+            while not ended.wait(0.25):
+                with suppress(psutil.Error):
+                    for each in [root := psutil.Process(process.pid), *root.children(recursive=True)]:
+                        peaks[each.pid] = max(peaks.get(each.pid, 0), _peak(each))
+
+        threading.Thread(target=watch, daemon=True).start()
+        status = process.wait()
+        seconds = time.perf_counter() - began
+        ended.set()
+        output.seek(0)
+        if status:
+            sys.exit(f"{arguments} failed:\n{output.read()}")
+        return Run(seconds, peaks.get(process.pid, 0), max(peaks.values(), default=0), output.read())
+
+
+def quintain(*arguments: object) -> Run:
+    return python("-m", "quintain", *arguments)
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def median(runs: Iterable[Run]) -> float:
+    return statistics.median(run.seconds for run in runs)
+
+
+def figure(what: str, value: str) -> None:
+    print(f"   {what:<66}{value}", flush=True)
+
+
+def against(what: str, value: float, unit: str, least: float | None = None, most: float | None = None) -> None:
+    met = value >= least if least is not None else most is not None and value <= most
+    target = f"at least {least:g}" if least is not None else f"at most {most:g}"
+    figure(what, f"{value:.2f}{unit}  ({target}{unit}: {'met' if met else 'MISSED'})")

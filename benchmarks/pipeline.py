@@ -1,0 +1,37 @@
+"""ingest, dedup and tokenize as whole commands, beside a one-core tiktoken loop over text in memory."""
+
+import shutil
+from collections import defaultdict
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from benchmarks.measure import ROUNDS, Run, against, figure, median, quintain, seconds
+from quintain.columns.tokenizer_sources import find_tokenizer
+
+COMMANDS = ("ingest", "dedup", "tokenize")
+
+
+def run(corpus: Path, scratch: Path) -> None:
+    rows = pq.read_table(corpus)
+    pq.write_table(rows.take([rows.num_rows * place // 20 for place in range(20)]), small := scratch / "20.parquet")
+    texts, encode = rows["text"].to_pylist(), find_tokenizer("gpt2").encode
+    encode("")
+    loop = seconds(lambda: sum(len(encode(text)) for text in texts))
+    figure("tiktoken loop", f"{loop:.1f} s, {rows['text'].nbytes / loop / 1e6:.1f} MB/s")
+
+    runs: dict[tuple[str, Path], list[Run]] = defaultdict(list)
+    for _ in range(ROUNDS):
+        for source in (small, corpus):
+            for command in COMMANDS:
+                runs[command, source].append(quintain(command, scratch / "t.lance", *[source] * (command == "ingest")))
+            shutil.rmtree(scratch / "t.lance")
+    whole, start = ({command: median(runs[command, source]) for command in COMMANDS} for source in (corpus, small))
+    for command in COMMANDS:
+        driver, bare = (max(run.driver for run in runs[command, source]) / 1e6 for source in (corpus, small))
+        figure(f"{command}: whole, and on 20 rows", f"{whole[command]:.1f} s, {start[command]:.1f} s")
+        figure(f"{command}: the driver's peak memory, and on 20 rows", f"{driver:.0f} MB, {bare:.0f} MB")
+    against("tokenize, start-up apart, to the loop", loop / (whole["tokenize"] - start["tokenize"]), "x", least=6)
+    against("all three, start-up apart, to the loop", loop / (sum(whole.values()) - sum(start.values())), "x", least=2)
+    figure("the same two with start-up", f"{loop / whole['tokenize']:.2f}x, {loop / sum(whole.values()):.2f}x")
+    against("the largest process", max(run.largest for each in runs.values() for run in each) / 1e9, " GB", most=1.5)

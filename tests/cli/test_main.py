@@ -1,0 +1,130 @@
+import json
+import os
+import pty
+import re
+import shlex
+import subprocess
+import sys
+
+import lancedb
+import pytest
+
+from quintain.cli.main import main
+from tests.support import free_port, quintain
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """The command line in this process, which is much quicker. Returns the status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(line):
+        monkeypatch.setattr(sys, "argv", ["quintain", *shlex.split(line)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return call
+
+
+def loaded_by(code):
+    script = f"import sys; before = set(sys.modules)\n{code}\nprint(*(set(sys.modules) - before), file=sys.stderr)"
+    names = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr.split()
+    return {name.partition(".")[0] for name in names} - set(sys.stdlib_module_names)
+
+
+def test_importing_loads_no_other_package_and_help_loads_nothing_heavy():
+    assert loaded_by("import quintain") == {"quintain"}
+    loaded = loaded_by("from quintain.cli.main import app; app(['train', '--help'], standalone_mode=False)")
+    assert "typer" in loaded
+    assert not loaded & {"ray", "torch", "lance", "pyarrow"}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("ingest new.lance missing.jsonl", "There is no file at"),
+        ("ingest udfs.py t.lance", "exists and is not a Lance table"),
+        ("status nowhere.lance", "no Lance table at nowhere.lance"),
+        ("tokenize t.lance --text-column txet", 'Did you mean "text"'),
+        ("dedup t.lance --text-column n", "holds int64, not text"),
+        ("dedup t.lance --workers -1", "workers must be at least 0"),
+        ("backfill t.lance missing.py", "no Python file missing.py"),
+        ("backfill t.lance missing:size", 'no module "missing"'),
+        ("backfill t.lance udfs.py:sise", 'Did you mean "size"'),
+        ("backfill t.lance udfs.py:typo", 'reads "txt".* Did you mean "text"'),
+        ("backfill t.lance udfs.py:size --on-error skip", "Choose from: raise, null"),
+        ("backfill t.lance udfs.py:size --where 'n > 99'", "matches no row"),
+        ("train t.lance --out run --where 'n >'", "not valid SQL"),
+        ("train t.lance --out run --where 'n > 1 n < 5'", "not valid SQL"),
+        ("train t.lance --out run --where 'txet = 1'", 'Did you mean "text"'),
+        ("train t.lance --out run --where 'n > 99'", "matches no row"),
+        ("train t.lance --out run --where 'CAST(text AS int) = 1'", "Cannot cast string"),
+        ("train t.lance --out run --model gpt3", 'Did you mean "gpt2"'),
+        ("train t.lance --out run --workers 3", "cannot be shared evenly"),
+        ("train t.lance --out run --column tokens", "run: quintain tokenize t.lance"),
+        ("train t.lance --out udfs.py", "udfs.py"),
+        ("generate run hello", "no checkpoint in run"),
+        ("drop t.lance text", "input_ids, n_tokens would be stale"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_message(run, table, tmp_path, line, message):
+    (tmp_path / "udfs.py").write_text(
+        "import pyarrow as pa, quintain as qt\n"
+        "@qt.udf(pa.int32())\ndef size(text): return len(text)\n"
+        "@qt.udf(pa.int32())\ndef typo(txt): return 1\n"
+    )
+    assert run("tokenize t.lance --workers 0")[0] == 0
+    status, out, err = run(line)
+    assert (status, out) == (2, "")
+    assert re.fullmatch(f"Error: .*{message}.*\n", err)
+    assert not (tmp_path / "run" / "run.json").exists()
+    assert not (tmp_path / "new.lance").exists()
+
+
+def test_an_address_where_no_ray_listens_is_refused_quickly(table):
+    err = quintain("dedup", table, "--address", f"127.0.0.1:{free_port()}", status=2).stderr
+    assert err.startswith("Error: Cannot join the Ray cluster")
+    assert err.count("\n") == 1
+
+
+def test_the_commands_make_a_table_that_lancedb_opens(run, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "one"}\n{"text": "one"}\n')
+    assert "Added 2 rows from 1 file" in run("ingest db/corpus.lance a.jsonl --workers 0")[1]
+    assert "Flagged 1 duplicate among 2 rows" in run("dedup db/corpus.lance --workers 0")[1]
+    assert lancedb.connect(tmp_path / "db").open_table("corpus").count_rows("is_dup") == 1
+    columns = {each["name"]: each for each in json.loads(run("status db/corpus.lance --json")[1])["columns"]}
+    assert (columns["is_dup"]["made_by"], columns["is_dup"]["state"], columns["id"]["state"]) == (
+        "dedup",
+        "complete",
+        "source",
+    )
+    assert columns["text_hash"]["bytes"] > 0
+    assert "quintain: compute is_dup, dup_of" in run("versions db/corpus.lance")[1]
+
+
+def test_users_text_is_not_markup_or_terminal_codes(run, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": "\x1b[2J", "[/bold]\x1b[31m": 1}))
+    (tmp_path / "u.py").write_text(
+        "import pyarrow as pa, quintain as qt\n@qt.udf(pa.string())\ndef same(text): return text"
+    )
+    run("ingest t.lance a.jsonl --workers 0")
+    assert r"[/bold]\x1b[31m" in run("status t.lance")[1]
+    assert r"\x1b[2J" in run("backfill t.lance u.py --sample 1 --workers 0")[1]
+
+
+def test_progress_is_a_bar_in_a_terminal_and_plain_lines_elsewhere():
+    code = (
+        "import time; from quintain import progress; progress._SECONDS_BETWEEN_LINES = 0\n"
+        "with progress.Progress('work', 4000, 'rows') as p: time.sleep(0.1); p.advance(1000); time.sleep(0.3)"
+    )
+    plain = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stderr
+    ours, theirs = pty.openpty()
+    subprocess.run([sys.executable, "-c", code], stderr=theirs, env={**os.environ, "TERM": "xterm"}, check=True)
+    drawn = os.read(ours, 65536)
+    for output in (plain, drawn):
+        assert b"work: 25% of 4 k rows, " in output
+        assert b" rows/s, " in output
+        assert b" s left" in output
+    assert b"\x1b" in drawn
+    assert b"\x1b" not in plain

@@ -1,0 +1,47 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Whatever the shell says, tests use their own Ray, on loopback, and no real cloud account.
+for name in [name for name in os.environ if name.startswith("AWS_") or name == "RAY_ADDRESS"]:
+    del os.environ[name]
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", LANCE_LOG="error")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def ray_address():
+    """One Ray for the whole run, which this process uses and commands can join."""
+    from quintain.engine import cluster
+
+    return cluster.connect().get_runtime_context().gcs_address
+
+
+@pytest.fixture(scope="session")
+def data():
+    if "QUINTAIN_DATA" not in os.environ:
+        pytest.skip("needs the real corpora in QUINTAIN_DATA")
+    return Path(os.environ["QUINTAIN_DATA"])
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    """The URI of a bucket on a real S3 server, with the usual variables set to reach it."""
+    from tests.s3_server import serve
+
+    with serve(tmp_path_factory.mktemp("s3")) as bucket:
+        yield bucket
+
+
+@pytest.fixture
+def table(tmp_path):
+    """A table that plain Lance made: 40 rows in 4 fragments."""
+    from tests.support import make_table
+
+    return make_table(tmp_path / "t.lance", 40, 10)

@@ -1,0 +1,93 @@
+"""Compacting, dropping and reclaiming."""
+
+import os
+import time
+from pathlib import Path
+
+import lance
+import pyarrow as pa
+import pytest
+
+import quintain as qt
+from quintain.engine.compaction import compact
+from quintain.engine.drop import drop
+from quintain.pipelines.reclaim import reclaim
+from quintain.table.history import versions
+from tests.support import append, data_files, make_table, read, states
+
+size = qt.udf(pa.int64(), name="size")(lambda text: len(text))
+twice = qt.udf(pa.int64(), name="twice")(lambda size: 2 * size)
+halting = qt.udf(pa.int64(), name="halting")(lambda n: 1 // (n - 35))
+
+
+def age(table, days=30):
+    for path in Path(table).rglob("*"):
+        os.utime(path, (time.time() - days * 86400,) * 2)
+
+
+@pytest.mark.parametrize("stable", [False, True])
+def test_our_compaction_keeps_columns_current(tmp_path, stable, ray_address):
+    table = make_table(tmp_path / "t", 40, 10, enable_stable_row_ids=stable)
+    lance.dataset(table).delete("n % 4 = 0")
+    qt.backfill(table, size, twice, workers=0)
+    qt.dedup(table, workers=0)
+    before = lance.dataset(table).to_table()
+    assert compact(table).fragments_after == 1
+    assert lance.dataset(table).to_table() == before
+    assert set(states(table).values()) == {"complete"}
+    append(table, 40, 42)
+    assert qt.backfill(table, size, twice, workers=0).rows == 2
+    qt.backfill(table, qt.udf(pa.string(), name="size")(lambda id: id), workers=0)
+    assert (read(table, "size"), states(table)["twice"]) == (read(table, "id"), "stale")
+
+
+def test_compaction_does_not_vouch_for_stale_values_or_waste_finished_ones(table):
+    qt.backfill(table, size, twice, workers=0)
+    qt.backfill(table, qt.udf(pa.int64(), name="size")(lambda n: n), workers=0)
+    assert compact(table, workers=0).fragments_after == 1
+    assert states(table) == {"size": "complete", "twice": "stale"}
+    append(table, 40, 42)
+    assert compact(table, workers=0).fragments_after == 2
+
+
+def test_compaction_waits_for_an_unfinished_backfill_unless_it_is_given_up(table):
+    with pytest.raises(qt.QuintainError):
+        qt.backfill(table, halting, workers=0)
+    with pytest.raises(qt.QuintainError, match="halting --unfinished"):
+        compact(table, workers=0)
+    drop(table, ["halting"], unfinished_only=True)
+    assert compact(table, workers=0).fragments_after == 1
+
+
+def test_a_dropped_column_stays_in_old_versions_until_they_are_reclaimed(table):
+    original = data_files(table)
+    qt.backfill(table, size, twice, workers=0)
+    with pytest.raises(qt.QuintainError, match="twice would be stale"):
+        drop(table, ["size"])
+    drop(table, ["size", "twice"])
+    assert [each.change for each in versions(table)] == ["overwrite", "quintain: compute size, twice", "project"]
+    assert reclaim(table).files == 0
+    assert reclaim(table, 0, dry_run=True).versions == 2
+    assert len(read(table, "size", version=2)) == 40
+    assert reclaim(table, 0).versions == 2
+    assert data_files(table) == original
+    assert [each.number for each in versions(table)] == [3]
+
+
+def test_reclaim_spares_old_checkpoints_and_the_version_that_a_run_pinned(table, tmp_path):
+    qt.tokenize(table, workers=0)
+    qt.train(table, tmp_path / "run", steps=1, seq_len=4, workers=0)
+    tokens = read(table, "input_ids")
+    drop(table, ["input_ids", "n_tokens"])
+    with pytest.raises(qt.QuintainError):
+        qt.backfill(table, halting, workers=0)
+    append(table, 40, 41)
+    age(table)
+    done = reclaim(table, 0)
+    assert (done.versions, len(done.pinned)) == (1, 1)
+    assert read(table, "input_ids", version=2) == tokens
+    assert qt.status(table)["backfills"][0]["rows_done"] == 30
+    files = len(data_files(table))
+    drop(table, ["halting"])
+    reclaim(table, 0)
+    assert len(data_files(table)) == files - 3

@@ -1,0 +1,82 @@
+"""The real corpus through every command."""
+
+import json
+
+import lance
+import numpy as np
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+import tiktoken
+from huggingface_hub import hf_hub_download
+from tiktoken.load import data_gym_to_mergeable_bpe_ranks
+from tiktoken_ext.openai_public import r50k_pat_str
+
+import quintain as qt
+from quintain.streaming.order import Deal, lay_out
+from tests.support import data_files, quintain
+
+
+@pytest.fixture(scope="module")
+def corpus(data, tmp_path_factory, ray_address):
+    table = tmp_path_factory.mktemp("corpus") / "corpus.lance"
+    qt.ingest(table, data / "corpus")
+    ingested = data_files(table)
+    qt.dedup(table)
+    qt.tokenize(table)
+    assert ingested.items() <= data_files(table).items()
+    yield table
+    lance.LanceDataset.drop(table)
+
+
+def test_all_rows_and_columns_arrive_and_one_is_a_duplicate(corpus, data):
+    source, dataset = pq.read_table(data / "corpus"), lance.dataset(corpus)
+    assert dataset.to_table(source.column_names).equals(source)
+    (copy,) = dataset.to_table(["text", "dup_of"], "is_dup").to_pylist()
+    assert source.filter(pc.equal(source["text"], copy["text"]))["id"][0].as_py() == copy["dup_of"]
+
+
+def test_all_token_ids_equal_tiktokens(corpus):
+    files = (hf_hub_download("openai-community/gpt2", name) for name in ("merges.txt", "vocab.json"))
+    ranks = data_gym_to_mergeable_bpe_ranks(*files)
+    gpt2, total = tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={}), 0
+    for batch in lance.dataset(corpus).to_batches(["text", "input_ids", "n_tokens"], batch_size=1000):
+        expected = [gpt2.encode_to_numpy(text, disallowed_special=()) for text in batch["text"].to_pylist()]
+        assert np.array_equal(batch["input_ids"].flatten(), np.concatenate(expected))
+        assert (
+            batch["n_tokens"].to_pylist() == batch["input_ids"].value_lengths().to_pylist() == list(map(len, expected))
+        )
+        total += sum(map(len, expected))
+    assert total == 62_289_733
+
+
+def test_a_steps_mix_of_sources_is_about_as_even_as_with_single_rows(corpus):
+    rows = lance.dataset(corpus).to_table(["source", "n_tokens"])
+    lengths, sources = (
+        rows["n_tokens"].to_numpy() + 1,
+        rows["source"].combine_chunks().dictionary_encode().indices.to_numpy(),
+    )
+    overall = np.bincount(sources, lengths) / lengths.sum()
+
+    def unevenness(shuffle, lanes, seed):
+        """The mean total variation between a step of 512 blocks and the corpus."""
+        line, deal = lay_out(lengths, shuffle, seed, 0), Deal(lengths.sum(), 1024, lanes, seed, 0)
+        tokens = np.repeat(sources[line.documents].astype(np.int8), lengths[line.documents])
+        blocks = tokens[: len(tokens) // 1024 * 1024].reshape(-1, 1024)[:, ::16]
+        steps = blocks[deal.blocks_at(np.arange(len(blocks) // 512 * 512))].reshape(-1, 512 * 64)
+        return np.mean(
+            [abs(np.bincount(step, minlength=len(overall)) / len(step) - overall).sum() / 2 for step in steps]
+        )
+
+    runs, single = (np.mean([unevenness(shuffle, 1024, seed) for seed in range(3)]) for shuffle in (True, "documents"))
+    assert runs < 1.1 * single < 0.06
+    assert unevenness(False, 1, 0) > 0.4
+
+
+def test_a_model_trains_on_it_and_generates(corpus, tmp_path):
+    qt.train(corpus, tmp_path / "run", steps=25)
+    losses = [json.loads(line)["loss"] for line in (tmp_path / "run" / "metrics.jsonl").read_text().splitlines()]
+    assert losses[-1] < losses[0] - 2
+    text = quintain("generate", tmp_path / "run", "The city", "--tokens", 8).stdout
+    assert text.startswith("The city")
+    assert len(text) > len("The city\n")

@@ -1,0 +1,50 @@
+import lance
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import quintain as qt
+from quintain.table import filters
+from quintain.table.snapshot import Snapshot
+
+atoms = st.sampled_from(
+    ["n < 20", "n BETWEEN 5 AND 30", "text != 'a AND (b'", "n IN (1, 25)", "`n` % 2 = 0", "id != 'it''s'"]
+)
+expressions = st.recursive(
+    atoms,
+    lambda inner: st.builds(
+        str.format, st.sampled_from(["{} AND {}", "{} or {}", "({}) and ({})", "NOT {}", "({})"]), inner, inner
+    ),
+    max_leaves=6,
+)
+
+
+@given(expressions)
+def test_a_filter_equals_the_and_of_its_conditions(table, where):
+    dataset = lance.dataset(table)
+    assert dataset.to_table(["n"], filters.all_of(filters.conditions(where))) == dataset.to_table(["n"], where)
+
+
+def test_conditions_are_cut_as_finely_as_is_safe():
+    assert filters.conditions("(a AND (b OR c)) AND d BETWEEN 1 AND 2") == ["a", "b OR c", "d BETWEEN 1 AND 2"]
+
+
+def test_columns_are_found_in_any_case_but_not_inside_text():
+    assert filters.mentioned("IS_DUP AND `my score` > 1 AND x = 'lang'", ["is_dup", "my score", "lang"]) == [
+        "is_dup",
+        "my score",
+    ]
+
+
+@pytest.mark.parametrize(
+    "where", ["n > 1 n < 5", "n = 1) OR (n = 2", "n > 1; n < 5", "\"text\" != 'a'", "n", "n = 'a'"]
+)
+def test_what_lance_would_misread_or_refuse_is_a_clear_error(table, where):
+    with pytest.raises(qt.QuintainError, match="Cannot use the filter") as error:
+        filters.checked(Snapshot(table), where)
+    assert ".rs:" not in str(error.value)
+
+
+def test_a_comment_does_not_swallow_what_is_added_to_a_filter(table):
+    where = filters.checked(Snapshot(table), "n < 9 -- small ones")
+    assert lance.dataset(table).count_rows(filters.all_of([where, "n > 5"])) == 3

@@ -1,0 +1,34 @@
+"""What is stored carries a format version, and what is stored today stays readable."""
+
+import json
+
+import lance
+import pyarrow as pa
+import pytest
+
+import quintain as qt
+from quintain.table.provenance import Provenance
+from quintain.table.revision import Revision
+from tests.support import make_table, read
+
+
+def test_keys_and_built_in_fingerprints_never_change(table):
+    """A different value here means that every user's columns would be computed again."""
+    qt.dedup(table, workers=0)
+    qt.tokenize(table, workers=0)
+    made = [Provenance.of(lance.dataset(table).schema.field(name)) for name in ("text_hash", "is_dup", "input_ids")]
+    assert " ".join(each.key(10, ["a.lance:1"], "")[:12] for each in made) == "GOLD5"
+
+
+def test_provenance_from_a_later_release_is_refused(table):
+    lance.dataset(table).update_field_metadata({"n": {"quintain:provenance": json.dumps({"format": 2})}})
+    with pytest.raises(qt.QuintainError, match="format version 2.*Upgrade"):  # noqa: RUF043
+        qt.status(table)
+
+
+def test_making_a_table_never_replaces_one_that_appeared_meanwhile(tmp_path):
+    revision = Revision(str(tmp_path / "t"), None, "2.2")
+    revision.new_column(pa.field("text", pa.string()))
+    make_table(tmp_path / "t", 3, 3)
+    assert revision.commit("test") is None
+    assert read(tmp_path / "t", "n") == [0, 1, 2]
