@@ -147,10 +147,10 @@ def test_what_is_ambiguous_names_the_flag_that_settles_it(tmp_path, name, conten
     assert [row["text"] for row in ingested(tmp_path, {name: content}, **flags)] == ["café"]
 
 
-def test_json_numbers_and_nested_dates_keep_their_values(tmp_path):
-    rows = [
-        {"id": n, "hash": hash, "big": 1e300, "meta": {"seen": ["2020-01-01"]}} for n, hash in enumerate([1, 2**64 - 1])
-    ]
+@pytest.mark.parametrize("length", [1, 2_000_000])
+def test_json_numbers_and_nested_dates_keep_their_values(tmp_path, length):
+    same = {"text": "a" * length, "big": 1e300, "meta": {"seen": ["2020-01-01"]}}
+    rows = [{"id": n, "hash": hash, **same} for n, hash in enumerate([1, 2**64 - 1])]
     assert ingested(tmp_path, {"a.jsonl": rows}) == rows
 
 

@@ -121,7 +121,14 @@ def test_runs_and_lanes_keep_the_promises_on_a_larger_table(tmp_path, monkeypatc
     assert max(sum(row[0] in book for row in step["input_ids"]) for step in steps) <= 6  # of its 312 blocks
 
 
-@pytest.mark.parametrize(("shuffle", "golden"), [(True, "GOLD1"), ("documents", "GOLD2"), (False, "GOLD3")])
+@pytest.mark.parametrize(
+    ("shuffle", "golden"),
+    [
+        (True, "1dbf6b852d31876d241b8106"),
+        ("documents", "26bc6f40f6375cec5252bd12"),
+        (False, "3800aa31cdbbc2b898b644df"),
+    ],
+)
 def test_the_released_order_never_changes(tmp_path, shuffle, golden):
     table = token_table(tmp_path / "t", [(n * 7919) % 41 for n in range(30_000)])
     stream = qt.Stream(table, seq_len=128, batch_size=96, seed=7, epoch=2, eos_id=EOS, shuffle=shuffle)

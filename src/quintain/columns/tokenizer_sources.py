@@ -89,8 +89,9 @@ def _from_json(name: str, file: Path, neighbour: Callable[[str], Path | None]) -
     except Exception as error:  # tokenizers raises plain Exception
         raise QuintainError(f"{name} is not a Hugging Face tokenizer.json: {cause(error)}.") from None
     declared = declared["content"] if isinstance(declared, dict) else declared
-    ends = (tokenizer.token_to_id(token) for token in ([declared] if declared else _USUAL_END_TOKENS))
-    eos_id = next((id for id in ends if id is not None), None)
+    special = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
+    end = declared or next((token for token in _USUAL_END_TOKENS if token in special), None)
+    eos_id = tokenizer.token_to_id(end) if end else None
     vocab_size = max(tokenizer.get_vocab().values()) + 1
     return Tokenizer(name, "tokenizers", definition, vocab_size, eos_id, _start_id(tokenizer))
 

@@ -115,7 +115,8 @@ def _try(table: Location, sources: list[Source], options: Options, limit: int | 
     intake, results = read_sources(stage, sources, entries, pool)
     rows, skipped = sum(each.rows for each in intake.placed), changed + intake.skipped
     if rows:
-        _require_columns(options, [name for _, staged in results for name in staged.seen])
+        if entries.keys().isdisjoint(source.uri for source in sources):  # otherwise an earlier run has checked
+            _require_columns(options, [name for _, staged in results for name in staged.seen])
         version = append(stage, base, intake.placed, entries | intake.entries, pool)
         if version is None:
             return None
@@ -154,8 +155,8 @@ def _unchanged(
 
 
 def _require_columns(options: Options, seen: list[str]) -> None:
-    for name in options.columns or ():
-        if name.lower() not in {*seen, "id", "text", "source_file"}:
+    for name in (*(options.columns or ()), options.text_column, options.id_column):
+        if name and name.lower() not in {*seen, "id", "text", "source_file"}:
             raise QuintainError(f'No source has the column "{name}". {choices(name, seen)}')
 
 

@@ -91,7 +91,7 @@ def find_sources(specs: Sequence[str], format: str | None, table: str) -> list[S
                 else f"There is no file at {spec}. {_access_advice(spec)}"
             )
         found.update({source.uri: source for source in sources})
-        skipped += passed
+        skipped = list(dict.fromkeys([*skipped, *passed]))
     if skipped:
         say(f"Skipped {counted(len(skipped), 'file')} beside the data: {_some(skipped)}.")
     return list(found.values())

@@ -142,6 +142,11 @@ class Revision:
             ).version
         except CommitConflictError:
             return None
+        except OSError as error:
+            # Lance finds a table where we expected none, and looks for the version 0 that we built on.
+            if not self._base and "0.manifest" in str(error):
+                return None
+            raise
 
 
 def _without(files: list[DataFile], ids: set[int]) -> list[DataFile]:

@@ -86,6 +86,6 @@ def read_arrow(piece: Piece, options: Options) -> Iterator[pa.Table]:
         yield reader.schema.empty_table()
         for batch in batches:
             batch.validate(full=True)  # unlike the other formats, nothing has checked these bytes
-            rows = max(1, _BATCH_BYTES * batch.num_rows // max(batch.nbytes, 1))
+            rows = max(1, _BATCH_BYTES * batch.num_rows // max(batch.get_total_buffer_size(), 1))
             for start in range(0, batch.num_rows, rows):
                 yield pa.Table.from_batches([batch.slice(start, rows)])

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Generator, Iterator
-from itertools import pairwise
+from collections.abc import Callable, Iterator
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from quintain.errors import cause
 from quintain.files.options import MAX_FIELDS, MAX_NESTING, TOO_DEEP, BadInput, Options
 from quintain.files.shapes import Unfit, map_leaves, require_within_limits
 
-_SAMPLE_BYTES = 100_000
+_SAMPLE_BYTES = 30_000
+# Arrow's parser takes no line of a megabyte or more.
+_LONG_LINE_BYTES = 900_000
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
 _KINDS = {
     bool: "true or false",
@@ -43,11 +45,12 @@ class BlockParser:
                 raise Unfit(TOO_DEEP)
             yield self._by_arrow(block)
         except (pa.ArrowException, Unfit, UnicodeError):
-            good = yield from self._line_by_line(block, line)
-            try:
-                yield from [self._by_arrow(good, exact=True)] if good else ()
-            except (pa.ArrowException, Unfit) as error:
-                raise BadInput(cause(error)) from None
+            for kind, run in groupby(self._line_by_line(block, line), type):
+                lines: list[Any] = list(run)
+                try:
+                    yield from [self._by_arrow(b"\n".join(lines), exact=True)] if kind is bytes else lines
+                except (pa.ArrowException, Unfit) as error:
+                    raise BadInput(cause(error)) from None
 
     def _by_arrow(self, block: bytes, exact: bool = False) -> pa.Table:
         if not self._sampled and (end := block.find(b"\n", _SAMPLE_BYTES)) > 0:
@@ -66,26 +69,30 @@ class BlockParser:
             self._schema = pa.schema(fields)
             table = _read(block, self._schema)
         # Arrow rounds integers beyond int64 to floats. Hashes are often such.
-        if huge := [name for name in table.column_names if _has_huge_float(table[name].combine_chunks())]:
-            table = _with_unsigned(block, table, huge, exact)
+        for path in [
+            path for name in table.column_names for path in _huge_floats(table[name].combine_chunks(), (name,))
+        ]:
+            try:
+                table = _read(block, pa.schema(_unsigned(pa.struct(table.schema), path)))
+            except pa.ArrowInvalid:
+                if not exact:  # otherwise each line was checked, so these were floats in the file too
+                    raise
         table.validate(full=True)
         return table
 
-    def _line_by_line(self, block: bytes, line: Callable[[int], int]) -> Generator[BadInput, None, bytes]:
-        """Yields what is wrong with each bad line, and returns the good ones as a block."""
-        good: list[bytes] = []
+    def _line_by_line(self, block: bytes, line: Callable[[int], int]) -> Iterator[bytes | pa.Table | BadInput]:
+        """Each good line (a long one as a table), and what is wrong with each bad one, in order."""
         kinds: dict[str, str] = {}
         for place, data in enumerate(block.split(b"\n")):
             try:
                 if text := data.decode().removeprefix("\ufeff").strip():
-                    good.append(self._checked(text, kinds))
+                    yield self._checked(text, kinds)
             except UnicodeDecodeError:
                 yield BadInput(self._options.undecodable, line(place))
-            except Unfit as error:
+            except (Unfit, pa.ArrowInvalid, OverflowError) as error:
                 yield BadInput(str(error), line(place))
-        return b"\n".join(good)
 
-    def _checked(self, text: str, kinds: dict[str, str]) -> bytes:
+    def _checked(self, text: str, kinds: dict[str, str]) -> bytes | pa.Table:
         try:
             value = json.loads(text, object_pairs_hook=_without_repeats)
         except RecursionError:
@@ -105,7 +112,21 @@ class BlockParser:
         except UnicodeEncodeError:
             raise Unfit("it has half of a surrogate pair, which is no character. Mend the line") from None
         kinds.update(found)
-        return line
+        return line if len(line) < _LONG_LINE_BYTES else pa.Table.from_pylist([value], pa.schema(_type_of([value])))
+
+
+def _type_of(values: list[Any]) -> pa.DataType:
+    """The type that Arrow's parser would give values of one JSON kind."""
+    present = [value for value in values if value is not None]
+    if not present:
+        return pa.null()
+    if isinstance(present[0], dict):
+        names = dict.fromkeys(name for value in present for name in value)
+        return pa.struct((name, _type_of([value.get(name) for value in present])) for name in names)
+    if isinstance(present[0], list):
+        return pa.list_(_type_of([item for value in present for item in value]))
+    unsigned = all(type(value) is int for value in present) and max(present) >= 2**63
+    return pa.uint64() if unsigned else pa.infer_type(present)
 
 
 def _read(block: bytes, schema: pa.Schema | None) -> pa.Table:
@@ -117,30 +138,23 @@ def _untimed(leaf: pa.DataType) -> pa.DataType:
     return pa.string() if pa.types.is_timestamp(leaf) else leaf
 
 
-def _has_huge_float(values: pa.Array) -> bool:
+def _huge_floats(values: pa.Array, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """The paths of the fields with a float too large to hold an integer exactly."""
     if pa.types.is_struct(values.type):
-        return any(map(_has_huge_float, values.flatten()))
-    if pa.types.is_list(values.type):
-        return _has_huge_float(values.flatten())
-    return pa.types.is_floating(values.type) and 2**53 <= (pc.max(pc.abs(values)).as_py() or 0) < float("inf")
+        for name, member in zip(values.type.names, values.flatten(), strict=True):
+            yield from _huge_floats(member, (*path, name))
+    elif pa.types.is_list(values.type):
+        yield from _huge_floats(values.flatten(), path)
+    elif pa.types.is_floating(values.type) and 2**53 <= (pc.max(pc.abs(values)).as_py() or 0) < float("inf"):
+        yield path
 
 
-def _unsigned(values: pa.Array) -> pa.DataType:
-    if pa.types.is_struct(values.type):
-        return pa.struct(zip(values.type.names, map(_unsigned, values.flatten()), strict=True))
-    if pa.types.is_list(values.type):
-        return pa.list_(_unsigned(values.flatten()))
-    return pa.uint64() if _has_huge_float(values) else values.type
-
-
-def _with_unsigned(block: bytes, table: pa.Table, huge: list[str], exact: bool) -> pa.Table:
-    types = {field.name: field.type for field in table.schema}
-    try:
-        return _read(block, pa.schema(types | {name: _unsigned(table[name].combine_chunks()) for name in huge}))
-    except pa.ArrowInvalid:
-        if exact:  # each line was checked, so these were floats in the file too
-            return table
-        raise
+def _unsigned(kind: pa.DataType, path: tuple[str, ...]) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct(
+            each.with_type(_unsigned(each.type, path[1:])) if each.name == path[0] else each for each in kind
+        )
+    return pa.list_(_unsigned(kind.value_type, path)) if pa.types.is_list(kind) else pa.uint64()
 
 
 def _may_be_deep(block: bytes) -> bool:
