@@ -172,4 +172,4 @@ def test_it_is_the_same_in_every_process_and_release(tmp_path):
     for seed in ("1", "2"):
         environment = {**os.environ, "PYTHONHASHSEED": seed}
         printed = subprocess.check_output([sys.executable, "-c", code, write(tmp_path)], env=environment, text=True)
-        assert printed.strip() == "GOLD4"
+        assert printed.strip() == "8e131df6d2eaaf49baf09d46e8b18254"

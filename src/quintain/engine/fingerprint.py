@@ -38,7 +38,7 @@ _CLASS_PLUMBING = re.compile(
 
 def ingredients(udf: Udf) -> dict[str, str]:
     """A hash for each thing that decides the UDF's values, by a name that the user would know."""
-    walk = _Walk()
+    walk = _Walk(udf.empty_globals)
     found: dict[str, Any] = {
         "inputs": [udf.inputs, udf.nullable, udf.batched],
         "type": [(output.name, str(output.type)) for output in udf.outputs],
@@ -67,7 +67,8 @@ def differences(before: dict[str, str], after: dict[str, str]) -> str:
 class _Walk:
     """Describes values as JSON. What code reaches by name is filed under that name, to explain changes."""
 
-    def __init__(self) -> None:
+    def __init__(self, empty_globals: frozenset[str]) -> None:
+        self._empty_globals = empty_globals
         self.named: dict[str, list[Any]] = collections.defaultdict(list)
         self._open: list[int] = []
         # By id, each with its object, which must stay alive for the id to stay its own.
@@ -150,7 +151,9 @@ class _Walk:
         names = {each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
         names -= {"__file__", "__name__"}
         scope = {name: function.__globals__[name] for name in names if name in function.__globals__}
-        scope = {name: each for name, each in scope.items() if name not in assigned or each is not None}
+        for name in assigned & scope.keys():
+            if scope[name] is None or name in self._empty_globals:
+                del scope[name]
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if cell != types.CellType():  # an empty cell: the name is not assigned yet
                 scope[name] = cell.cell_contents

@@ -40,6 +40,8 @@ class Udf:
     version: str | None = None
     resources: Resources = Resources()
     parameters: Mapping[str, Any] = field(default_factory=dict)
+    # The globals that were None when it was declared. One that the code assigns is a cache, not a setting.
+    empty_globals: frozenset[str] = frozenset()
     # For a built-in UDF: what stands in for its parameters in the fingerprint.
     identity: Mapping[str, str] | None = None
     # These three go into the column's `Provenance`.
@@ -153,6 +155,7 @@ def udf(
             batch_size=batch_size,
             version=None if version is None else str(version),
             resources=Resources(num_cpus, num_gpus, int(memory)),
+            empty_globals=frozenset(key for key, each in getattr(function, "__globals__", {}).items() if each is None),
         )
 
     return declare

@@ -86,7 +86,10 @@ def _convert(values: Any, declared: pa.DataType) -> pa.Array:
         return values if values.type == declared else values.cast(declared)
     if types.is_nested(declared) or not _are_plain(values):
         values = [_untensor(value) for value in values]
-    if not _has_map(declared):  # whose pairs have no one type to infer
+    if not types.is_nested(declared):  # Arrow's inference stops at the first text or bytes
+        for example in {type(value): value for value in values}.values():
+            _require_kind(pa.infer_type([example]), declared)
+    elif not _has_map(declared):  # whose pairs have no one type to infer
         _require_kind(pa.infer_type(values), declared)
     return pa.array(values, declared)
 
