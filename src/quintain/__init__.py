@@ -7,24 +7,43 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from quintain.columns.contamination import decontaminate
+    from quintain.columns.quality import quality
     from quintain.columns.tokens import tokenize
-    from quintain.duplicates.exact import dedup
+    from quintain.duplicates.dedup import dedup
     from quintain.engine.backfill import backfill
     from quintain.engine.status import status
     from quintain.engine.udf import udf
     from quintain.errors import QuintainError
     from quintain.files.ingest import ingest
+    from quintain.pipelines.prepare import prepare
     from quintain.streaming.stream import Stream
     from quintain.training.train import train
 
-__all__ = ["QuintainError", "Stream", "backfill", "dedup", "ingest", "status", "tokenize", "train", "udf"]
+__all__ = [
+    "QuintainError",
+    "Stream",
+    "backfill",
+    "decontaminate",
+    "dedup",
+    "ingest",
+    "prepare",
+    "quality",
+    "status",
+    "tokenize",
+    "train",
+    "udf",
+]
 
 _MODULES = {
     "QuintainError": "errors",
     "Stream": "streaming.stream",
     "backfill": "engine.backfill",
-    "dedup": "duplicates.exact",
+    "decontaminate": "columns.contamination",
+    "dedup": "duplicates.dedup",
     "ingest": "files.ingest",
+    "prepare": "pipelines.prepare",
+    "quality": "columns.quality",
     "status": "engine.status",
     "tokenize": "columns.tokens",
     "train": "training.train",

@@ -44,7 +44,9 @@ def duration(seconds: float) -> str:
 class Progress:
     """How much of `total` is done, how fast it goes and how long is left."""
 
-    def __init__(self, label: str, total: int, unit: str) -> None:
+    def __init__(self, label: str, total: int, unit: str, announce: bool = True) -> None:
+        """Without `announce`, quick work prints no plain line at all."""
+        self._announce = announce
         self._label, self._total, self._unit = inert(label), total, unit
         self._done = 0
         self._began = self._printed = time.monotonic()
@@ -61,7 +63,7 @@ class Progress:
     def __enter__(self) -> "Progress":
         if self._live:
             self._bar.start()
-        else:
+        elif self._announce:
             say(f"{self._label}: {scaled(self._total, self._unit)} to do")
         return self
 

@@ -22,7 +22,7 @@ def test_the_first_row_of_each_text_survives(tmp_path_factory, texts, stable):
     first, expected = {}, []
     for id, text in zip(read(table, "id"), read(table, "text"), strict=True):
         expected.append(None if text is None or first.setdefault(text, id) == id else first[text])
-    assert qt.dedup(table, workers=0).duplicates == sum(id is not None for id in expected)
+    assert qt.dedup(table, workers=0).flagged == sum(id is not None for id in expected)
     assert read(table, "dup_of") == expected
     assert read(table, "is_dup") == [id is not None for id in expected]
     assert read(table, "n_chars") == [None if text is None else len(text) for text in read(table, "text")]
@@ -70,6 +70,6 @@ def test_two_dedups_stand_side_by_side(tmp_path):
 
 
 def test_ids_must_tell_which_text_survived(tmp_path):
-    assert qt.dedup(write(tmp_path / "same", ["a", "a"], ["x", "x"]), workers=0).duplicates == 1
+    assert qt.dedup(write(tmp_path / "same", ["a", "a"], ["x", "x"]), workers=0).flagged == 1
     with pytest.raises(qt.QuintainError, match="different texts share the id 'x'"):
         qt.dedup(write(tmp_path / "other", ["a", "b", "a"], ["x", "x", "y"]), workers=0)

@@ -48,7 +48,7 @@ def test_two_workers_under_ray_train_follow_the_curve_of_one(counting, tmp_path,
 def test_a_workers_error_reaches_the_user_of_a_shared_cluster_as_one_message(counting, tmp_path, ray_address):
     flags = ["--vocab-size", 10, "--eos-id", 0, "--address", ray_address]
     err = quintain("train", counting, "--out", tmp_path / "run", *flags, status=2).stderr
-    assert err.splitlines()[-1] == "Error: Token id 19 is beyond the vocabulary of 10. Raise --vocab-size."
+    assert "Error: Token id 19 is beyond the vocabulary of 10. Raise --vocab-size." in err.splitlines()
     assert "Traceback" not in err
 
 

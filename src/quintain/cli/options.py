@@ -10,3 +10,23 @@ Address = Annotated[str | None, Option(help="The Ray cluster to use, if not RAY_
 TextColumn = Annotated[str, Option(help="The column of text to read.")]
 Prefix = Annotated[str, Option(help="Put before the new columns' names.", show_default=False)]
 Where = Annotated[str | None, Option(help="A SQL filter. Other rows stay null.")]
+Tokenizer = Annotated[str, Option(help="gpt2, a tiktoken encoding, a Hugging Face name or a tokenizer.json.")]
+
+# For reading files.
+Sources = Annotated[
+    list[str], Argument(metavar="SOURCE...", help="Files, folders and globs: local, s3:// or hf://datasets/...")
+]
+SourceText = Annotated[str | None, Option(help="The column to store as `text`.")]
+SourceId = Annotated[str | None, Option(help="The column to store as `id`.")]
+Columns = Annotated[str | None, Option(help="The other columns to keep, with commas between.")]
+Limit = Annotated[int | None, Option(help="Take only the first so many rows of these sources.")]
+OnBadInput = Annotated[str, Option(help="raise, or skip broken lines and files and list them.")]
+Format = Annotated[str | None, Option(help="parquet, arrow, json, csv, tsv or text, if the names don't say.")]
+Encoding = Annotated[str, Option(help="Of JSON, CSV and text files.")]
+Delimiter = Annotated[str | None, Option(help="What parts the cells of CSV. Found from the header.")]
+Quotes = Annotated[bool, Option(help="Whether double quotes enclose the cells of CSV and TSV.")]
+SkipLines = Annotated[int, Option(help="The lines above the header of CSV and TSV.")]
+
+
+def names(listed: str | None) -> list[str] | None:
+    return None if listed is None else [name.strip() for name in listed.split(",") if name.strip()]

@@ -31,6 +31,25 @@ def cell(value: Any, width: int = 60) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
+def show_ingested(done: Any, table: str) -> None:
+    if done.rows:
+        added = f"{counted(done.rows, 'row')} from {counted(done.files, 'file')}"
+        show(f"Added {added} in {duration(done.seconds)}. Now at version {done.version}.")
+    else:
+        show(f"Nothing new to add: {table} stays at version {done.version}.")
+
+
+def show_flagged(done: Any, noun: str, with_filter: bool = True) -> None:
+    show(f"Flagged {counted(done.flagged, noun)} among {counted(done.rows, 'row')} in {duration(done.seconds)}.")
+    if done.reasons:
+        show_table(
+            ["reason", "documents", "of rows", "characters"],
+            ([r.name, f"{r.documents:,}", f"{r.documents / done.rows:.2%}", f"{r.characters:,}"] for r in done.reasons),
+        )
+    if with_filter:
+        show(f"To leave them out, filter with: {done.filter}")
+
+
 def show_backfilled(done: Any) -> None:
     columns = ", ".join(done.columns)
     if done.rows:

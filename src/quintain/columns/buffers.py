@@ -11,4 +11,5 @@ def text_buffers(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     _, offsets, data = texts.buffers()
     width = np.int64 if pa.types.is_large_string(texts.type) else np.int32
     bounds = np.frombuffer(offsets, width, len(texts) + 1, texts.offset * width().itemsize).astype(np.int64)
-    return bounds - bounds[0], np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
+    # Always read-only, or numba would compile each kernel a second time.
+    return bounds - bounds[0], np.frombuffer(memoryview(data or b"").toreadonly(), np.uint8)[bounds[0] : bounds[-1]]

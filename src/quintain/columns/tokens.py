@@ -5,10 +5,10 @@ from dataclasses import replace
 import pyarrow as pa
 
 from quintain.columns.encoder import Encoder
-from quintain.columns.tokenizer import stored_path
+from quintain.columns.tokenizer import Tokenizer, stored_path
 from quintain.columns.tokenizer_sources import find_tokenizer
 from quintain.engine.backfill import Backfilled, backfill
-from quintain.engine.udf import udf
+from quintain.engine.udf import Udf, udf
 from quintain.table.provenance import command_line
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
@@ -40,11 +40,16 @@ def tokenize(
     """
     snapshot = Snapshot(table)
     snapshot.require_text(text_column)
-    found = find_tokenizer(str(tokenizer))
-    found.save(snapshot.store, stored_path(found.digest))
+    tokens = encoding_with(snapshot, find_tokenizer(str(tokenizer)), text_column, prefix)
+    return backfill(table, tokens, where=where, timeout=0, workers=workers, address=address)
+
+
+def encoding_with(table: Snapshot, found: Tokenizer, text_column: str, prefix: str) -> Udf:
+    """The tokenizing UDF. The tokenizer is stored beside the table, for those who read the column."""
+    found.save(table.store, stored_path(found.digest))
     outputs = {f"{prefix}input_ids": _STORED_IDS, f"{prefix}n_tokens": pa.int32()}
     declared = udf(outputs, name="tokenize", inputs=[text_column], version=1)(Encoder)
-    tokens = replace(
+    return replace(
         declared,
         parameters={"tokenizer": found},
         # Only the ids matter: not the tokenizer's name, and not which library works them out.
@@ -58,4 +63,3 @@ def tokenize(
             "bos_id": found.bos_id,
         },
     )
-    return backfill(table, tokens, where=where, timeout=0, workers=workers, address=address)

@@ -15,7 +15,7 @@ import numpy as np
 from lance.fragment import FragmentMetadata
 
 from quintain.errors import QuintainError, require_format
-from quintain.table.provenance import ColumnFile
+from quintain.table.provenance import ColumnFile, digest
 from quintain.table.snapshot import Snapshot, deletions
 from quintain.table.store import Store, in_threads
 
@@ -110,6 +110,15 @@ def load(store: Store) -> list[Checkpoint]:
 
 def discard(store: Store, checkpoints: Iterable[Checkpoint]) -> None:
     in_threads(store.delete, [checkpoint.path for checkpoint in checkpoints])
+
+
+def scratch(column: str) -> str:
+    """The folder for the working files of a column that is made in several stages."""
+    return f"_quintain/scratch/{digest(column)[:16]}"
+
+
+def discard_scratch(store: Store, column: str) -> None:
+    in_threads(store.delete, store.list(scratch(column)))
 
 
 def save_failures(store: Store, nonce: str, failures: list[dict[str, Any]]) -> None:

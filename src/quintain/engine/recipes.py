@@ -96,7 +96,7 @@ def _recipe(table: Snapshot, udf: Udf, where: str | None) -> Recipe:
         ingredients=parts,
         reads=[],
         outputs=udf.columns,
-        whole_table=udf.whole_table,
+        whole_table=bool(udf.whole_table),
         command=list(udf.command),
         details=dict(udf.details),
     )
@@ -105,7 +105,7 @@ def _recipe(table: Snapshot, udf: Udf, where: str | None) -> Recipe:
     previous = Recipe(udf, made).previous(table, udf.columns[0])
     if where and previous and set(previous.reads) <= set(table.schema.names):
         covered = list(dict.fromkeys([*previous.where, where])) if previous.where else []
-    reads = [*udf.inputs, *sorted(filters.mentioned(filters.any_of(covered), table.schema.names))]
+    reads = [*udf.inputs, *udf.whole_table, *sorted(filters.mentioned(filters.any_of(covered), table.schema.names))]
     return Recipe(udf, replace(made, where=covered, reads=list(dict.fromkeys(r for r in reads if r != ROW_ADDRESS))))
 
 

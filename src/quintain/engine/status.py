@@ -27,13 +27,21 @@ def status(table: Location) -> dict[str, Any]:
             {
                 "name": field.name,
                 "type": str(field.type),
-                "bytes": sum(sizes.get(id, 0) for id in snapshot.field_ids[field.name]),
+                "bytes": _own_files(snapshot, field.name)
+                or sum(sizes.get(id, 0) for id in snapshot.field_ids[field.name]),
                 **_origin(freshness, field.name),
             }
             for field in snapshot.schema
         ],
         "backfills": unfinished(snapshot),
     }
+
+
+def _own_files(table: Snapshot, column: str) -> int:
+    """The size of a column that lies wholly in files of its own, headers included; otherwise 0."""
+    ids = set(table.field_ids[column])
+    files = [file for each in table.fragments for file in each.files if not ids.isdisjoint(file.fields)]
+    return sum(file.file_size_bytes or 0 for file in files) if all(ColumnFile.parse(f.path) for f in files) else 0
 
 
 def _origin(freshness: Freshness, column: str) -> dict[str, Any]:

@@ -44,8 +44,8 @@ class Udf:
     empty_globals: frozenset[str] = frozenset()
     # For a built-in UDF: what stands in for its parameters in the fingerprint.
     identity: Mapping[str, str] | None = None
-    # These three go into the column's `Provenance`.
-    whole_table: bool = False
+    # These three go into the column's `Provenance`. The first: the columns whose every row decides a value.
+    whole_table: tuple[str, ...] = ()
     command: tuple[str, ...] = ()
     details: Mapping[str, Any] = field(default_factory=dict)
 

@@ -6,6 +6,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from quintain.engine import cluster
@@ -96,11 +97,15 @@ class Workers:
     def __post_init__(self) -> None:
         require_at_least(0, workers=self.limit, wait=self.wait)
 
+    @cached_property
+    def _supply(self) -> Supply:
+        return Supply(cluster.connect(self.address), self.resources, self.wait)
+
     def count(self) -> int:
         """How many tasks can run at once now. Connects to Ray."""
         if self.limit == 0:
             return 1
-        slots = max(Supply(cluster.connect(self.address), self.resources, self.wait).slots(), 1)
+        slots = max(self._supply.slots(), 1)
         return min(slots, self.limit or slots)
 
     def run(
@@ -120,8 +125,7 @@ class Workers:
     def _run_on_ray(
         self, function: Callable[[Item], Result], queue: deque[Item], after_loss: Callable[[Item], Item]
     ) -> Iterator[tuple[Item, Result]]:
-        ray = cluster.connect(self.address)
-        supply = Supply(ray, self.resources, self.wait)
+        ray, supply = cluster.connect(self.address), self._supply
         token, packed = uuid.uuid4().hex, ray.put(pack(function))
         task = ray.remote(max_retries=0, **self.resources.options())(_run)
         slot = ray.remote(**self.resources.options())(_GpuSlot) if self.resources.gpus else None

@@ -14,7 +14,7 @@ from quintain.files.append import append, report_ids
 from quintain.files.ledger import Entry
 from quintain.files.options import Options
 from quintain.files.reading import read_sources
-from quintain.files.sources import FORMATS, Source, find_sources
+from quintain.files.sources import Source, find_sources
 from quintain.files.staging import Stage
 from quintain.progress import counted, say
 from quintain.table.revision import NEW_TABLE_VERSION, attempts, storage_version
@@ -70,8 +70,6 @@ def ingest(
     """
     began = time.monotonic()
     require_choice("on_error policy", on_error, ["raise", "skip"])
-    if format is not None:
-        require_choice("format", format := format.replace("jsonl", "json"), FORMATS)
     require_at_least(1, limit=limit)
     require_at_least(0, skip_lines=skip_lines)
     kept = None if columns is None else (columns,) if isinstance(columns, str) else tuple(columns)
@@ -80,6 +78,7 @@ def ingest(
     given = [each for source in sources for each in (source if isinstance(source, list | tuple) else [source])]
     if not given:
         raise QuintainError("Name at least one file, folder or glob to ingest.")
+    _require_free_place(table)
     with tempfile.TemporaryDirectory() as scratch:
         if all(isinstance(each, str | os.PathLike) for each in given):
             found = find_sources([os.fspath(each) for each in given], format, absolute(table))
@@ -92,7 +91,7 @@ def ingest(
     return replace(done, seconds=time.monotonic() - began)
 
 
-def _open(table: Location) -> Snapshot | None:
+def _require_free_place(table: Location) -> None:
     uri = absolute(table)
     if "://" not in uri and os.path.exists(uri):
         inside = set(os.listdir(uri)) if os.path.isdir(uri) else {uri}
@@ -100,6 +99,9 @@ def _open(table: Location) -> Snapshot | None:
             raise QuintainError(
                 f"{table} exists and is not a Lance table. The table comes first: quintain ingest TABLE SOURCE..."
             )
+
+
+def _open(table: Location) -> Snapshot | None:
     try:
         return Snapshot(table)
     except NoTable:

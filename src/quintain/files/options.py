@@ -36,6 +36,8 @@ class Options:
             object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name.removesuffix("-sig"))
         except LookupError:
             raise QuintainError(f'There is no encoding "{self.encoding}". Try cp1252 or utf-16.') from None
+        if self.delimiter == "\\t":  # as people type it in a shell
+            object.__setattr__(self, "delimiter", "\t")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '\r\n"'):
             raise QuintainError(f"The delimiter must be one character, such as ; or |, not {self.delimiter!r}.")
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pyarrow.fs as pafs
 from fsspec.utils import glob_translate
 
-from quintain.errors import QuintainError, cause
+from quintain.errors import QuintainError, cause, require_choice
 from quintain.progress import counted, say
 
 FORMATS = {
@@ -74,6 +74,8 @@ def kind_of(name: str) -> tuple[str | None, str | None]:
 
 def find_sources(specs: Sequence[str], format: str | None, table: str) -> list[Source]:
     """The files in the order given; those of a folder or a glob in the order of their paths."""
+    if format is not None:
+        require_choice("format", format := format.replace("jsonl", "json"), FORMATS)
     _filesystem.cache_clear()  # the Hub's remembers its listings
     found: dict[str, Source] = {}
     skipped: list[str] = []

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quintain.columns.tokens import tokenize
-from quintain.duplicates.exact import dedup
+from quintain.duplicates.dedup import dedup
 from quintain.engine import cluster
 from quintain.errors import QuintainError
 from quintain.files.ingest import ingest
@@ -67,7 +67,7 @@ def demo(folder: Path, steps: int | None, workers: int | None, address: str | No
         return counted(int(Snapshot(table).dataset.to_table(["n_tokens"])[0].to_numpy().sum()), "token")
 
     yield meter.line("ingest", lambda: counted(ingest(table, source, workers=workers, address=address).rows, "row"))
-    yield meter.line("dedup", lambda: counted(dedup(table, workers=workers, address=address).duplicates, "duplicate"))
+    yield meter.line("dedup", lambda: counted(dedup(table, workers=workers, address=address).flagged, "duplicate"))
     yield meter.line("tokenize", count_tokens)
 
     trained = train(table, run, model="tiny", steps=steps, workers=workers, address=address)

@@ -21,6 +21,16 @@ def quote(column: str) -> str:
     return "`" + column.replace("`", "``") + "`"
 
 
+def name(column: str) -> str:
+    """The column for a filter that people read: quoted only if it must be."""
+    return column if re.fullmatch(r"[a-z_][a-z0-9_]*", column) else quote(column)
+
+
+def narrowed(where: str | None, *conditions: str) -> str:
+    """`where` with further conditions, none of which has an OR."""
+    return " AND ".join([*([f"({where})"] if where else []), *conditions])
+
+
 def all_of(filters: Iterable[str | None]) -> str | None:
     return " AND ".join(f"({where})" for where in filters if where) or None
 

@@ -111,8 +111,10 @@ class Freshness:
     def remedy(self, column: str) -> str:
         """The commands that mend a column, after those for the inputs that it waits on."""
         behind = [name for name in self.lineage([column]) if self.gaps(name)]
-        commands = (self.table.provenance[name].remedy(self.table.name) for name in behind)
-        return " && ".join(dict.fromkeys(commands))
+        # One dedup makes its hashes and its flags, which may each remember other options. The flags' are the latest.
+        last = self.table.provenance[column]
+        steps = [made for name in behind if (made := self.table.provenance[name]) is last or not last.covers(made)]
+        return " && ".join(dict.fromkeys(made.remedy(self.table.name) for made in steps))
 
     def require_whole(self, columns: Iterable[str], where: str | None) -> None:
         """Refuse unless `columns`, and those in `where`, are current on every row that `where` may match.

@@ -29,11 +29,18 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def command_line(name: str, **options: str) -> tuple[str, ...]:
+def command_line(*words: str, **options: Any) -> tuple[str, ...]:
     """A command with those of its options that differ from their defaults, for `Provenance.command`."""
-    defaults = {"tokenizer": "gpt2", "text_column": "text", "prefix": ""}
-    flags = [(f"--{key.replace('_', '-')}", value) for key, value in options.items() if value != defaults[key]]
-    return (name, *(word for flag in flags for word in flag))
+    defaults = {
+        "tokenizer": "gpt2",
+        "text_column": "text",
+        "prefix": "",
+        "ngram": 13,
+        "encoding": "utf-8",
+        "skip_lines": 0,
+    }
+    flags = [(f"--{key.replace('_', '-')}", str(value)) for key, value in options.items() if value != defaults.get(key)]
+    return (*words, *(word for flag in flags for word in flag))
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,10 @@ class Provenance:
     def key(self, rows: int, identities: Sequence[str], basis: str) -> str:
         """Names this UDF's result on a fragment whose `reads` lie in the files `identities`."""
         return digest(self.fingerprint, self.where, rows, identities, basis)
+
+    def covers(self, input: Self) -> bool:
+        """Whether this column's command also brings that input of it up to date."""
+        return self.whole_table and self.command[:1] == input.command[:1] and not input.whole_table
 
     def remedy(self, table: str) -> str:
         """What to run to make the column whole."""

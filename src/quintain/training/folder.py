@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from quintain.errors import require_format
+from quintain.errors import QuintainError, require_format
 from quintain.table.store import Store
 from quintain.training.settings import Settings
 
@@ -27,6 +27,8 @@ _SECONDS_BETWEEN_UPLOADS = 5.0
 
 class RunFolder:
     def __init__(self, uri: str) -> None:
+        if os.path.isfile(uri):
+            raise QuintainError(f"{uri} is a file, and a run needs a folder. Name another.")
         self.uri, self.store = uri, Store(uri)
 
     def settings(self) -> Settings | None:

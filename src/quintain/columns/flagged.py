@@ -1,0 +1,42 @@
+"""What a curation command reports: what it flagged and why, and the filter that leaves that out."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+
+@dataclass(frozen=True)
+class Reason:
+    name: str
+    documents: int
+    characters: int
+
+
+@dataclass(frozen=True)
+class Flagged:
+    version: int
+    # The rows that were judged, and how many of them are flagged for any reason.
+    rows: int
+    flagged: int
+    # The commonest first. A document may count under several.
+    reasons: list[Reason]
+    # The SQL filter for the rows that were judged and not flagged.
+    filter: str
+    seconds: float
+
+
+def tally(batches: Iterable[tuple[pa.Array, pa.Array]]) -> list[Reason]:
+    """From documents' reasons, null if they have none, and their numbers of characters."""
+    documents: Counter[str] = Counter()
+    characters: Counter[str] = Counter()
+    for reasons, sizes in batches:
+        table = pa.table({"name": reasons, "size": sizes.fill_null(0)}).filter(pc.is_valid(reasons))
+        for each in table.group_by("name").aggregate([("size", "count"), ("size", "sum")]).to_pylist():
+            documents[each["name"]] += each["size_count"]
+            characters[each["name"]] += each["size_sum"]
+    return [
+        Reason(name, documents[name], characters[name]) for name in sorted(documents, key=lambda n: (-documents[n], n))
+    ]

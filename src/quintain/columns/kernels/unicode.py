@@ -1,0 +1,39 @@
+"""What the kernels share: reading UTF-8, the characters that their tables cover, and a hash mixer."""
+
+import functools
+import unicodedata
+
+import numpy as np
+from numba import njit
+
+# Planes 0 to 3 hold every letter. All later code points share the tables' last entry, which is unassigned.
+LAST_POINT = 0x323FF
+# The multiplier of polynomial hashes.
+BASE = np.uint64(0x9E3779B97F4A7C15)
+
+
+@functools.cache
+def categories() -> np.ndarray:
+    """Each code point's Unicode category, such as "Lu"."""
+    return np.array([unicodedata.category(chr(point)) for point in range(LAST_POINT + 1)])
+
+
+@njit(forceinline=True)
+def decode(data: np.ndarray, at: int) -> tuple[int, int]:
+    """The code point that starts at a byte, and where the next starts."""
+    lead = np.int64(data[at])
+    if lead < 0x80:
+        return int(lead), at + 1
+    size = 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
+    point = lead & (0x7F >> size)
+    for place in range(at + 1, min(at + size, len(data))):
+        point = point << 6 | data[place] & 0x3F
+    return int(point), at + size
+
+
+@njit(forceinline=True)
+def mix(value: np.uint64) -> np.uint64:
+    """SplitMix64's finalizer."""
+    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return value ^ (value >> np.uint64(31))

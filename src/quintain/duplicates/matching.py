@@ -1,0 +1,152 @@
+"""Finds each duplicate's survivor, in stages whose tasks each hold one chunk or one partition of the rows.
+
+Rows that may be copies of each other form a group, and a group is settled by one task. For exact duplicates it is
+the rows with one hash. For near duplicates it is the rows that a chain of shared band keys links, and rows without
+any link, usually most, go no further.
+"""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from quintain.columns.signatures import SIGNATURE_SIZE, as_matrix
+from quintain.duplicates.chunks import POSITION, Chunks
+from quintain.duplicates.stages import Spill, Stages, read_partition
+from quintain.table.snapshot import Snapshot
+
+SURVIVOR = "survivor"
+_GROUP = "_rowid"  # which no user's column is called
+
+Produced = tuple[pa.Table, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Bands:
+    count: int
+    width: int
+    # How many values two signatures must share.
+    least: int
+
+    @classmethod
+    def at(cls, threshold: float) -> "Bands":
+        from datasketch import MinHashLSH
+
+        # A false candidate costs one comparison, and a missed one is a duplicate left in. datasketch wants two bands.
+        index = MinHashLSH(min(threshold, 0.95), SIGNATURE_SIZE, weights=(0.05, 0.95))
+        return cls(index.b, index.r, math.ceil(threshold * SIGNATURE_SIZE - 1e-9))
+
+
+@dataclass(frozen=True)
+class Matching:
+    chunks: Chunks
+    # The hashes, or with `bands` the signatures.
+    column: str
+    bands: Bands | None
+    where: str | None
+    by: list[str]
+    # Columns with "ascending" or "descending". The row that sorts first survives.
+    keep: list[tuple[str, str]]
+
+    def run(self, stages: Stages) -> list[Spill]:
+        """For each chunk, its duplicates in order: their `POSITION`, and the id of their `SURVIVOR`."""
+        chunks = len(self.chunks)
+        linked = None
+        if self.bands:
+            keys = stages.run("bands", self._band_keys, chunks, chunks)
+            links = stages.run("links", partial(self._links, keys), chunks, 1)
+            linked = stages.run("groups", partial(self._groups, links), 1, chunks)
+        parts = linked[0].bounds[-1] // self.chunks.size + 1 if linked else chunks
+        members = stages.run("candidates", partial(self._members, linked, parts), chunks, parts)
+        verdicts = stages.run("survivors", partial(self._verdicts, members), parts, chunks)
+        return stages.run("duplicates", partial(_gathered, verdicts), chunks, 1)
+
+    def _read(self, table: Snapshot, chunk: int, columns: list[str], only: np.ndarray | None = None) -> pa.Table:
+        rows = self.chunks.read(table, chunk, list(dict.fromkeys([self.column, *columns])), self.where, only)
+        return rows.filter(rows[self.column].is_valid()) if rows[self.column].null_count else rows
+
+    def _salts(self, rows: pa.Table) -> np.ndarray:
+        """A hash of each row's values of `by`. Null is a value too."""
+        salts = np.zeros(len(rows), np.uint64)
+        for column in self.by:
+            codes = rows[column].cast(pa.large_string()).combine_chunks().dictionary_encode("encode")
+            values = (
+                hashlib.sha256(repr((column, each)).encode()).digest()[:8] for each in codes.dictionary.to_pylist()
+            )
+            salts += np.frombuffer(b"".join(values), "<u8")[codes.indices.to_numpy()]
+        return salts
+
+    def _band_keys(self, table: Snapshot, chunk: int) -> Produced:
+        from quintain.duplicates.similar import band_keys
+
+        assert self.bands
+        rows = self._read(table, chunk, self.by)
+        keys = band_keys(as_matrix(rows[self.column]), self._salts(rows), self.bands.count, self.bands.width).ravel()
+        positions = np.repeat(rows[POSITION].to_numpy(), self.bands.count)
+        return pa.table({"key": keys, POSITION: positions}), keys % np.uint64(len(self.chunks))
+
+    def _links(self, keys: list[Spill], table: Snapshot, partition: int) -> Produced:
+        """Links each row to one other of its bucket, which joins them all with as few links as can be."""
+        rows = read_partition(table.store, keys, partition)
+        order = np.argsort(rows["key"].to_numpy())
+        buckets, positions = rows["key"].to_numpy()[order], rows[POSITION].to_numpy()[order]
+        same = np.flatnonzero(buckets[1:] == buckets[:-1])
+        return pa.table({"a": positions[same], "b": positions[same + 1]}), np.zeros(len(same))
+
+    def _groups(self, links: list[Spill], table: Snapshot, _: int) -> Produced:
+        """The one task that sees the whole table, at 9 bytes a row and some 40 a linked one."""
+        from quintain.duplicates.similar import roots, unite
+
+        parents, linked = np.arange(self.chunks.rows), np.zeros(self.chunks.rows, bool)
+        for spill in links:
+            a, b = (np.array(column) for column in read_partition(table.store, [spill], 0).columns)
+            unite(parents, a, b)
+            linked[a] = linked[b] = True
+        positions = np.flatnonzero(linked)
+        return pa.table({POSITION: positions, _GROUP: roots(parents, positions)}), positions // self.chunks.size
+
+    def _members(self, linked: list[Spill] | None, parts: int, table: Snapshot, chunk: int) -> Produced:
+        columns = ["id", *(column for column, _ in self.keep)]
+        if linked:
+            found = read_partition(table.store, linked, chunk)
+            rows = self._read(table, chunk, columns, found[POSITION].to_numpy())
+            groups = found[_GROUP].to_numpy().astype(np.uint64)
+        else:
+            rows = self._read(table, chunk, [*columns, *self.by])
+            groups = _halves(rows[self.column])[:, 0] + self._salts(rows)
+        spread = (groups * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)
+        return rows.append_column(_GROUP, [groups]), spread % np.uint64(parts)
+
+    def _verdicts(self, members: list[Spill], table: Snapshot, partition: int) -> Produced:
+        rows = read_partition(table.store, members, partition)
+        rows = rows.take(pc.sort_indices(rows, [*self.keep, (POSITION, "ascending")]))  # nulls sort last
+        groups = np.array(rows[_GROUP])
+        if self.bands:
+            from quintain.duplicates.similar import survivors
+
+            chosen = survivors(as_matrix(rows[self.column]), groups, *vars(self.bands).values())
+        else:
+            chosen = _first_equal(np.stack([groups, _halves(rows[self.column])[:, 1]], axis=1))
+        copies = np.flatnonzero(chosen != np.arange(len(rows)))
+        positions = rows[POSITION].to_numpy()[copies]
+        return pa.table({POSITION: positions, SURVIVOR: rows["id"].take(chosen[copies])}), positions // self.chunks.size
+
+
+def _gathered(verdicts: list[Spill], table: Snapshot, chunk: int) -> Produced:
+    rows = read_partition(table.store, verdicts, chunk)
+    return rows.sort_by(POSITION), np.zeros(len(rows))
+
+
+def _halves(hashes: pa.ChunkedArray) -> np.ndarray:
+    flat = hashes.combine_chunks()
+    return np.frombuffer(flat.buffers()[1] or b"", "<u8", 2 * len(flat), 16 * flat.offset).reshape(-1, 2)
+
+
+def _first_equal(keys: np.ndarray) -> np.ndarray:
+    """For each row of `keys`, the place of the first that equals it."""
+    _, firsts, which = np.unique(keys.view("V16").ravel(), return_index=True, return_inverse=True)
+    return firsts[which]

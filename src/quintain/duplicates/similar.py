@@ -1,0 +1,79 @@
+"""Kernels over MinHash signatures: band keys, groups of linked rows, and the choice of survivors."""
+
+import numpy as np
+from numba import njit
+
+from quintain.columns.kernels.unicode import BASE, mix
+
+# In each bucket a row meets at most this many survivors, so that many pages on one template cost linear time.
+_COMPARISONS = 32
+
+
+@njit(cache=True, nogil=True)
+def band_keys(signatures: np.ndarray, salts: np.ndarray, bands: int, width: int) -> np.ndarray:
+    """`[rows, bands]`. Rows share a key if they have one salt and agree on all the values of that band."""
+    keys = np.empty((len(signatures), bands), np.uint64)
+    for row in range(len(signatures)):
+        for band in range(bands):
+            key = salts[row] + np.uint64(band)
+            for value in signatures[row, band * width : (band + 1) * width]:
+                key = mix(key * BASE + np.uint64(value))
+            keys[row, band] = key
+    return keys
+
+
+@njit(forceinline=True)
+def _root(parents: np.ndarray, row: int) -> int:
+    while parents[row] != row:
+        parents[row] = parents[parents[row]]
+        row = parents[row]
+    return row
+
+
+@njit(cache=True, nogil=True)
+def unite(parents: np.ndarray, rows: np.ndarray, others: np.ndarray) -> None:
+    """Joins the groups of each row and its other. A group's root is its first row."""
+    for link in range(len(rows)):
+        a, b = _root(parents, rows[link]), _root(parents, others[link])
+        parents[max(a, b)] = min(a, b)
+
+
+@njit(cache=True, nogil=True)
+def roots(parents: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return np.array([_root(parents, row) for row in rows], np.int64)
+
+
+def survivors(signatures: np.ndarray, groups: np.ndarray, bands: int, width: int, least: int) -> np.ndarray:
+    """For rows in order of preference, the first survivor that agrees with each on `least` values, or itself.
+
+    A row is compared with survivors only, so a chain of edits never joins two texts that differ.
+    """
+    # The whole signature is one more band, so that a copy finds its original however full the others' buckets are.
+    whole = band_keys(signatures, ~groups, 1, signatures.shape[1])
+    keys = np.hstack([whole, band_keys(signatures, groups * BASE, bands, width)])
+    return _survivors(signatures, np.unique(keys, return_inverse=True)[1].reshape(keys.shape), least)
+
+
+@njit(cache=True, nogil=True)
+def _survivors(signatures: np.ndarray, buckets: np.ndarray, least: int) -> np.ndarray:
+    rows, bands = buckets.shape
+    # Each bucket is a linked list of its survivors, the latest first.
+    latest, earlier = np.full(buckets.size, -1, np.int32), np.empty((rows, bands), np.int32)
+    chosen, met = np.arange(rows), np.full(rows, -1, np.int32)
+    for row in range(rows):
+        for band in range(bands):
+            other = latest[buckets[row, band]]
+            for _ in range(_COMPARISONS):
+                if other < 0:
+                    break
+                if other < chosen[row] and met[other] != row:
+                    met[other], agreed = row, 0
+                    for place in range(signatures.shape[1]):
+                        agreed += signatures[row, place] == signatures[other, place]
+                    if agreed >= least:
+                        chosen[row] = other
+                other = earlier[other, band]
+        if chosen[row] == row:
+            for band in range(bands):
+                earlier[row, band], latest[buckets[row, band]] = latest[buckets[row, band]], row
+    return chosen

@@ -1,0 +1,59 @@
+"""`prepare`: from files to a table that is ready to train on, with one pass over the text."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from quintain.columns.flagged import Flagged
+from quintain.columns.quality import quality, verdicts
+from quintain.columns.tokenizer_sources import find_tokenizer
+from quintain.columns.tokens import encoding_with
+from quintain.duplicates.dedup import dedup, hashing
+from quintain.duplicates.rules import Rules
+from quintain.engine.backfill import backfill
+from quintain.files.ingest import Ingested, ingest
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Location
+
+
+@dataclass(frozen=True)
+class Prepared:
+    version: int
+    ingested: Ingested
+    duplicates: Flagged
+    quality: Flagged
+    # The SQL filter for the rows that nothing flagged, and how many rows and tokens it leaves.
+    filter: str
+    rows: int
+    tokens: int
+    seconds: float
+
+
+def prepare(
+    table: Location,
+    *sources: Any,
+    tokenizer: Location = "gpt2",
+    threshold: float | None = None,
+    keep: str | None = None,
+    by: Sequence[str] = (),
+    workers: int | None = None,
+    address: str | None = None,
+    **ingest_options: Any,
+) -> Prepared:
+    """Run `ingest`, `dedup(near=True)`, `quality` and `tokenize`, whose arguments these are."""
+    began = time.monotonic()
+    rules, found = Rules.parse(True, threshold, keep, by, "text", ""), find_tokenizer(str(tokenizer))
+    ingested = ingest(table, *sources, workers=workers, address=address, **ingest_options)
+    snapshot = Snapshot(table)
+    snapshot.require_text("text")
+    udfs = [*hashing(rules), verdicts("text", ""), encoding_with(snapshot, found, "text", "")]
+    rules.check({each.name: each.type for each in (*snapshot.schema, *(out for udf in udfs for out in udf.outputs))})
+    backfill(table, udfs, timeout=0, workers=workers, address=address)
+    # These two find their work on the text done.
+    duplicates = dedup(table, near=True, threshold=threshold, keep=keep, by=by, workers=workers, address=address)
+    judged = quality(table, workers=workers, address=address)
+    kept, rows, tokens = f"{duplicates.filter} AND {judged.filter}", 0, 0
+    for batch in snapshot.at(judged.version).dataset.to_batches(["n_tokens"], kept, batch_size=65_536):
+        rows, tokens = rows + len(batch), tokens + (batch["n_tokens"].sum().as_py() or 0)
+    return Prepared(judged.version, ingested, duplicates, judged, kept, rows, tokens, time.monotonic() - began)
