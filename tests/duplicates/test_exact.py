@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import quintain as qt
+from quintain.duplicates.matching import Matching
 from tests.support import read, states
 
 
@@ -47,16 +48,14 @@ def test_flags_go_stale_when_rows_come_or_go_and_only_new_rows_are_hashed(tmp_pa
 
 
 def test_rows_that_change_while_matching_are_matched_again(tmp_path, monkeypatch):
-    from quintain.duplicates import exact
-
-    table, match = write(tmp_path / "t", ["a", "a", "a"]), exact._match
+    table, match = write(tmp_path / "t", ["a", "a", "a"]), Matching.run
 
     def interfere(*arguments):
-        monkeypatch.setattr(exact, "_match", match)
+        monkeypatch.setattr(Matching, "run", match)
         lance.dataset(table).delete("id = 0")
         return match(*arguments)
 
-    monkeypatch.setattr(exact, "_match", interfere)
+    monkeypatch.setattr(Matching, "run", interfere)
     qt.dedup(table, workers=0)
     assert read(table, "dup_of") == [None, 1]
 

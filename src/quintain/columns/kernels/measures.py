@@ -124,7 +124,8 @@ def _text(data: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
                 last > 1 and points[last] == points[last - 1] == points[last - 2] == DOT
             )
             closed, short = closed + (flags[last] & TERMINAL != 0), short + (end - at <= 30)
-            if own := _sentences(points, flags, starts[first:token], stops[first:token], kinds[first:token]):
+            own = _sentences(points, flags, starts[first:token], stops[first:token], kinds[first:token])
+            if own:
                 faults |= found & (_LOREM if found & _SCRIPT else _LOREM | _BRACE)
                 sentences += 0 if found & (_SCRIPT | _POLICY) else own
         after_blank, breaks = token == first, breaks + (end < size)

@@ -135,18 +135,20 @@ def _cut(points: np.ndarray, flags: np.ndarray, start: int, stop: int) -> None:
         if flags[start] & (_EDGE | _LEAD) and not is_signed:
             start += 1
             flags[start] |= _CUT
-        elif 0 < (size := _suffix(points, flags, start, stop)) < stop - start:
-            stop -= size
-            flags[stop] |= _CUT
-        else:
+            continue
+        size = _suffix(points, flags, start, stop)
+        if size in (0, stop - start):
             break
+        stop -= size
+        flags[stop] |= _CUT
     at = start + 1
     while at < stop:
         if not flags[at] & (LETTER | DIGIT):
             if points[at] == _COLON and at + 2 < stop and points[at + 1] == points[at + 2] == _SLASH:
                 return
             # Within a run of one mark, its first has decided for all.
-            if (points[at] != points[at - 1] or flags[at] & _ICON) and (size := _infix(points, flags, at, stop)):
+            size = _infix(points, flags, at, stop) if points[at] != points[at - 1] or flags[at] & _ICON else 0
+            if size:
                 flags[at] |= _CUT
                 at += size - 1
                 if at + 1 < stop:

@@ -1,0 +1,217 @@
+import random
+import re
+from pathlib import Path
+
+import lance
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import quintain as qt
+from quintain.duplicates import chunks
+from quintain.duplicates.matching import Matching
+from quintain.duplicates.similar import survivors
+from tests.support import quintain, read, states
+
+
+def words(seed, count=300):
+    choose = random.Random(seed)
+    return [f"w{choose.randrange(10**6)}" for _ in range(count)]
+
+
+def page(seed, edits=0):
+    """Each edit changes one more word, far from the others, and so five of some 300 shingles."""
+    return " ".join("changed" if place % 7 == 6 and place // 7 < edits else w for place, w in enumerate(words(seed)))
+
+
+def jaccard(a, b):
+    a, b = ({tuple(w[i : i + 5]) for i in range(len(w) - 4)} for w in (re.findall(r"\w+", t.lower()) for t in (a, b)))
+    return len(a & b) / len(a | b)
+
+
+def write(path, texts, first=0, mode="create", per_fragment=4, **columns):
+    rows = pa.table({"id": range(first, first + len(texts)), "text": pa.array(texts, pa.string()), **columns})
+    lance.write_dataset(rows, path, max_rows_per_file=per_fragment, mode=mode)
+    return str(path)
+
+
+def near(table, **options):
+    qt.dedup(table, near=True, **{"workers": 0, **options})
+    return read(table, "dup_of")
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "FEWEST_ROWS", 16)
+
+
+def test_real_revisions_are_found_and_no_innocent_page_is_flagged(data, tmp_path):
+    table = tmp_path / "t"
+    qt.ingest(table, data / "neardup/wiki-revisions-docs.parquet", workers=0)
+    survivor = dict(zip(read(table, "id"), near(table), strict=True))
+    pairs = pq.read_table(data / "neardup/wiki-revisions-pairs.parquet").to_pylist()
+    for least, share in ((0.9, 0.99), (0.8, 0.9)):
+        close = [(pair["id_a"], pair["id_b"]) for pair in pairs if pair["jaccard_5gram"] >= least]
+        found = np.mean([(survivor[a] or a) == (survivor[b] or b) for a, b in close])
+        print(f"{found:.2%} of the {len(close)} pairs at {least} or more")
+        assert len(close) > 100 and found >= share
+    texts = dict(zip(read(table, "id"), read(table, "text"), strict=True))
+    lowest = min(jaccard(texts[id], texts[other]) for id, other in survivor.items() if other)
+    print(f"the least similar flagged page: {lowest:.3f}")
+    assert lowest >= 0.55
+
+
+def test_a_chain_of_edits_does_not_join_its_ends(tmp_path):
+    texts = [page(0, edits) for edits in range(0, 43, 2)]
+    assert jaccard(texts[0], texts[-1]) < 0.2 and all(jaccard(*texts[i : i + 2]) > 0.9 for i in range(len(texts) - 1))
+    found = near(write(tmp_path / "t", texts))
+    assert 3 <= found.count(None) <= 8
+    for row, survivor in enumerate(found):
+        assert survivor is None or (found[survivor] is None and jaccard(texts[row], texts[survivor]) > 0.6)
+
+
+def test_short_and_empty_texts_match_only_their_own_kind(tmp_path):
+    texts = ["Yes.", "no", "yes", "one two three", "three two one", "", None, "", None, "!!!", "???", "a 👍", "a 👎"]
+    assert near(write(tmp_path / "t", texts)) == [None, None, 0, None, None, None, None, 5, *[None] * 5]
+
+
+@pytest.mark.parametrize("letters", [range(0x4E00, 0x5000), range(0x0E01, 0x0E2F), range(0x3041, 0x3090)])
+def test_scripts_without_spaces(tmp_path, letters):
+    first, other = ("".join(map(chr, random.Random(seed).choices(letters, k=400))) for seed in (0, 1))
+    assert near(write(tmp_path / "t", [first, other, first[:200] + other[0] + first[200:]])) == [None, None, 0]
+
+
+def test_the_best_row_survives_among_those_that_compete(tmp_path):
+    texts = [page(0, edits % 2) for edits in range(5)]
+    table = write(tmp_path / "t", texts, score=[1, None, 3, 3, 2], crawl=["a", None, "b", "a", None])
+    assert near(table) == [None, 0, 0, 0, 0]
+    assert near(table, keep="score DESC") == [2, 2, None, 2, 2]
+    assert near(table, keep="score desc, n_chars ASC, `id` DESC")[1] in (2, 3)
+    assert near(table, keep="score") == [None, 0, 0, 0, 0]
+    assert near(table, by="crawl") == [None, None, None, 0, 1]
+    assert near(table, where="id > 1") == [None, None, None, 2, 2]
+    assert read(table, "is_dup") == [None, None, False, True, True]
+    assert near(table, where="id > 2") == [None, None, None, None, 3]
+    qt.dedup(table, by=["crawl"], keep="score DESC", workers=0)
+    assert read(table, "dup_of") == [None] * 5
+
+
+def test_a_change_to_the_column_kept_by_makes_the_flags_stale(tmp_path):
+    table = write(tmp_path / "t", [page(0), page(0, 1)], score=[2, 1])
+    assert near(table, keep="score DESC") == [None, 0]
+    lance.dataset(table).update({"score": "0"}, where="id = 0")
+    assert states(table)["is_dup"] == "stale"
+    assert dict(zip(read(table, "id"), near(table, keep="score DESC"), strict=True)) == {0: 1, 1: None}
+
+
+def test_only_new_rows_are_signed_and_a_new_threshold_signs_none(tmp_path, capsys):
+    table = write(tmp_path / "t", [page(0), page(1), page(0, 12)])
+    assert near(table) == [None] * 3
+    write(table, [page(1, 1)], first=3, mode="append")
+    assert states(table)["is_dup"] != "complete"
+    capsys.readouterr()
+    assert near(table) == [None, None, None, 1]
+    assert "minhash: 1 row to do" in capsys.readouterr().err
+    assert near(table, threshold=0.5) == [None, None, 0, 1]
+    assert "minhash" not in capsys.readouterr().err
+    lance.dataset(table).delete("id = 0")
+    assert states(table)["is_dup"] == "stale"
+    assert near(table, threshold=0.5) == [None, None, 1]
+
+
+def many(path, **options):
+    choose = random.Random(0)
+    texts = [page(choose.randrange(30), choose.randrange(14)) for _ in range(150)]
+    return write(path, texts, score=[choose.randrange(4) for _ in texts], **options)
+
+
+@pytest.mark.parametrize("options", [{"near": True, "keep": "score DESC"}, {"by": "score"}])
+def test_survivors_are_the_same_however_the_work_is_cut(tmp_path, ray_address, monkeypatch, options):
+    whole, cut = many(tmp_path / "whole", per_fragment=150), many(tmp_path / "cut", per_fragment=23)
+    assert qt.dedup(whole, workers=0, **options).flagged >= 2
+    monkeypatch.setattr(chunks, "FEWEST_ROWS", 16)
+    qt.dedup(cut, workers=2, **options)
+    assert read(cut, "dup_of") == read(whole, "dup_of")
+
+
+def test_matching_on_s3(s3, small_chunks, tmp_path):
+    assert near(many(f"{s3}/near.lance", per_fragment=50)) == near(many(tmp_path / "t", per_fragment=50))
+
+
+def test_interrupted_matching_redoes_no_finished_task(tmp_path, small_chunks, monkeypatch):
+    table, expected, calls = many(tmp_path / "t"), near(many(tmp_path / "undisturbed")), []
+    band_keys, links = Matching._band_keys, Matching._links
+
+    def failing(self, keys, table, partition):
+        calls.append(("links", partition))
+        if len(calls) == 14:
+            raise KeyboardInterrupt
+        return links(self, keys, table, partition)
+
+    monkeypatch.setattr(Matching, "_band_keys", lambda *given: calls.append(("bands", given[2])) or band_keys(*given))
+    monkeypatch.setattr(Matching, "_links", failing)
+    with pytest.raises(KeyboardInterrupt):
+        near(table)
+    next(Path(table).glob("_quintain/scratch/*/*/bands/7-*.lance")).write_bytes(b"cut")
+    assert near(table) == expected
+    assert calls[14:] == [("bands", 7), *(("links", partition) for partition in range(3, 10))]
+    assert not [path for path in Path(table, "_quintain/scratch").rglob("*") if path.is_file()]
+
+
+def test_a_hundred_thousand_copies_of_one_page(tmp_path):
+    boilerplate = " ".join(words(0, 60))
+    texts = [f"{boilerplate} {number % 1000}" for number in range(100_000)]
+    found = near(write(tmp_path / "t", texts, per_fragment=30_000))
+    assert found == [None, *[0] * 99_999]
+
+
+def test_a_bucket_full_of_pages_that_differ_leaves_them_all_and_still_finds_copies():
+    signatures = np.random.default_rng(0).integers(0, 2**32, (100_000, 128), np.uint32)
+    signatures[:, :48] = 7
+    signatures[-1] = signatures[0]
+    chosen = survivors(signatures, np.zeros(100_000, np.uint64), 16, 8, 96)
+    assert chosen.tolist() == [*range(99_999), 0]
+
+
+@settings(max_examples=100)
+@given(st.lists(st.tuples(st.integers(0, 1), *[st.integers(0, 2)] * 6), max_size=30), st.integers(3, 6))
+def test_the_choice_of_survivors_equals_its_slow_twin(rows, least):
+    rows, expected = np.array(rows, np.uint32).reshape(-1, 7), []
+    for place, row in enumerate(rows):
+        alike = (
+            other
+            for other in range(place)
+            if expected[other] == other
+            and (same := rows[other] == row)[0]
+            and same[1:].reshape(3, 2).all(1).any()
+            and same[1:].sum() >= least
+        )
+        expected.append(next(alike, place))
+    assert survivors(rows[:, 1:].copy(), rows[:, 0].astype(np.uint64), 3, 2, least).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"threshold": 0.8}, "Add --near"),
+        ({"near": True, "threshold": 75}, "from 0.3 to 1"),
+        ({"keep": "scor DESC"}, 'no column "scor".*score'),
+        ({"keep": "score + 1"}, "Cannot keep by"),
+        ({"near": True, "by": "minhash"}, "minhash"),
+        ({"where": "score > 9"}, "no row"),
+    ],
+)
+def test_mistakes_are_refused_before_any_work(tmp_path, options, message):
+    table = write(tmp_path / "t", ["a"], score=[1])
+    with pytest.raises(qt.QuintainError, match=f"(?i){message}"):
+        qt.dedup(table, workers=0, **options)
+    assert lance.dataset(table).version == 1
+
+
+def test_the_command_ends_with_what_it_flagged_and_the_filter(tmp_path):
+    table = write(tmp_path / "t", [page(0), page(0, 1), page(1)], score=[1, 2, 3])
+    out = quintain("dedup", table, "--near", "--keep", "score DESC", "--workers", 0).stdout
+    assert re.search(rf"near duplicate\W+1\W+{len(page(0)):,}", out) and out.rstrip().endswith("NOT is_dup")

@@ -1,0 +1,35 @@
+import json
+import re
+
+import lance
+
+import quintain as qt
+from quintain.engine import task
+from tests.columns.test_quality import GOOD, lines
+from tests.support import quintain, read, states
+
+
+def source(path, *texts):
+    path.write_text("".join(json.dumps({"body": text}) + "\n" for text in texts))
+    return path
+
+
+def test_prepare_reads_the_text_once_and_leaves_nothing_for_the_single_steps(tmp_path, monkeypatch):
+    table, reads, read_span = tmp_path / "t", [], task.read_span
+    monkeypatch.setattr(task, "read_span", lambda *given: reads.append("text" in given[4]) or read_span(*given))
+    first = source(tmp_path / "a.jsonl", GOOD, "Too short.", f"{GOOD} More.", None)
+    done = qt.prepare(table, first, text_column="body", workers=0)
+    assert sum(reads) == len(lance.dataset(table).get_fragments()) == 1
+    assert (done.duplicates.flagged, done.quality.flagged, done.rows) == (1, 2, 1)
+    assert done.tokens == read(table, "n_tokens")[0] == qt.Stream(table, where=done.filter).stats.tokens - 1
+    steps = qt.dedup(table, near=True, workers=0), qt.quality(table, workers=0), qt.tokenize(table, workers=0)
+    assert {each.version for each in steps} == {done.version}
+
+
+def test_the_command_carries_on_with_new_files(tmp_path, ray_address):
+    table, other = tmp_path / "t", "\n".join(lines(12, first=50))
+    qt.prepare(table, source(tmp_path / "a.jsonl", GOOD), text_column="body", workers=0)
+    source(tmp_path / "b.jsonl", other, GOOD.upper())
+    out = quintain("prepare", table, tmp_path / "*.jsonl", "--text-column", "body", "--address", ray_address).stdout
+    assert re.search(r"leaves 2 documents and [\d,]+ tokens: NOT is_dup AND gopher_quality = 'ok'", out)
+    assert read(table, "is_dup") == [False, False, True] and set(states(table).values()) == {"complete"}
