@@ -4,6 +4,7 @@ import shutil
 from collections import defaultdict
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.measure import ROUNDS, Run, against, figure, median, quintain, seconds
@@ -12,14 +13,22 @@ from quintain.columns.tokenizer_sources import find_tokenizer
 COMMANDS = ("ingest", "dedup", "tokenize")
 
 
-def run(corpus: Path, scratch: Path) -> None:
-    rows = pq.read_table(corpus)
+def twenty_rows(rows: pa.Table, scratch: Path) -> Path:
     pq.write_table(rows.take([rows.num_rows * place // 20 for place in range(20)]), small := scratch / "20.parquet")
-    texts, encode = rows["text"].to_pylist(), find_tokenizer("gpt2").encode
+    return small
+
+
+def tiktoken_loop(column: pa.ChunkedArray) -> float:
+    texts, encode = column.to_pylist(), find_tokenizer("gpt2").encode
     encode("")
     loop = seconds(lambda: sum(len(encode(text)) for text in texts))
-    figure("tiktoken loop", f"{loop:.1f} s, {rows['text'].nbytes / loop / 1e6:.1f} MB/s")
+    figure("tiktoken loop", f"{loop:.1f} s, {column.nbytes / loop / 1e6:.1f} MB/s")
+    return loop
 
+
+def run(corpus: Path, scratch: Path) -> None:
+    rows = pq.read_table(corpus)
+    loop, small = tiktoken_loop(rows["text"]), twenty_rows(rows, scratch)
     runs: dict[tuple[str, Path], list[Run]] = defaultdict(list)
     for _ in range(ROUNDS):
         for source in (small, corpus):

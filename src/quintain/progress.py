@@ -29,12 +29,18 @@ def scaled(value: float, unit: str) -> str:
         if value < 999.5:
             break
         value, prefix = value / 1000, larger
+    if value == 1 and not prefix:
+        unit = unit.removesuffix("s")
     gap = " " if prefix and unit != "B" else ""
     return f"{value:.3g} {prefix}{gap}{unit}"
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(names) if len(names) <= 5 else f"{', '.join(names[:4])} and {len(names) - 4} more"
 
 
 def duration(seconds: float) -> str:

@@ -20,7 +20,7 @@ def name(number):
     return "".join("bcdfghjklm"[int(digit)] for digit in f"{number:04}")
 
 
-def lines(count, form="Then the {} and {} went with {} to {} today.", first=0):
+def lines(count, form="The {} and {} went with {} to {} {}.", first=0):
     return [form.format(*(name(10 * line + place) for place in range(10))) for line in range(first, first + count)]
 
 
@@ -40,7 +40,7 @@ CASES = [
     ("gopher_repetition", "repeated_lines", lines(3) * 2),
     ("gopher_repetition", "repeated_line_chars", [*lines(8, "{}"), *lines(1, first=9) * 2]),
     ("gopher_repetition", "top_2gram", lines(9, "buy now {} {}")),
-    ("gopher_repetition", "repeated_5grams", lines(3, "a b c d e f g h i j k l m n o p {} {} {} {} {} {} {} {} {} {}")),
+    ("gopher_repetition", "repeated_5grams", lines(3, "a b c d e f g h i j k l m n o p q r s t {} {} {}")),
     ("fineweb", "too_few_punctuated_lines", [line[:-1] for line in lines(9)]),
     ("fineweb", "short_lines", lines(9, "See {} {}.")),
     ("fineweb", "repeated_line_chars", lines(20) + lines(1)),

@@ -13,7 +13,9 @@ PIECES = ["a", "B", "b", "é", "e\u0301", "ß", "SS", "Ω", "ω", "ﬁ", "fi", "
 
 
 def slow_words(text):
-    spaced = "".join(f" {each} " if each in "日本" else each if each.isalnum() or each == "\u0301" else " " for each in text)
+    spaced = "".join(
+        f" {each} " if each in "日本" else each if each.isalnum() or each == "\u0301" else " " for each in text
+    )
     return unicodedata.normalize("NFKD", spaced.casefold()).split()
 
 
@@ -47,4 +49,4 @@ def test_a_signature_is_datasketchs_and_depends_on_its_own_text_alone(texts, kin
 
 def test_stored_signatures_never_change():
     (stored,) = sign(pa.array(["Stored signatures, of Ünïcode too: 日本語 ﬁne as they are."])).to_pylist()
-    assert stored[:3] == [0]
+    assert stored[:3] == [659752890, 1272964571, 560312109]

@@ -68,7 +68,7 @@ def test_a_steps_mix_of_sources_is_about_as_even_as_with_single_rows(corpus):
             [abs(np.bincount(step, minlength=len(overall)) / len(step) - overall).sum() / 2 for step in steps]
         )
 
-    runs, single = (np.mean([unevenness(shuffle, 1024, seed) for seed in range(3)]) for shuffle in (True, "documents"))
+    runs, single = (np.mean([unevenness(shuffle, 1024, seed) for seed in range(10)]) for shuffle in (True, "documents"))
     assert runs < 1.1 * single < 0.06
     assert unevenness(False, 1, 0) > 0.4
 

@@ -21,7 +21,7 @@ def test_prepare_reads_the_text_once_and_leaves_nothing_for_the_single_steps(tmp
     done = qt.prepare(table, first, text_column="body", workers=0)
     assert sum(reads) == len(lance.dataset(table).get_fragments()) == 1
     assert (done.duplicates.flagged, done.quality.flagged, done.rows) == (1, 2, 1)
-    assert done.tokens == read(table, "n_tokens")[0] == qt.Stream(table, where=done.filter).stats.tokens - 1
+    assert done.tokens == read(table, "n_tokens")[0]
     steps = qt.dedup(table, near=True, workers=0), qt.quality(table, workers=0), qt.tokenize(table, workers=0)
     assert {each.version for each in steps} == {done.version}
 

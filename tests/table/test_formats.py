@@ -14,10 +14,13 @@ from tests.support import make_table, read
 
 def test_keys_and_built_in_fingerprints_never_change(table):
     """A different value here means that every user's columns would be computed again."""
-    qt.dedup(table, workers=0)
+    qt.dedup(table, near=True, workers=0)
+    qt.quality(table, workers=0)
     qt.tokenize(table, workers=0)
-    made = [Provenance.of(lance.dataset(table).schema.field(name)) for name in ("text_hash", "is_dup", "input_ids")]
-    assert " ".join(each.key(10, ["a.lance:1"], "")[:12] for each in made) == "GOLD5"
+    names = "text_hash", "minhash", "is_dup", "c4", "input_ids"
+    made = [Provenance.of(lance.dataset(table).schema.field(name)) for name in names]
+    expected = "252c7a123cf6 9412cd43fb92 ce1023bc202f 8cb418427dc7 27ebe4f3e8e9"
+    assert " ".join(each.key(10, ["a.lance:1"], "")[:12] for each in made) == expected
 
 
 def test_provenance_from_a_later_release_is_refused(table):

@@ -20,7 +20,7 @@ from quintain.engine.task import Task
 from quintain.engine.udf import Udf
 from quintain.engine.workers import Workers
 from quintain.errors import QuintainError, require_at_least, require_choice
-from quintain.progress import Progress, counted, say
+from quintain.progress import Progress, counted, listed, say
 from quintain.table import filters
 from quintain.table.freshness import Freshness
 from quintain.table.revision import attempts, storage_version
@@ -165,7 +165,7 @@ def _compute(plan: Plan, task: Task, pool: Workers, known: list[Checkpoint]) -> 
         parts, gaps = left[work.name]
         queue += [span for start, stop in gaps for span in cut(work, start, stop, task_rows(work, share))]
         queue += [] if gaps else [Span(work, 0, work.rows, parts)]
-    with Progress(", ".join(_columns(task.recipes)), total, "rows") as progress:
+    with Progress(listed(_columns(task.recipes)), total, "rows") as progress:
         for span, checkpoint in pool.run(task, queue, lambda span: replace(span, isolated=True)):
             work, parts = span.work, left[span.work.name][0]
             progress.advance(0 if span.parts else checkpoint.stop - checkpoint.start)

@@ -17,7 +17,7 @@ from quintain.engine.task import Task, blame
 from quintain.engine.values import WrongValue
 from quintain.engine.workers import Workers
 from quintain.errors import QuintainError
-from quintain.progress import counted, duration, say
+from quintain.progress import counted, duration, listed, say
 from quintain.table.snapshot import Snapshot
 
 _LARGEST_SAMPLE = 100_000
@@ -27,7 +27,7 @@ def reasons(plan: Plan, recipes: list[Recipe]) -> Iterator[str]:
     """Why the plan computes values that the table already has, or skips some that it lacks."""
     table, redone = plan.table, set()
     for place, recipe in enumerate(recipes):
-        columns = ", ".join(recipe.udf.columns)
+        columns = listed(list(recipe.udf.columns))
         steps = [(work, step) for work in plan.work for step in work.steps if step.recipe == place]
         stored = {each.id for each in table.fragments if table.identity(each, recipe.udf.columns[0])}
         again = sum(work.rows for work, step in steps if not step.prior and work.fragment in stored)
