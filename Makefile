@@ -22,7 +22,7 @@ check: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# Needs QUINTAIN_DATA: see docs/benchmarks.md. ONLY=pipeline, stream, backfill, ingest or curation runs one suite.
+# Needs QUINTAIN_DATA: see docs/benchmarks.md. ONLY=SUITE runs one suite.
 bench: install
 	$(BIN)/python -m benchmarks $(ONLY)
 

@@ -1,6 +1,7 @@
 """What many tests share: small tables, counting calls across processes, and running the command line."""
 
 import hashlib
+import io
 import os
 import socket
 import subprocess
@@ -115,3 +116,27 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def encoded(image, format="PNG"):
+    image.save(out := io.BytesIO(), format)
+    return out.getvalue()
+
+
+def illustrated_table(path, count, replaced=()):
+    """Tokenized, in the Cauldron's layout. Row n has n % 4 images, and its image k has the colour (n, k, 0)."""
+    from PIL import Image
+
+    from quintain import tokenize
+
+    def image(n, k):
+        return {"bytes": replaced[n] if n in replaced else encoded(Image.new("RGB", (6, 3), (n, k, 0))), "path": "x"}
+
+    columns = {
+        "id": [f"r{n}" for n in range(count)],
+        "images": [[image(n, k) for k in range(n % 4)] for n in range(count)],
+        "texts": [[{"user": f"What is {n}?", "assistant": "red " * (n % 9) + "box"}] for n in range(count)],
+    }
+    lance.write_dataset(pa.table(columns), path, max_rows_per_file=16)
+    tokenize(path, chat=True, image_tokens=2, workers=0)
+    return str(path)

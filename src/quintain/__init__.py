@@ -17,15 +17,20 @@ if TYPE_CHECKING:
     from quintain.errors import QuintainError
     from quintain.files.ingest import ingest
     from quintain.pipelines.prepare import prepare
+    from quintain.streaming.attention import cu_seqlens, document_mask
+    from quintain.streaming.source import Source
     from quintain.streaming.stream import Stream
     from quintain.training.train import train
 
 __all__ = [
     "QuintainError",
+    "Source",
     "Stream",
     "backfill",
+    "cu_seqlens",
     "decontaminate",
     "dedup",
+    "document_mask",
     "ingest",
     "prepare",
     "quality",
@@ -37,10 +42,13 @@ __all__ = [
 
 _MODULES = {
     "QuintainError": "errors",
+    "Source": "streaming.source",
     "Stream": "streaming.stream",
     "backfill": "engine.backfill",
+    "cu_seqlens": "streaming.attention",
     "decontaminate": "columns.contamination",
     "dedup": "duplicates.dedup",
+    "document_mask": "streaming.attention",
     "ingest": "files.ingest",
     "prepare": "pipelines.prepare",
     "quality": "columns.quality",

@@ -152,7 +152,7 @@ def test_a_tiktoken_encoding_is_found_by_name(texts, ranks, monkeypatch):
 
 def test_a_file_that_is_no_tokenizer_is_refused(texts, tmp_path):
     (tmp_path / "other.json").write_text("{}")
-    for name, message in [("other.json", "is not a Hugging Face tokenizer"), ("gone.json", "no tokenizer file")]:
+    for name, message in [("other.json", "is not a Hugging Face tokenizer"), ("gone.json", "no tokenizer.json at")]:
         with pytest.raises(qt.QuintainError, match=message):
             qt.tokenize(texts, tmp_path / name, workers=0)
 

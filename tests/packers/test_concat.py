@@ -17,4 +17,6 @@ def test_pieces_equal_cutting_the_line_token_by_token(lengths, seq_len, random):
         for place, block in enumerate(blocks)
         for segment, run in groupby(line[block * seq_len : (block + 1) * seq_len])
     ]
-    assert list(zip(*pieces(np.cumsum([0, *lengths]), np.array(blocks), seq_len), strict=True)) == expected
+    starts = np.array(blocks) * seq_len
+    found = pieces(np.cumsum([0, *lengths]), starts, np.minimum(starts + seq_len, len(line)))
+    assert list(zip(*found, strict=True)) == expected

@@ -73,6 +73,26 @@ def test_a_steps_mix_of_sources_is_about_as_even_as_with_single_rows(corpus):
     assert unevenness(False, 1, 0) > 0.4
 
 
+@pytest.mark.parametrize("seq_len", [1024, 8193])
+def test_best_fit_hardly_pads_loses_no_token_and_cuts_only_what_it_must(corpus, seq_len):
+    lengths = lance.dataset(corpus).to_table(["n_tokens"])[0].to_numpy() + 1
+    stream, found, total = qt.Stream(corpus, seq_len=seq_len, batch_size=64, packing="best_fit"), [], 0
+    for batch in stream:
+        real = batch["doc_ids"].flatten() >= 0
+        starts = qt.cu_seqlens(batch["doc_ids"])
+        found += starts.diff()[real[starts[:-1]]].tolist()
+        total += int(batch["input_ids"].flatten()[real].sum())
+    assert sorted(found) == sorted(min(n - at, seq_len) for n in lengths.tolist() for at in range(0, n, seq_len))
+    ids = lance.dataset(corpus).to_batches(["input_ids"])
+    assert total == sum(pc.sum(batch[0].flatten()).as_py() for batch in ids) + 50256 * len(lengths)
+    assert stream.stats.padding < 0.0005
+
+
+def test_truncating_keeps_two_fifths_of_the_tokens(corpus):
+    stats = qt.Stream(corpus, packing="pad", too_long="truncate").stats
+    assert round(stats.tokens / (stats.tokens + stats.dropped_tokens), 3) == 0.413
+
+
 def test_a_model_trains_on_it_and_generates(corpus, tmp_path):
     qt.train(corpus, tmp_path / "run", steps=25)
     losses = [json.loads(line)["loss"] for line in (tmp_path / "run" / "metrics.jsonl").read_text().splitlines()]

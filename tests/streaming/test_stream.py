@@ -12,50 +12,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader
 
 import quintain as qt
+from quintain.packers.bins import PACKINGS
 from quintain.streaming import reader
+from tests.streaming.tables import BOS, EOS, all_ranks, real_tokens, steps_of, token_table
 from tests.support import append
-
-EOS, BOS = 0, 1
-
-
-def token_table(path, lengths, counted=True, **options):
-    """Every token is a different number from 2 up, so a test can tell where each went."""
-    offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
-    ids = pa.ListArray.from_arrays(offsets, np.arange(2, offsets[-1] + 2, dtype=np.int32))
-    columns = {"n": range(len(lengths)), "input_ids": ids} | ({"n_tokens": lengths} if counted else {})
-    lance.write_dataset(pa.table(columns), path, max_rows_per_file=max(1, len(lengths) // 3), **options)
-    return path
-
-
-def steps_of(batches):
-    return [{key: value.tolist() for key, value in batch.items()} for batch in batches]
-
-
-def all_ranks(table, world_size, state=None, **arguments):
-    streams = [qt.Stream(table, rank=rank, world_size=world_size, **arguments) for rank in range(world_size)]
-    for stream in streams if state else ():
-        stream.load_state_dict(state)
-    return steps_of({key: torch.cat([b[key] for b in step]) for key in step[0]} for step in zip(*streams, strict=True))
-
-
-def real_tokens(steps):
-    return [token for step in steps for row in step["labels"] for token in row if token != -100]
-
-
-@pytest.fixture
-def tokens(tmp_path):
-    return token_table(tmp_path / "t.lance", [(n * 37) % 50 for n in range(120)])
-
-
-@pytest.fixture(autouse=True)
-def small_reads(monkeypatch):
-    """So that small tables too are read in many takes and chunks."""
-    monkeypatch.setattr(reader, "_TOKENS_A_TAKE", 300)
-    monkeypatch.setattr("quintain.streaming.stream._CHUNK_TOKENS", 100)
-
 
 lengths = st.lists(st.integers(0, 12) | st.integers(0, 400), min_size=1, max_size=40)
 arguments = st.fixed_dictionaries(
@@ -89,9 +51,9 @@ def test_every_token_comes_exactly_once_an_epoch(tmp_path_factory, lengths, argu
             assert all(b == (EOS if a in last_tokens else a + 1) for a, b in zip(real, real[1:]) if a > BOS)  # noqa: B905, RUF007
 
 
-@given(lengths, arguments)
-def test_every_world_size_gives_the_same_steps(tmp_path_factory, lengths, arguments):
-    table = token_table(tmp_path_factory.mktemp("t"), lengths)
+@given(lengths, arguments, st.sampled_from(PACKINGS))
+def test_every_world_size_gives_the_same_steps(tmp_path_factory, lengths, arguments, packing):
+    table, arguments = token_table(tmp_path_factory.mktemp("t"), lengths), {**arguments, "packing": packing}
     sizes = [size for size in range(1, 13) if arguments["batch_size"] % size == 0]
     first, *others = (all_ranks(table, size, **arguments) for size in sizes)
     assert others == [first] * len(others)
@@ -100,6 +62,7 @@ def test_every_world_size_gives_the_same_steps(tmp_path_factory, lengths, argume
 @given(lengths, arguments, st.none() | st.integers(1, 30), st.data())
 def test_resume_on_another_world_size_yields_the_same_steps(tmp_path_factory, lengths, arguments, steps, data):
     table, arguments = token_table(tmp_path_factory.mktemp("t"), lengths), {**arguments, "steps": steps}
+    arguments["packing"] = data.draw(st.just("concat") | st.sampled_from(PACKINGS))
     whole = all_ranks(table, 1, **arguments)
     done = data.draw(st.integers(0, len(whole)) | st.just(len(whole)))
     stream = qt.Stream(table, rank=1, world_size=2, **arguments)
@@ -158,16 +121,6 @@ def test_without_shuffling_tokens_come_in_the_tables_order(tokens):
     assert seen == list(range(2, len(seen) + 2))
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("context", ["fork", "spawn"])
-def test_loader_workers_give_the_same_steps(tokens, context):
-    stream = qt.Stream(tokens, seq_len=16, eos_id=EOS, steps=60)
-    expected = steps_of(stream)
-    stream.load_state_dict(stream.state_dict(step=5))
-    loader = DataLoader(stream, batch_size=None, num_workers=2, multiprocessing_context=context, timeout=60)
-    assert steps_of(loader) == expected[5:]
-
-
 def test_a_loaded_state_serves_one_pass_and_a_stream_pickles(tokens):
     stream = qt.Stream(tokens, seq_len=16, eos_id=EOS)
     whole = steps_of(stream)
@@ -201,7 +154,9 @@ def test_a_state_reopens_its_version_even_if_the_latest_is_half_made(table):
     assert all_ranks(table, 2, state, seq_len=8) == whole[2:]
 
 
-@pytest.mark.parametrize("change", [{"seed": 1}, {"seq_len": 8}, {"where": "n > 0"}, {"shuffle": False}, {"bos_id": 1}])
+@pytest.mark.parametrize(
+    "change", [{"seed": 1}, {"seq_len": 8}, {"where": "n > 0"}, {"shuffle": False}, {"bos_id": 1}, {"packing": "pad"}]
+)
 def test_a_state_from_another_stream_is_refused(tokens, change):
     state = qt.Stream(tokens, eos_id=EOS).state_dict()
     with pytest.raises(qt.QuintainError, match="other documents or another order"):

@@ -10,7 +10,7 @@ import quintain as qt
 from quintain.training import loop
 from quintain.training.generate import generate
 from quintain.training.settings import split_filter
-from tests.support import append, quintain, read
+from tests.support import append, illustrated_table, quintain, read
 
 SMALL = {"vocab_size": 20, "eos_id": 0, "seq_len": 16, "validation": 0.1}
 
@@ -35,6 +35,21 @@ def test_the_model_learns_and_every_step_is_recorded(counting, tmp_path, capsys)
     assert lines[0]["loss"] == pytest.approx(np.log(20), abs=0.2)
     assert done.val_loss < 0.6
     assert "Filter: NOT is_dup (" in capsys.readouterr().err
+
+
+def test_a_run_can_pack_and_isolate_its_documents(counting, tmp_path):
+    # Isolated, no document's unforeseeable first token is a target, so nothing is left to guess.
+    done = qt.train(
+        counting, tmp_path / "run", steps=80, workers=0, packing="best_fit", isolate_documents=True, **SMALL
+    )
+    assert done.val_loss < 0.1
+
+
+def test_conversations_train_but_images_are_refused(tmp_path):
+    table, options = illustrated_table(tmp_path / "t", 12), {"steps": 2, "workers": 0, "validation": 0}
+    with pytest.raises(qt.QuintainError, match=r'cannot read images\. .* --where "NOT n_images > 0"'):
+        qt.train(table, tmp_path / "run", **options)
+    assert qt.train(table, tmp_path / "run", where="NOT n_images > 0", **options).steps == 2
 
 
 def test_two_workers_under_ray_train_follow_the_curve_of_one(counting, tmp_path, ray_address):

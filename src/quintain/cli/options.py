@@ -10,6 +10,7 @@ Address = Annotated[str | None, Option(help="The Ray cluster to use, if not RAY_
 TextColumn = Annotated[str, Option(help="The column of text to read.")]
 Prefix = Annotated[str, Option(help="Put before the new columns' names.", show_default=False)]
 Where = Annotated[str | None, Option(help="A SQL filter. Other rows stay null.")]
+OnFailedRow = Annotated[str, Option(help="raise, or null to record failed rows and go on.")]
 Tokenizer = Annotated[str, Option(help="gpt2, a tiktoken encoding, a Hugging Face name or a tokenizer.json.")]
 
 # For reading files.

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +11,22 @@ from quintain.errors import QuintainError, cause
 
 _END_OF_TEXT = "<|endoftext|>"
 _USUAL_END_TOKENS = (_END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_GPT2_NAMES, _GPT2_REPOSITORY = ("gpt2", "r50k_base"), "openai-community/gpt2"
 _GPT2_FILES = {
     "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
     "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
 }
 
 
-def find_tokenizer(name: str) -> Tokenizer:
+def find_tokenizer(name: str, for_chat: bool = False) -> Tokenizer:
+    """`for_chat` asks for a Hugging Face tokenizer, which gives offsets and takes new tokens."""
     import tiktoken
 
-    if name in ("gpt2", "r50k_base"):
+    if name in _GPT2_NAMES and not for_chat:
         return _gpt2(name)
-    if name in tiktoken.list_encoding_names():
+    if name in tiktoken.list_encoding_names() and name not in _GPT2_NAMES:
+        if for_chat:
+            raise QuintainError(f"--chat cannot use {name}. Give gpt2, a Hugging Face name or a tokenizer.json.")
         try:
             encoding = tiktoken.get_encoding(name)
         except OSError as error:
@@ -31,15 +35,26 @@ def find_tokenizer(name: str) -> Tokenizer:
                 "of its cache, or give a tokenizer.json."
             ) from None
         return _from_ranks(name, encoding._pat_str, encoding._mergeable_ranks, encoding._special_tokens)
+    if (file := tokenizer_file(name, "tokenizer.json")) is None:
+        raise QuintainError(f"There is no tokenizer.json at {name}. Check the path, or choose a repository with one.")
+    return _from_json(name, file)
+
+
+def tokenizer_file(name: str, file: str) -> Path | None:
+    """One of a Hugging Face tokenizer's files, local or from the Hub, or None if it has none."""
     path = Path(name).expanduser()
-    if path.exists() or name.endswith(".json"):
-        file = path / "tokenizer.json" if path.is_dir() else path
-        if not file.is_file():
-            raise QuintainError(f"There is no tokenizer file {file}. Check the path.")
-        return _from_json(name, file, lambda other: p if (p := file.with_name(other)).is_file() else None)
-    if (downloaded := _from_hub(name, "tokenizer.json")) is None:
-        raise QuintainError(f"The repository {name} has no tokenizer.json. Choose one that has.")
-    return _from_json(name, downloaded, lambda other: _from_hub(name, other))
+    if name in _GPT2_NAMES or not (path.exists() or name.endswith(".json")):
+        return _from_hub(_GPT2_REPOSITORY if name in _GPT2_NAMES else name, file)
+    path = path / file if path.is_dir() else path if file == "tokenizer.json" else path.with_name(file)
+    return path if path.is_file() else None
+
+
+def with_special_tokens(tokenizer: Tokenizer, spellings: list[str]) -> tuple[Tokenizer, dict[str, int]]:
+    """The tokenizer with those that it lacks after its other tokens, and the ids of all of them."""
+    opened = open_tokenizer_json(tokenizer.definition)
+    if opened.add_special_tokens(spellings):
+        tokenizer = replace(tokenizer, definition=opened.to_str(), vocab_size=max(opened.get_vocab().values()) + 1)
+    return tokenizer, {spelling: opened.token_to_id(spelling) for spelling in spellings}
 
 
 def _from_hub(repository: str, file: str) -> Path | None:
@@ -66,7 +81,7 @@ def _gpt2(name: str) -> Tokenizer:
     from tiktoken.load import data_gym_to_mergeable_bpe_ranks
     from tiktoken_ext.openai_public import r50k_pat_str
 
-    merges, vocabulary = (str(_from_hub("openai-community/gpt2", file)) for file in _GPT2_FILES)
+    merges, vocabulary = (str(_from_hub(_GPT2_REPOSITORY, file)) for file in _GPT2_FILES)
     ranks = data_gym_to_mergeable_bpe_ranks(merges, vocabulary, _GPT2_FILES["merges.txt"], _GPT2_FILES["vocab.json"])
     return _from_ranks(name, r50k_pat_str, ranks, {_END_OF_TEXT: 50256})
 
@@ -78,11 +93,11 @@ def _from_ranks(name: str, pattern: str, ranks: dict[bytes, int], special: dict[
     return Tokenizer(name, "tiktoken", definition, vocab_size, special.get(_END_OF_TEXT), None)
 
 
-def _from_json(name: str, file: Path, neighbour: Callable[[str], Path | None]) -> Tokenizer:
+def _from_json(name: str, file: Path) -> Tokenizer:
     try:
         definition = file.read_text("utf-8-sig")
         tokenizer = open_tokenizer_json(definition)
-        config = neighbour("tokenizer_config.json")
+        config = tokenizer_file(name, "tokenizer_config.json")
         declared = json.loads(config.read_bytes()).get("eos_token") if config else None
     except QuintainError:
         raise

@@ -1,15 +1,17 @@
-"""`tokenize`: the `input_ids` and `n_tokens` columns."""
+"""`tokenize`: the `input_ids` and `n_tokens` columns, of text or of conversations."""
 
 from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 
 from quintain.columns.encoder import Encoder
 from quintain.columns.tokenizer import Tokenizer, stored_path
-from quintain.columns.tokenizer_sources import find_tokenizer
+from quintain.columns.tokenizer_sources import find_tokenizer, with_special_tokens
 from quintain.engine.backfill import Backfilled, backfill
 from quintain.engine.udf import Udf, udf
-from quintain.table.provenance import command_line
+from quintain.errors import QuintainError, require_at_least
+from quintain.table.provenance import command_line, digest
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
@@ -22,8 +24,12 @@ def tokenize(
     tokenizer: Location = "gpt2",
     *,
     text_column: str = "text",
+    chat: bool = False,
+    chat_template: Location | None = None,
+    image_tokens: int = 64,
     prefix: str = "",
     where: str | None = None,
+    on_error: str = "raise",
     workers: int | None = None,
     address: str | None = None,
 ) -> Backfilled:
@@ -33,33 +39,84 @@ def tokenize(
         table: A Lance table's path or URI.
         tokenizer: "gpt2", a tiktoken encoding, a Hugging Face repository, or a local tokenizer.json.
         text_column: The column to read.
-        prefix: Put before the names `input_ids` and `n_tokens`.
+        chat: Read conversations, from `messages` or `texts` by default, with their `images`. Also write
+            `assistant_mask` and `n_images`.
+        chat_template: "chatml" or a Jinja file, in place of the tokenizer's own template.
+        image_tokens: The placeholder tokens that stand for one image.
+        prefix: Put before the columns' names.
         where: A SQL filter. Other rows stay null.
+        on_error: "raise", or "null" to record the conversations that cannot be read and go on.
         workers: The most tasks to run at once; 0 runs them in this process.
         address: The Ray cluster to use.
     """
+    require_at_least(1, image_tokens=image_tokens)
     snapshot = Snapshot(table)
-    snapshot.require_text(text_column)
-    tokens = encoding_with(snapshot, find_tokenizer(str(tokenizer)), text_column, prefix)
-    return backfill(table, tokens, where=where, timeout=0, workers=workers, address=address)
+    if chat:
+        template = None if chat_template is None else str(chat_template)
+        tokens = _chat_encoding(snapshot, str(tokenizer), text_column, prefix, template, image_tokens)
+    elif chat_template is not None:
+        raise QuintainError("A chat template is for conversations. Pass --chat too.")
+    else:
+        if text_column not in snapshot.schema.names and {"messages", "texts"} & set(snapshot.schema.names):
+            snapshot.field(text_column, "For conversations, pass --chat.")
+        snapshot.require_text(text_column)
+        tokens = encoding_with(snapshot, find_tokenizer(str(tokenizer)), text_column, prefix)
+    return backfill(table, tokens, where=where, on_error=on_error, timeout=0, workers=workers, address=address)
+
+
+def _stored(table: Snapshot, found: Tokenizer) -> dict[str, Any]:
+    """Stores the tokenizer beside the table, and returns what the column tells its readers of it."""
+    found.save(table.store, stored_path(found.digest))
+    ids = {"vocab_size": found.vocab_size, "eos_id": found.eos_id, "bos_id": found.bos_id}
+    return {"tokenizer": found.name, "tokenizer_digest": found.digest, **ids}
 
 
 def encoding_with(table: Snapshot, found: Tokenizer, text_column: str, prefix: str) -> Udf:
-    """The tokenizing UDF. The tokenizer is stored beside the table, for those who read the column."""
-    found.save(table.store, stored_path(found.digest))
     outputs = {f"{prefix}input_ids": _STORED_IDS, f"{prefix}n_tokens": pa.int32()}
-    declared = udf(outputs, name="tokenize", inputs=[text_column], version=1)(Encoder)
     return replace(
-        declared,
+        udf(outputs, name="tokenize", inputs=[text_column], version=1)(Encoder),
         parameters={"tokenizer": found},
         # Only the ids matter: not the tokenizer's name, and not which library works them out.
         identity={"tokenizer": found.digest},
         command=command_line("tokenize", tokenizer=found.name, text_column=text_column, prefix=prefix),
+        details=_stored(table, found),
+    )
+
+
+def _chat_encoding(table: Snapshot, name: str, named: str, prefix: str, chosen: str | None, image_tokens: int) -> Udf:
+    from quintain.columns.chat import IMAGE_TOKEN, ChatEncoder
+    from quintain.columns.chat_template import CHATML, CHATML_TOKENS, find_template
+    from quintain.columns.conversations import find_columns
+
+    column, images = find_columns(table, named)
+    found = find_tokenizer(name, for_chat=True)
+    (template := find_template(name, chosen)).compile()
+    needed = [*(CHATML_TOKENS if template.text == CHATML else ()), *([IMAGE_TOKEN] if images else [])]
+    found, special = with_special_tokens(found, needed)
+    outputs = {
+        "input_ids": _STORED_IDS,
+        "n_tokens": pa.int32(),
+        "assistant_mask": pa.list_(pa.bool_()),
+        "n_images": pa.int32(),
+    }
+    outputs = {prefix + output: kind for output, kind in outputs.items()}
+    options = {"tokenizer": name, "text_column": named, "chat_template": chosen, "image_tokens": image_tokens}
+    return replace(
+        udf(outputs, name="tokenize_chat", inputs=[column, *filter(None, [images])], version=1)(ChatEncoder),
+        parameters={"tokenizer": found, "template": template, "image_tokens": image_tokens},
+        identity={
+            "tokenizer": found.digest,
+            "template": digest(template.text, template.tokens),
+            "image_tokens": str(image_tokens),
+        },
+        command=command_line("tokenize", "--chat", **options, prefix=prefix),
         details={
-            "tokenizer": found.name,
-            "tokenizer_digest": found.digest,
-            "vocab_size": found.vocab_size,
-            "eos_id": found.eos_id,
-            "bos_id": found.bos_id,
+            **_stored(table, found),
+            "bos_id": None,  # the template writes its own
+            "chat": True,
+            "special_tokens": special,
+            "images": images,
+            "image_token_id": special.get(IMAGE_TOKEN),
+            "image_tokens": image_tokens,
         },
     )

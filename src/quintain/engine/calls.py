@@ -53,6 +53,8 @@ def in_slices(call: Callable[[list[pa.Array]], Outcome], inputs: Sequence[pa.Arr
 
 
 def users_traceback(error: BaseException) -> str:
+    if isinstance(error, QuintainError):  # a built-in UDF's word on bad input
+        return str(error)
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith((_ENGINE, "<frozen"))]
     return "".join(report.format()).rstrip()

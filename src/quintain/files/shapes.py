@@ -9,6 +9,9 @@ from pyarrow import types
 
 from quintain.files.options import MAX_FIELDS, MAX_NESTING, TOO_DEEP
 
+# OpenAI-style messages give their content now as text, now as a list of parts. Where both occur, text becomes a part.
+_TEXT_PARTS = pa.list_(pa.struct({"type": pa.string(), "text": pa.string()}))
+
 
 class Unfit(Exception):
     """Data that the table cannot take. The message says why, and the fix."""
@@ -75,6 +78,9 @@ def convert(values: pa.Array, kind: pa.DataType) -> pa.Array:
         absent = pa.nulls(len(values))
         arrays = [convert(members.get(member.name, absent), member.type) for member in kind]
         return pa.StructArray.from_arrays(arrays, fields=list(kind), mask=mask)
+    if is_list(kind) and values.type in (pa.string(), pa.large_string()):
+        parts = pa.StructArray.from_arrays([pa.repeat("text", len(values)), values], ["type", "text"])
+        return convert(pa.ListArray.from_arrays(pa.arange(0, len(values) + 1), parts, mask=mask), kind)
     if is_list(kind) and not types.is_fixed_size_list(kind):
         lengths = pa.concat_arrays([pa.array([0]), values.value_lengths().fill_null(0).cast(pa.int64())])
         offsets, items = pa.array(lengths.to_numpy().cumsum()), convert(values.flatten(), kind.value_type)
@@ -147,11 +153,15 @@ class Shape:
         if is_list(a) and is_list(b):
             item = self._common(f"{path}[]", a.value_type, b.value_type, other)
             return pa.large_list(item) if types.is_large_list(a) else pa.list_(item)
+        if path.endswith("[].content") and any(is_list(each) and types.is_struct(each.value_type) for each in (a, b)):
+            parts = [_TEXT_PARTS if each in (pa.string(), pa.large_string()) else each for each in (a, b)]
+            if _TEXT_PARTS in parts and all(map(is_list, parts)):
+                return self._common(path, parts[0], parts[1], other)
         # One id may be a number and the next a name. Both are ids.
         if path == "id" and any(map(types.is_integer, (a, b))) and {a, b} & {pa.string(), pa.large_string()}:
             return b if types.is_integer(a) else a
         if common := _common_leaf(a, b):
             return common
-        first, second = self.origins[path], other.origins[path]
+        first, second = (shape.origins.get(path, "another file") for shape in (self, other))
         places = f"in {first} and {b} {'further on' if first == second else f'in {second}'}"
         raise Unfit(f'"{path}" is {a} {places}. Give it one type, or leave it out with --columns')

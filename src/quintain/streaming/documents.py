@@ -1,12 +1,15 @@
 """The documents that a stream reads: which rows they are and how long, without reading a token."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from quintain.errors import QuintainError
+from quintain.streaming.order import SLAB, index_type
+from quintain.streaming.source import Origin
 from quintain.table import filters
 from quintain.table.freshness import Freshness
 from quintain.table.provenance import ROW_ADDRESS
@@ -15,56 +18,64 @@ from quintain.table.snapshot import Snapshot
 
 @dataclass(frozen=True)
 class Documents:
-    version: int
     # Where each stands among the table's rows, as `take` counts them.
     positions: np.ndarray
     lengths: np.ndarray
-    # The column that the lengths came from.
-    lengths_column: str
-    digest: str
+    # How many images each has; None for a table without images.
+    images: np.ndarray | None
+
+    def take(self, chosen: np.ndarray) -> "Documents":
+        return Documents(
+            self.positions[chosen], self.lengths[chosen], self.images if self.images is None else self.images[chosen]
+        )
+
+    def digest(self) -> str:
+        state = hashlib.sha256()
+        for array, stored in ((self.positions, "<i8"), (self.lengths, "<i4"), (self.images, "<i4")):
+            for start in range(0, 0 if array is None else len(array), SLAB):
+                state.update(np.asarray(array)[start : start + SLAB].astype(stored).data)
+        return state.hexdigest()
 
 
-def require_tokens(table: Snapshot, column: str) -> None:
-    fix = f"To make tokens, run: quintain tokenize {table.name}"
-    kind = table.field(column, fix).type
-    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-    if not (is_list and pa.types.is_integer(kind.value_type)):
-        raise QuintainError(f'Column "{column}" holds {kind}, not lists of token ids. {fix}')
+def find_documents(table: Snapshot, origin: Origin) -> Documents:
+    """The rows that match the filter and whose tokens are not null."""
+    counts = [origin.n_tokens or origin.column, *filter(None, [origin.n_images])]
+    Freshness(table).require_whole([origin.column, *counts, *filter(None, [origin.assistant_mask])], origin.where)
+    # Pages that are never written take no memory, so a narrow filter pays only for its own rows.
+    rows, found = table.dataset.count_rows(), 0
+    positions, numbers = np.empty(rows, index_type(rows)), np.empty((len(counts), rows), np.int32)
+    with filters.blaming(table, origin.where):
+        for slab in _slabs(table, origin, counts):
+            positions[found : found + len(slab)] = table.positions_of(np.asarray(slab[ROW_ADDRESS]))
+            for name, values in zip(counts, numbers, strict=True):
+                values[found : found + len(slab)] = slab[name]
+            found += len(slab)
+    for name, values in zip(counts, numbers[:, :found], strict=True):
+        if values.min(initial=0) < 0:
+            raise QuintainError(f'Column "{name}" has negative counts. Mend or drop it.')
+    documents = Documents(positions[:found], numbers[0, :found], numbers[1, :found] if origin.n_images else None)
+    if (documents.positions[1:] < documents.positions[:-1]).any():  # an index may answer in any order
+        return documents.take(np.argsort(documents.positions))
+    return documents
 
 
-def _lengths_column(table: Snapshot, column: str) -> str:
-    """The column of token counts that belongs to `column`, or `column` itself if there is none."""
-    name = column.removesuffix("input_ids") + "n_tokens"
-    if not column.endswith("input_ids") or name not in table.schema.names:
-        return column
-    ours, theirs = table.provenance.get(column), table.provenance.get(name)
-    together = (ours and ours.fingerprint) == (theirs and theirs.fingerprint)
-    return name if together and pa.types.is_integer(table.field(name).type) else column
-
-
-def find_documents(table: Snapshot, column: str, where: str | None) -> Documents:
-    """The rows that match `where` and whose tokens are not null."""
-    source = _lengths_column(table, column)
-    Freshness(table).require_whole([column, source], where)
-    addresses, lengths = [np.empty(0, np.uint64)], [np.empty(0, np.int32)]
-    counted = source != column
-    with filters.blaming(table, where):
-        for batch in table.dataset.to_batches(
-            [source],
-            filters.all_of([where]),
-            with_row_address=True,
-            batch_size=65_536 if counted else 1024,
-            fragment_readahead=256 if counted else 4,
-        ):
-            batch = batch.drop_null()
-            addresses.append(np.asarray(batch[ROW_ADDRESS]))
-            lengths.append(np.asarray(batch[source] if counted else batch[source].value_lengths(), np.int32))
-    positions, sizes = table.positions_of(np.concatenate(addresses)), np.concatenate(lengths)
-    if (np.diff(positions) < 0).any():  # an index may answer in any order
-        order = np.argsort(positions)
-        positions, sizes = positions[order], sizes[order]
-    if len(sizes) and sizes.min() < 0:
-        raise QuintainError(f'Column "{source}" has negative lengths. Mend or drop it.')
-    state = hashlib.sha256(positions.astype("<i8", copy=False).data)
-    state.update(sizes.astype("<i4", copy=False).data)
-    return Documents(table.version, positions, sizes, source, state.hexdigest())
+def _slabs(table: Snapshot, origin: Origin, counts: list[str]) -> Iterator[pa.Table]:
+    batches, rows = [], 0
+    for batch in table.dataset.to_batches(
+        counts,
+        filters.all_of([origin.where]),
+        with_row_address=True,
+        batch_size=65_536 if origin.n_tokens else 1024,
+        fragment_readahead=256 if origin.n_tokens else 4,
+    ):
+        columns = {name: batch[name] for name in batch.schema.names}
+        if not origin.n_tokens:
+            columns[origin.column] = batch[origin.column].value_lengths()
+        if origin.n_images:
+            columns[origin.n_images] = batch[origin.n_images].fill_null(0)
+        batches.append(pa.record_batch(columns).drop_null())
+        if (rows := rows + len(batches[-1])) >= SLAB:
+            yield pa.Table.from_batches(batches)
+            batches, rows = [], 0
+    if rows:
+        yield pa.Table.from_batches(batches)

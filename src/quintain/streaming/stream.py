@@ -1,55 +1,39 @@
 """`Stream`: a table's token column as shuffled, packed batches."""
 
-import copy
 import os
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from quintain.errors import QuintainError, require_at_least, require_choice, require_format
-from quintain.packers.concat import count_blocks
-from quintain.streaming.documents import Documents, find_documents, require_tokens
-from quintain.streaming.order import ORDER_VERSION, Deal, default_lanes, lay_out
-from quintain.streaming.reader import Reader
-from quintain.table import filters
+from quintain.errors import QuintainError, require_at_least, require_choice
+from quintain.packers.bins import PACKINGS
+from quintain.progress import counted, say
+from quintain.streaming.batches import Batch, batches
+from quintain.streaming.images import with_images
+from quintain.streaming.order import default_lanes
+from quintain.streaming.schedule import Mixture, Position, Schedule, rows_of_a_rank
+from quintain.streaming.source import Origin, Source, find_origin, require_one_vocabulary
+from quintain.streaming.state import Bookmark, read_state, write_state
+from quintain.streaming.stats import Stats, measure
+from quintain.streaming.supply import Layout, Supply
 from quintain.table.freshness import NotWhole
 from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot
-from quintain.table.store import Location, absolute
+from quintain.table.store import Location
 
-STATE_FORMAT = 1
-NO_TARGET = -100
-# Small steps are put together this many tokens at a time.
-_CHUNK_TOKENS = 131_072
-
-Batch = dict[str, torch.Tensor]
-
-
-class NoDocuments(QuintainError):
-    """The filter leaves nothing to read."""
-
-
-@dataclass(frozen=True)
-class _Position:
-    """Between two steps."""
-
-    # Steps since the stream's beginning; the epoch, and how many of its blocks those have consumed.
-    step: int
-    epoch: int
-    blocks: int
-    lanes: int
+# Sources' seeds lie so far apart, so that two on the same rows do not keep in step.
+_SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 class Stream(IterableDataset[Batch]):
     """Batches of packed tokens. Step n depends only on the table's version and these arguments.
 
     Args:
-        table: A Lance table's path or URI.
+        table: A Lance table's path or URI. A list of `Source`s is a mixture, which needs `steps`.
         where: A SQL filter for the documents.
         seq_len: The tokens in a block, which is one row of a batch.
         batch_size: The blocks in a step over all ranks. Each rank gets `batch_size // world_size`.
@@ -60,13 +44,18 @@ class Stream(IterableDataset[Batch]):
         column: The column of token ids.
         bos_id, eos_id: The tokens put before and after each document; by default, the column's tokenizer's.
         shuffle: True permutes runs of neighbouring rows, "documents" single rows, and False nothing.
-        packing: "concat" puts documents end to end and cuts them into blocks.
+        packing: "concat", "pad_longest", "pad", "greedy", "first_fit", "best_fit" or "balanced".
+            The default is "concat" for text and "balanced" for conversations.
+        too_long: What becomes of a document over a block's limits: "split", "truncate", "drop" or "error".
+            The default is "split" for text and "error" for conversations.
+        max_images: The most images in a block.
+        image_size: The height and width of `pixel_values`.
         isolate_documents: Add `position_ids`, and give a document's first token no label.
     """
 
     def __init__(
         self,
-        table: Location,
+        table: Location | Sequence[Source],
         *,
         where: str | None = None,
         seq_len: int = 1024,
@@ -81,180 +70,158 @@ class Stream(IterableDataset[Batch]):
         bos_id: int | None = None,
         eos_id: int | None = None,
         shuffle: bool | str = True,
-        packing: str = "concat",
+        packing: str | None = None,
+        too_long: str | None = None,
+        max_images: int | None = None,
+        image_size: int = 224,
         isolate_documents: bool = False,
     ) -> None:
-        require_at_least(1, seq_len=seq_len, batch_size=batch_size, world_size=world_size)
-        require_at_least(0, epoch=epoch, rank=rank, steps=steps, bos_id=bos_id, eos_id=eos_id)
-        require_choice("packing", packing, ["concat"])
+        require_at_least(1, seq_len=seq_len, batch_size=batch_size, world_size=world_size, image_size=image_size)
+        require_at_least(0, epoch=epoch, rank=rank, steps=steps, bos_id=bos_id, eos_id=eos_id, max_images=max_images)
+        require_choice("packing", packing or "concat", PACKINGS)
         if shuffle not in (True, False, "documents"):
             raise QuintainError(f'shuffle must be True, False or "documents", not {shuffle!r}.')
         if rank >= world_size:
             raise QuintainError(f"rank must be below world_size, which is {world_size}, not {rank}.")
-        if batch_size % world_size:
-            raise QuintainError(
-                f"batch_size counts the rows of all ranks, so it must be a multiple of world_size: "
-                f"{batch_size} is not a multiple of {world_size}."
-            )
-        self._uri, self._name, self._where, self._column = absolute(table), os.fspath(table), where, column
-        self._seq_len, self._batch_size, self._steps = int(seq_len), int(batch_size), steps
-        self._rank, self._world_size, self._isolate = rank, world_size, isolate_documents
-        self._seed, self._shuffle = int(seed), shuffle if isinstance(shuffle, str) else bool(shuffle)
-        self._special_ids = bos_id, eos_id
-        self._beginning = _Position(0, int(epoch), 0, default_lanes(self._batch_size, shuffle))
-        # Where the latest pass began, how many steps it has handed out, and where the next begins.
-        self._origin, self._handed, self._next = self._beginning, 0, self._beginning
+        self._rows = rows_of_a_rank(int(batch_size), int(world_size))
+        self._mixed = not isinstance(table, str | os.PathLike)
+        self._sources = [Source(table)] if isinstance(table, str | os.PathLike) else _mixture(table, steps)
+        self._where, self._column, self._steps, self._batch_size = where, column, steps, int(batch_size)
+        self._rank, self._isolate, self._image_size = rank, isolate_documents, image_size
+        versions = [version if each.version is None else each.version for each in self._sources]
+        self._origins = self._find([Snapshot(each.table, at) for each, at in zip(self._sources, versions, strict=True)])
+        self._layout = Layout(
+            packing or ("balanced" if any(origin.is_chat for origin in self._origins) else "concat"),
+            int(seq_len),
+            None if max_images is None else int(max_images),
+            too_long,
+            shuffle if isinstance(shuffle, str) else bool(shuffle),
+            int(seed),
+            bos_id,
+            eos_id,
+        )
+        self._beginning = Position(0, int(epoch), 0, default_lanes(self._batch_size, shuffle))
+        # Where the latest pass began, where it is, and where the next begins if not at the beginning.
+        self._start = self._position = self._beginning
+        self._bookmark: Bookmark | None = None
         # A state may yet be loaded that names an earlier, whole version. If not, first use refuses.
-        with suppress(*[NotWhole] if version is None else []):
-            self._look_at(version)
+        with suppress(*[NotWhole] if None in versions else []):
+            self._schedule = self._plan(self._origins)
 
-    def _open(self, version: int | str | None) -> Snapshot:
-        # Never kept: a dataset that was opened before a fork can deadlock after it.
-        table = Snapshot(self._uri, version) if version is not None else Snapshot(self._name)
-        table.name = self._name
-        return table
+    def _find(self, tables: list[Snapshot]) -> list[Origin]:
+        origins = [
+            find_origin(table, source.column or self._column, self._where, source.where)
+            for source, table in zip(self._sources, tables, strict=True)
+        ]
+        require_one_vocabulary(origins)
+        return origins
 
-    def _look_at(self, version: int | str | None) -> None:
-        table = self._open(version)
-        self._version: int = table.version
-        self._found: Documents | None = None
-        require_tokens(table, self._column)
-        details = table.provenance[self._column].details if self._column in table.provenance else {}
-        bos_id, eos_id = self._special_ids
-        self._bos_id = details.get("bos_id") if bos_id is None else int(bos_id)
-        if (eos_id := details.get("eos_id") if eos_id is None else eos_id) is None:
-            raise QuintainError(
-                f'Column "{self._column}" does not say which token ends a document. Pass eos_id, which is '
-                "50256 for GPT-2."
-            )
-        self._eos_id = int(eos_id)
-        found = find_documents(table, self._column, filters.checked(table, self._where))
-        if not len(found.lengths):
-            raise NoDocuments(
-                f'The filter "{self._where}" matches no document of {self._name}. Loosen it.'
-                if self._where
-                else f"{self._name} has no document with tokens."
-            )
-        self._found = found
-        self._tokens = int(self._lengths().sum(dtype=np.int64))
-        self._blocks = count_blocks(self._tokens, self._seq_len)
+    def _plan(self, origins: list[Origin]) -> Schedule:
+        supplies = []
+        for at, (source, origin) in enumerate(zip(self._sources, origins, strict=True)):
+            own = {"seed": self._layout.seed + at * _SEED_STRIDE, "too_long": source.too_long or self._layout.too_long}
+            supplies.append(supply := Supply(origin, replace(self._layout, **own)))  # type: ignore[arg-type]
+            if supply.dropped_tokens and not self._rank:
+                lost = counted(supply.dropped_documents or supply.truncated_documents, "document")
+                say(
+                    f'Note: too_long="{supply.too_long}" leaves out {counted(supply.dropped_tokens, "token")} of '
+                    f"{lost} in {origin.name}."
+                )
+        if self._mixed:
+            return Mixture(supplies, self._batch_size, [source.weight for source in self._sources])
+        return Schedule(supplies, self._batch_size)
 
-    def _documents(self) -> Documents:
-        if self._found is None:
-            self._look_at(self._version)
-        assert self._found is not None
-        return self._found
+    @cached_property
+    def _schedule(self) -> Schedule:
+        return self._plan(self._origins)
 
-    def _lengths(self) -> np.ndarray:
-        return self._documents().lengths + (1 if self._bos_id is None else 2)
+    @cached_property
+    def stats(self) -> Stats:
+        """Padding, cuts, drops and repeats, worked out without reading a token."""
+        return measure(self._schedule, self._beginning, len(self))
 
-    def _steps_left(self, position: _Position) -> int:
-        self._documents()
-        if self._steps is not None:
-            return max(self._steps - position.step, 0)
-        return count_blocks(self._blocks - position.blocks, self._batch_size)
+    @property
+    def vocab_size(self) -> int | None:
+        """The number of token ids, if `tokenize` made the column."""
+        return max((each.details["vocab_size"] for each in self._origins if each.details), default=None)
 
-    def _after(self, position: _Position, steps: int) -> _Position:
-        left = count_blocks(self._blocks - position.blocks, self._batch_size)
-        epoch, blocks = position.epoch, position.blocks + steps * self._batch_size
-        if steps > left:
-            epochs, taken = divmod(steps - left - 1, count_blocks(self._blocks, self._batch_size))
-            epoch, blocks = epoch + epochs + 1, (taken + 1) * self._batch_size
-        return _Position(position.step + steps, epoch, min(blocks, self._blocks), position.lanes)
+    @property
+    def image_token_id(self) -> int | None:
+        """The placeholder that stands for a piece of an image, if `tokenize --chat` wrote any."""
+        return next((each.details.get("image_token_id") for each in self._origins if each.images), None)
+
+    def _steps_left(self, position: Position) -> int:
+        schedule = self._schedule
+        return schedule.steps_in_epoch(position) if self._steps is None else max(self._steps - position.step, 0)
 
     def __len__(self) -> int:
         """The steps of a whole pass, the same on every rank."""
         return self._steps_left(self._beginning)
 
     def __iter__(self) -> Iterator[Batch]:
-        self._origin, self._handed, self._next = self._next, 0, self._beginning
-        return self._pass(self._origin, self._steps_left(self._origin))
+        bookmark, self._bookmark = self._bookmark, None
+        self._start = self._position = (bookmark and bookmark.use()) or self._beginning
+        return self._pass(self._start, self._steps_left(self._start))
 
-    def _pass(self, origin: _Position, steps: int) -> Iterator[Batch]:
+    def _pass(self, start: Position, count: int) -> Iterator[Batch]:
         # A DataLoader takes from its workers in turn, so each gives every so-manyth step.
         worker = get_worker_info()
-        mine = range(worker.id, steps, worker.num_workers) if worker else range(steps)
-        table = self._open(self._version)
-        while mine:
-            after = self._after(origin, mine[0] + 1)
-            first = self._after(origin, mine[0])
-            start = first.blocks if first.epoch == after.epoch else 0
-            starts = range(start, self._blocks, mine.step * self._batch_size)[: len(mine)]
-            with closing(self._epoch(table, after.epoch, origin.lanes, starts)) as batches:
-                for step, batch in zip(mine, batches, strict=False):
-                    self._handed = step + 1
-                    yield batch
-            mine = mine[len(starts) :]
+        mine = range(worker.id, count, worker.num_workers) if worker else range(count)
+        schedule = self._schedule
+        tables = {supply: supply.origin.open() for supply in schedule.supplies}
+        steps = batches(tables, schedule, start, mine, self._rank, self._rows, self._isolate)
+        if any(origin.images for origin in self._origins):
+            steps = with_images(tables, steps, self._image_size)
+        with closing(steps):
+            for step in steps:
+                # A worker's state is the end of the round, so that it resumes at its own turn in the next.
+                rest = min(mine.step - mine.start - 1, start.step + count - step.end.step)
+                self._position = schedule.after(step.end, rest) if rest else step.end
+                yield step.batch
 
-    def _epoch(self, table: Snapshot, epoch: int, lanes: int, starts: range) -> Generator[Batch, None, None]:
-        """This rank's batches for the steps that begin at these turns of an epoch."""
-        line = lay_out(self._lengths(), self._shuffle, self._seed, epoch)
-        deal = Deal(self._tokens, self._seq_len, lanes, self._seed, epoch)
-        reader = Reader(table, self._column, self._documents(), line, deal, self._seq_len, self._bos_id, self._eos_id)
-        rows = self._batch_size // self._world_size
-        mine = self._rank * rows + np.arange(rows)
-        together = max(1, _CHUNK_TOKENS // (rows * self._seq_len))
-        chunks = (np.add.outer(starts[at : at + together], mine).ravel() for at in range(0, len(starts), together))
-        with closing(reader.read(chunks)) as arrays:
-            for ids, doc_ids in arrays:
-                batch = _label(ids, doc_ids, self._isolate)
-                for at in range(0, len(ids), rows):
-                    yield {key: torch.from_numpy(array[at : at + rows]) for key, array in batch.items()}
-
-    def _fingerprint(self) -> str:
-        documents = self._documents().digest
-        return digest(
-            documents,
-            self._column,
-            self._seq_len,
-            self._seed,
-            self._shuffle,
-            self._bos_id,
-            self._eos_id,
-            "concat",
-        )
+    def _fingerprint(self, schedule: Schedule) -> str:
+        layout, weights = self._layout, [float(each.weight) for each in self._sources] if self._mixed else None
+        sources = [supply.identity for supply in schedule.supplies]
+        return digest(sources, weights, layout.packing, layout.seq_len, layout.max_images, layout.shuffle, layout.seed)
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
         """The state after the batches handed out so far, which is the same on every rank.
 
         Behind a `DataLoader` with workers, give `step`: the steps done since the stream's very beginning.
         """
-        fingerprint, origin = self._fingerprint(), self._origin
+        position = self._position
         if step is not None:
-            origin = origin if step >= origin.step else self._beginning
-            if not 0 <= step - origin.step <= self._steps_left(origin):
-                raise QuintainError(f"The stream has {origin.step + self._steps_left(origin)} steps, not {step}.")
-        position = self._after(origin, self._handed if step is None else int(step) - origin.step)
-        header = {"format": STATE_FORMAT, "order": ORDER_VERSION, "version": self._version}
-        return {**header, **asdict(position), "fingerprint": fingerprint}
+            start = self._start if step >= self._start.step else self._beginning
+            if not 0 <= step - start.step <= self._steps_left(start):
+                raise QuintainError(f"The stream has {start.step + self._steps_left(start)} steps, not {step}.")
+            position = self._schedule.after(start, int(step) - start.step)
+        versions = [origin.version for origin in self._origins]
+        return write_state(position, versions if self._mixed else versions[0], self._fingerprint(self._schedule))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Start the next pass after `state`, on the table version that it names, with any `world_size`."""
-        if not isinstance(state, Mapping) or not {"format", "fingerprint"} <= state.keys():
-            raise QuintainError("That is not a Stream's state. Pass what state_dict() returned.")
-        require_format(state, STATE_FORMAT, "The stream's state")
-        require_format({"format": state["order"]}, ORDER_VERSION, "The order in the stream's state")
-        loaded = copy.copy(self)
-        if state["version"] != self._version:
-            loaded._look_at(state["version"])
-        if state["fingerprint"] != loaded._fingerprint():
+        """Start the next pass after `state`, on the table version that it names, with any world or batch size."""
+        position, versions, fingerprint = read_state(state)
+        origins = self._origins
+        if len(versions) == len(origins) and versions != [origin.version for origin in origins]:
+            origins = self._find([replace(each, version=at).open() for each, at in zip(origins, versions, strict=True)])
+        schedule = self._schedule if origins is self._origins else self._plan(origins)
+        if fingerprint != self._fingerprint(schedule):
             raise QuintainError(
-                "The state is from a stream with other documents or another order. Use the table, where, "
-                "column, seq_len, seed, shuffle, bos_id and eos_id that it was saved with."
+                "The state is from a stream with other documents or another order. Use the table, where, column, "
+                "weights, seq_len, packing, too_long, max_images, seed, shuffle, bos_id and eos_id that it was "
+                "saved with."
             )
-        vars(self).update(vars(loaded))
-        position = _Position(state["step"], state["epoch"], state["blocks"], state["lanes"])
-        self._origin, self._handed, self._next = position, 0, position
+        self._origins, self._schedule = origins, schedule
+        self._start, self._position, self._bookmark = position, position, Bookmark(position)
+        vars(self).pop("stats", None)
 
 
-def _label(ids: np.ndarray, doc_ids: np.ndarray, isolate: bool) -> dict[str, np.ndarray]:
-    labels = ids.copy()
-    batch = {"input_ids": ids, "labels": labels, "doc_ids": doc_ids}
-    if doc_ids[-1, -1] < 0:  # padding comes only at the very end
-        labels[doc_ids < 0] = NO_TARGET
-    if isolate:
-        first = np.diff(doc_ids, prepend=-2) != 0
-        columns = np.arange(ids.shape[1])
-        batch["position_ids"] = columns - np.maximum.accumulate(np.where(first, columns, 0), axis=1)
-        labels[first] = NO_TARGET
-    return batch
+def _mixture(sources: Sequence[Source], steps: int | None) -> list[Source]:
+    if not isinstance(sources, list | tuple) or not sources or not all(isinstance(each, Source) for each in sources):
+        raise QuintainError(
+            "table must be a path, a URI or a list of sources, as in "
+            '[Source("a.lance", weight=3), Source("b.lance", weight=1)].'
+        )
+    if steps is None:
+        raise QuintainError("A mixture has no epoch, so it needs a length. Pass steps.")
+    return list(sources)

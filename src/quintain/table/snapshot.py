@@ -119,7 +119,8 @@ class Snapshot:
         counts = [each.num_rows for each in self.fragments]
         firsts[[each.id for each in self.fragments]] = np.cumsum(counts) - counts
         positions = offsets_of(addresses)
-        if gapped := [each.id for each in self.fragments if each.num_deletions]:
+        met = np.bincount(ids, minlength=len(firsts))
+        if gapped := [each.id for each in self.fragments if each.num_deletions and met[each.id]]:
             order = np.argsort(ids, kind="stable")
             bounds = np.searchsorted(ids[order], np.add.outer([0, 1], gapped)).T
             for live, (first, last) in zip(in_threads(self.offsets, gapped), bounds, strict=True):

@@ -9,7 +9,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from quintain.errors import QuintainError
-from quintain.streaming.stream import NoDocuments, Stream
+from quintain.streaming.stream import Stream
+from quintain.streaming.supply import NoDocuments
 from quintain.training.folder import MetricsLog, RunFolder
 from quintain.training.model import GPT, Architecture
 from quintain.training.settings import PRESETS, Settings, split_filter

@@ -41,10 +41,13 @@ class Settings:
     warmup_steps: int
     seed: int
     validation: float
+    packing: str | None = None
+    too_long: str | None = None
+    isolate_documents: bool = False
 
     def stream_arguments(self) -> dict[str, Any]:
         names = ("table", "version", "column", "eos_id", "seq_len", "batch_size", "seed")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in (*names, "packing", "too_long", "isolate_documents")}
 
 
 def split_filter(where: str | None, validation: float, held_out: bool) -> str | None:

@@ -35,9 +35,15 @@ def _count_targets(labels: Tensor) -> Tensor:
     return (labels[:, 1:] != -100).sum()
 
 
-def _loss(model: nn.Module, input_ids: Tensor, labels: Tensor) -> Tensor:
-    with torch.autocast(input_ids.device.type, torch.bfloat16, enabled=input_ids.is_cuda):
-        return model(input_ids, labels)
+def _micro_batches(batch: Mapping[str, Tensor], rows: int, device: torch.device) -> list[tuple[Tensor, ...]]:
+    """Each is the model's arguments."""
+    keys = [key for key in ("input_ids", "labels", "position_ids") if key in batch]
+    return list(zip(*(batch[key].to(device).split(rows) for key in keys), strict=True))
+
+
+def _loss(model: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+    with torch.autocast(arguments[0].device.type, torch.bfloat16, enabled=arguments[0].is_cuda):
+        return model(*arguments)
 
 
 def train_step(
@@ -49,14 +55,14 @@ def train_step(
 ) -> Tensor:
     """Update the model. Returns the mean loss over the step's targets, on all ranks together."""
     device = next(model.parameters()).device
-    input_ids, labels = batch["input_ids"].to(device), batch["labels"].to(device)
-    targets = _sum_over_ranks(_count_targets(labels)).clamp(min=1)
+    parts = _micro_batches(batch, micro_batch, device)
+    targets = _sum_over_ranks(_count_targets(batch["labels"]).to(device)).clamp(min=1)
     ranks = dist.get_world_size() if dist.is_initialized() else 1  # over which gradients are averaged
     total = torch.zeros((), device=device)
-    for start in range(0, len(input_ids), micro_batch):
-        rows, more = slice(start, start + micro_batch), start + micro_batch < len(input_ids)
+    for arguments in parts:
+        more = arguments is not parts[-1]
         with model.no_sync() if more and isinstance(model, DistributedDataParallel) else nullcontext():
-            loss = _loss(model, input_ids[rows], labels[rows])
+            loss = _loss(model, arguments)
             (loss * ranks / targets).backward()
         total += loss.detach()
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -73,8 +79,7 @@ def evaluate(model: nn.Module, batches: Iterable[Mapping[str, Tensor]], micro_ba
     device = next(model.parameters()).device
     sums = torch.zeros(2, dtype=torch.float64, device=device)
     for batch in batches:
-        input_ids, labels = (batch[key].to(device).split(micro_batch) for key in ("input_ids", "labels"))
-        for rows, wanted in zip(input_ids, labels, strict=True):
-            sums += torch.stack([_loss(model, rows, wanted).double(), _count_targets(wanted).double()])
+        for arguments in _micro_batches(batch, micro_batch, device):
+            sums += torch.stack([_loss(model, arguments).double(), _count_targets(arguments[1]).double()])
     total, targets = _sum_over_ranks(sums).tolist()
     return total / max(targets, 1)

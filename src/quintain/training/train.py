@@ -12,8 +12,8 @@ import torch
 from quintain.columns.tokenizer import Tokenizer, stored_path
 from quintain.errors import QuintainError, cause, require_at_least, require_choice
 from quintain.progress import Progress, say
-from quintain.streaming.documents import require_tokens
-from quintain.streaming.stream import NoDocuments
+from quintain.streaming.source import find_origin
+from quintain.streaming.supply import NoDocuments
 from quintain.table import filters
 from quintain.table.freshness import Freshness
 from quintain.table.provenance import digest
@@ -49,6 +49,9 @@ def train(
     learning_rate: float | None = None,
     seed: int | None = None,
     validation: float | None = None,
+    packing: str | None = None,
+    too_long: str | None = None,
+    isolate_documents: bool | None = None,
     column: str | None = None,
     vocab_size: int | None = None,
     eos_id: int | None = None,
@@ -66,6 +69,7 @@ def train(
         steps, seq_len, batch_size, learning_rate: The recipe. `batch_size` counts the rows of all workers.
         seed: Chooses the first weights and the order of the data; 0 by default.
         validation: The share of documents to hold out, by a hash of `id`; 0.005 by default.
+        packing, too_long, isolate_documents: As in `Stream`.
         column: The column of token ids; `input_ids` by default.
         vocab_size, eos_id: For a token column that does not record its tokenizer.
         checkpoint_every: The steps between checkpoints, each with a validation loss.
@@ -88,6 +92,9 @@ def train(
         "learning_rate": learning_rate,
         "seed": seed,
         "validation": validation,
+        "packing": packing,
+        "too_long": too_long,
+        "isolate_documents": isolate_documents,
         "column": column,
         "vocab_size": vocab_size,
         "eos_id": eos_id,
@@ -134,9 +141,8 @@ def _same_as(recorded: Settings, asked: dict[str, Any], out: str) -> Settings:
 
 def _new(table: Snapshot, asked: dict[str, Any]) -> Settings:
     require_choice("model", model := asked.get("model", "tiny"), PRESETS)
-    require_tokens(table, column := asked.get("column", "input_ids"))
-    preset = PRESETS[model]
-    details = table.provenance[column].details if column in table.provenance else {}
+    origin = find_origin(table, column := asked.get("column", "input_ids"))
+    preset, details = PRESETS[model], origin.details
     values = {
         "where": " AND ".join(f"NOT {name}" for name in _EXCLUDED_BY_DEFAULT if name in table.schema.names) or None,
         **{name: details.get(name) for name in ("tokenizer", "vocab_size", "bos_id", "eos_id")},
@@ -159,6 +165,13 @@ def _new(table: Snapshot, asked: dict[str, Any]) -> Settings:
     with filters.blaming(table, settings.where):
         if settings.where and not table.dataset.count_rows(settings.where):
             raise QuintainError(f'The filter "{settings.where}" matches no row of {table.name}. Loosen it.')
+    if origin.n_images and table.dataset.count_rows(
+        filters.narrowed(settings.where, has_images := f"{filters.name(origin.n_images)} > 0")
+    ):
+        raise QuintainError(
+            f'GPT-2 cannot read images. Leave those rows out with --where "NOT {has_images}", or give a Stream to a '
+            "model that can, as jobs/train_vlm.py does."
+        )
     try:
         epoch = len(open_stream(settings, held_out=False))
     except NoDocuments:

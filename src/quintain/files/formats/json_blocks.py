@@ -19,6 +19,7 @@ _SAMPLE_BYTES = 30_000
 # Arrow's parser takes no line of a megabyte or more.
 _LONG_LINE_BYTES = 900_000
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
+_CONTENT_IN_PARTS = re.compile(rb'"content"\s*:\s*\[\s*\{')
 _KINDS = {
     bool: "true or false",
     int: "a number",
@@ -83,16 +84,17 @@ class BlockParser:
     def _line_by_line(self, block: bytes, line: Callable[[int], int]) -> Iterator[bytes | pa.Table | BadInput]:
         """Each good line (a long one as a table), and what is wrong with each bad one, in order."""
         kinds: dict[str, str] = {}
+        in_parts = bool(_CONTENT_IN_PARTS.search(block))
         for place, data in enumerate(block.split(b"\n")):
             try:
                 if text := data.decode().removeprefix("\ufeff").strip():
-                    yield self._checked(text, kinds)
+                    yield self._checked(text, kinds, in_parts)
             except UnicodeDecodeError:
                 yield BadInput(self._options.undecodable, line(place))
             except (Unfit, pa.ArrowInvalid, OverflowError) as error:
                 yield BadInput(str(error), line(place))
 
-    def _checked(self, text: str, kinds: dict[str, str]) -> bytes | pa.Table:
+    def _checked(self, text: str, kinds: dict[str, str], in_parts: bool) -> bytes | pa.Table:
         try:
             value = json.loads(text, object_pairs_hook=_without_repeats)
         except RecursionError:
@@ -103,6 +105,8 @@ class BlockParser:
         if not isinstance(value, dict):
             raise Unfit('it is not an object. Write each document like {"text": "..."}')
         value = {name: each for name, each in value.items() if self._options.keeps(name)}
+        if in_parts:
+            _put_content_in_parts(value)
         found: dict[str, str] = {}
         _collect_kinds(value, "", 0, kinds, found)
         if len(kinds) + len(found) > 2 * MAX_FIELDS:
@@ -113,6 +117,12 @@ class BlockParser:
             raise Unfit("it has half of a surrogate pair, which is no character. Mend the line") from None
         kinds.update(found)
         return line if len(line) < _LONG_LINE_BYTES else pa.Table.from_pylist([value], pa.schema(_type_of([value])))
+
+
+def _put_content_in_parts(row: dict[str, Any]) -> None:
+    for message in (item for value in row.values() if isinstance(value, list) for item in value):
+        if isinstance(message, dict) and "role" in message and isinstance(text := message.get("content"), str):
+            message["content"] = [{"type": "text", "text": text}]
 
 
 def _type_of(values: list[Any]) -> pa.DataType:

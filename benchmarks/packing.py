@@ -1,0 +1,100 @@
+"""How quickly the packers plan and stream, a table of 50 M rows, and what packing gains a vision-language model."""
+
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import lance
+import numpy as np
+import pyarrow as pa
+
+import quintain as qt
+from benchmarks.measure import ROUNDS, against, figure, python, quintain, seconds
+from quintain.packers import limits
+from quintain.packers.bins import pack
+
+SEQ_LEN, MAX_IMAGES = 1024, 18
+
+
+def planning(text: Path, vqa: Path) -> None:
+    random = np.random.default_rng(0)
+    for name, table in (("text", text), ("images", vqa)):
+        rows = lance.dataset(table).to_table(["n_tokens", *["n_images"] * (table is vqa)])
+        lengths, *images = (each.to_numpy() for each in rows.take(random.integers(len(rows), size=1_000_000)).columns)
+        lengths = lengths + 1 - limits.heads(lengths + 1, SEQ_LEN)
+        taken = {}
+        for packing in ("greedy", "first_fit", "best_fit", "balanced"):
+            arguments = packing, lengths, SEQ_LEN, images[0] if images else None, MAX_IMAGES
+            taken[packing] = statistics.median(seconds(lambda a=arguments: pack(*a)) for _ in range(ROUNDS))
+        figure(f"a million samples, {name}", ", ".join(f"{key} {value:.2f} s" for key, value in taken.items()))
+        against("the slowest of those", max(taken.values()), " s", most=5)
+
+
+def epoch(table: str, packing: str) -> float:
+    stream_class, began = qt.Stream, time.perf_counter()
+    stream = stream_class(table, seq_len=SEQ_LEN, batch_size=64, packing=packing)
+    steps = sum(1 for _ in stream)
+    return steps * 64 * SEQ_LEN / (time.perf_counter() - began) * (1 - stream.stats.padding)
+
+
+def streaming(text: Path) -> None:
+    packings = ("concat", "best_fit")
+    rounds = [[float(python("-m", __name__, text, each).output) for each in packings] for _ in range(2 * ROUNDS)]
+    concat, best_fit = map(statistics.median, zip(*rounds, strict=True))
+    figure(
+        "an epoch with concat and best_fit, planning included", f"{concat / 1e6:.1f}, {best_fit / 1e6:.1f} M tokens/s"
+    )
+    against("best_fit to concat", best_fit / concat, "x", least=0.7)
+
+
+def short_documents(count: int) -> Iterator[pa.RecordBatch]:
+    random = np.random.default_rng(0)
+    for _ in range(count // 1_000_000):
+        lengths = random.integers(1, 20, 1_000_000, np.int32)
+        ids = random.integers(0, 50_000, lengths.sum(), np.int32)
+        lists = pa.ListArray.from_arrays(np.append(0, lengths.cumsum()).astype(np.int32), ids)
+        yield pa.record_batch({"input_ids": lists, "n_tokens": lengths})
+
+
+def first_batch(table: Path) -> None:
+    schema = pa.schema({"input_ids": pa.list_(pa.int32()), "n_tokens": pa.int32()})
+    lance.write_dataset(short_documents(50_000_000), table, schema, max_rows_per_file=50_000)
+    done = python("-c", f"import quintain; next(iter(quintain.Stream({str(table)!r}, batch_size=64, eos_id=0)))")
+    against("the first batch of 50 M rows in 1,000 fragments, whole", done.seconds, " s", most=30)
+    against("its process", done.largest / 1e9, " GB", most=3)
+
+
+def vision_language(vqa: Path) -> None:
+    import torch
+
+    from jobs import train_vlm as job
+
+    def rate(packing: str, batch_size: int) -> float:
+        stream = job.open_stream(str(vqa), 30, packing, batch_size)
+        model, batches = job.VLM(stream.vocab_size, stream.image_token_id), list(stream)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        elapsed = seconds(lambda: [job.train_step(model, optimizer, batch) for batch in batches])
+        return sum(int((batch["doc_ids"] >= 0).sum()) for batch in batches) / elapsed
+
+    # Twelve samples have about as many real tokens as two blocks.
+    rounds = [(rate("balanced", 2), rate("pad_longest", 12)) for _ in range(ROUNDS)]
+    balanced, padded = map(statistics.median, zip(*rounds, strict=True))
+    figure("train_vlm.py's step with balanced and pad_longest", f"{balanced:,.0f}, {padded:,.0f} real tokens/s")
+    against("balanced to pad_longest", balanced / padded, "x", least=1.5)
+
+
+def run(corpus: Path, scratch: Path) -> None:
+    quintain("ingest", text := scratch / "corpus.lance", corpus, "--workers", 0)
+    quintain("tokenize", text, "--workers", 0)
+    quintain("ingest", vqa := scratch / "vqa.lance", corpus.with_name("vqa"), "--workers", 0)
+    quintain("tokenize", vqa, "--chat", "--tokenizer", "HuggingFaceTB/SmolLM2-135M", "--workers", 0)
+    planning(text, vqa)
+    streaming(text)
+    first_batch(scratch / "50m.lance")
+    vision_language(vqa)
+
+
+if __name__ == "__main__":
+    print(epoch(*sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""Looking at a table: figures and pictures."""

@@ -1,0 +1,113 @@
+"""`balanced` packing: each block is filled to the brim, and with its even share of the images.
+
+A block is opened with the longest sample left. The rest is a subset sum in two dimensions, tokens and images, over
+a few candidates spread through the samples that fit. A block for many samples is filled in several helpings.
+"""
+
+import numpy as np
+from numba import njit
+
+_CANDIDATES = 32
+# A helping has room for about so many samples of the mean length.
+_HELPING = 8
+# Straying from the even share by one image is as bad as padding this part of a block.
+_STRAY = 256
+
+
+@njit(cache=True, nogil=True)
+def balanced(lengths: np.ndarray, images: np.ndarray, seq_len: int, max_images: int) -> np.ndarray:
+    """For each sample, the index of the one that opened its block. `lengths` must fall."""
+    blocks, left = np.empty(len(lengths), np.int64), np.arange(len(lengths)).astype(np.int32)
+    tokens_left, images_left = lengths.sum(), images.sum()
+    while len(left):
+        for_tokens, for_images = -(-tokens_left // seq_len), -(-images_left // max(max_images, 1))
+        needed = max(for_tokens, for_images)
+        share = (2 * images_left + needed) // (2 * needed)
+        # Where images decide the number of blocks, a missing image wastes its whole part of one.
+        stray = max(seq_len // (max_images if for_images > for_tokens else _STRAY), 1)
+        opener, used, held = left[0], 0, 0
+        chosen = np.zeros(1, np.int64)
+        while len(chosen):
+            for place in chosen:
+                sample = left[place]
+                blocks[sample] = opener
+                used, held = used + lengths[sample], held + images[sample]
+                tokens_left, images_left = tokens_left - lengths[sample], images_left - images[sample]
+            left = _without(left, chosen)
+            if not len(left) or lengths[left[-1]] > seq_len - used:
+                break
+            helping = max(_HELPING * tokens_left // len(left), lengths[left[0]])
+            room = seq_len - used if seq_len - used < 2 * helping else helping
+            places = _candidates(lengths, left, room)
+            wanted = share * (used + room) // seq_len - held
+            samples = left[places]
+            chosen = places[_choose(lengths[samples], images[samples], room, max_images - held, wanted, stray)]
+    return blocks
+
+
+@njit(cache=True, nogil=True)
+def _without(left: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Closes the gaps in place, from the front, where most are. `places` must rise."""
+    for gaps in range(1, len(places) + 1):
+        start = places[-gaps - 1] + 1 if gaps < len(places) else 0
+        moved = left[start : places[-gaps] + gaps]
+        for at in range(len(moved) - 1, gaps - 1, -1):
+            moved[np.uint64(at)] = moved[np.uint64(at - gaps)]  # unsigned, or numba checks for negative indices
+    return left[len(places) :]
+
+
+@njit(cache=True, nogil=True)
+def _candidates(lengths: np.ndarray, left: np.ndarray, room: int) -> np.ndarray:
+    """Places in `left`, evenly spread from the longest sample that fits to the shortest."""
+    low, high = 0, len(left) - 1
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if lengths[left[middle]] <= room else (middle + 1, high)
+    count = min(len(left) - low, _CANDIDATES)
+    return low + np.arange(count) * (len(left) - 1 - low) // max(count - 1, 1)
+
+
+@njit(cache=True, nogil=True)
+def _choose(lengths: np.ndarray, images: np.ndarray, room: int, image_room: int, wanted: int, stray: int) -> np.ndarray:
+    """Which samples come closest to `room` tokens and `wanted` images. Earlier ones are preferred."""
+    most = min(image_room, images.sum(), max(wanted, 0) + 2 * images.max())
+    # Bit b of reach[n, k] says that some of the first n samples have k images and leave b tokens of room.
+    words = room // 64 + 1
+    reach = np.empty((len(lengths) + 1, most + 1, words + 1), np.uint64)
+    reach[0] = 0
+    reach[0, 0, room // 64] = np.uint64(1) << np.uint64(room % 64)
+    count = 0
+    while count < len(lengths) and not reach[count, min(max(wanted, 0), most), 0] & np.uint64(1):
+        before, after = reach[count], reach[count + 1]
+        skip, shift = lengths[count] // 64, np.uint64(lengths[count] % 64)
+        for k in range(most + 1):
+            for word in range(words + 1):
+                after[k, word] = before[k, word]
+            if k >= images[count]:
+                source, target = before[k - images[count], skip:], after[k]
+                for word in range(words - skip):
+                    target[word] |= source[word] >> shift | source[word + 1] << np.uint64(1) << np.uint64(63) - shift
+        count += 1
+
+    best, held, spare = -1, 0, room
+    for k in range(most + 1):
+        least = _lowest_bit(reach[count, k])
+        cost = least + stray * abs(k - wanted)
+        if 0 <= least < room and (best < 0 or cost < best):
+            best, held, spare = cost, k, least
+    taken = np.zeros(len(lengths), np.bool_)
+    for sample in range(count - 1, -1, -1):
+        if not reach[sample, held, spare // 64] >> np.uint64(spare % 64) & np.uint64(1):
+            taken[sample], held, spare = True, held - images[sample], spare + lengths[sample]
+    return taken
+
+
+@njit(cache=True, nogil=True)
+def _lowest_bit(words: np.ndarray) -> int:
+    for at in range(len(words)):
+        if words[at]:
+            bit = 0
+            while not words[at] >> np.uint64(bit) & np.uint64(1):
+                bit += 1
+            return 64 * at + bit
+    return -1

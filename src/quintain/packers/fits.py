@@ -1,0 +1,67 @@
+"""Next fit, first fit and best fit, under a limit on tokens and one on images.
+
+Each returns, for every sample, the index of the sample that opened its block.
+"""
+
+import numpy as np
+from numba import njit
+
+_NONE = np.iinfo(np.int64).max
+
+
+@njit(cache=True, nogil=True)
+def greedy(lengths: np.ndarray, images: np.ndarray, seq_len: int, max_images: int) -> np.ndarray:
+    blocks = np.empty(len(lengths), np.int64)
+    block = room = image_room = 0
+    for sample in range(len(lengths)):
+        if lengths[sample] > room or images[sample] > image_room:
+            block, room, image_room = sample, seq_len, max_images
+        blocks[sample] = block
+        room -= lengths[sample]
+        image_room -= images[sample]
+    return blocks
+
+
+def first_fit(lengths: np.ndarray, images: np.ndarray, seq_len: int, max_images: int) -> np.ndarray:
+    """`lengths` must fall."""
+    return _fit(lengths, images, seq_len, max_images, False)
+
+
+def best_fit(lengths: np.ndarray, images: np.ndarray, seq_len: int, max_images: int) -> np.ndarray:
+    """`lengths` must fall."""
+    return _fit(lengths, images, seq_len, max_images, True)
+
+
+@njit(cache=True, nogil=True)
+def _fit(lengths: np.ndarray, images: np.ndarray, seq_len: int, max_images: int, tightest: bool) -> np.ndarray:
+    count = len(lengths)
+    blocks, room, image_room = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, np.int64)
+    # The blocks that are searched: those that are neither full nor waiting.
+    openers, roomy = np.empty(count, np.int64), 0
+    # Samples of over half a block each open one, with rising room, so the last of them is the first to be of use.
+    waiting = 0
+    while waiting < count and 2 * lengths[waiting] > seq_len:
+        blocks[waiting] = waiting
+        waiting += 1
+    for sample in range(waiting, count):
+        length, wanted = lengths[sample], images[sample]
+        while waiting and seq_len - lengths[waiting - 1] >= length:
+            waiting -= 1
+            openers[roomy], room[roomy] = waiting, seq_len - lengths[waiting]
+            image_room[roomy] = max_images - images[waiting]
+            roomy += 1
+        best = _NONE
+        for slot in range(roomy):  # without branches, so that it runs on vectors; a window is under 2**16 samples
+            key = (room[slot] if tightest else 0) << 32 | openers[slot] << 16 | slot
+            best = min(best, key if (room[slot] >= length) & (image_room[slot] >= wanted) else _NONE)
+        slot = best & 0xFFFF
+        if best == _NONE:
+            slot, roomy = roomy, roomy + 1
+            openers[slot], room[slot], image_room[slot] = sample, seq_len, max_images
+        blocks[sample] = openers[slot]
+        room[slot] -= length
+        image_room[slot] -= wanted
+        if room[slot] < lengths[-1]:
+            roomy -= 1
+            openers[slot], room[slot], image_room[slot] = openers[roomy], room[roomy], image_room[roomy]
+    return blocks

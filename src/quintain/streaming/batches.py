@@ -1,0 +1,93 @@
+"""One rank's batches: the schedule's blocks, read, padded and labelled."""
+
+import itertools
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from quintain.packers.concat import pieces
+from quintain.streaming.reader import read
+from quintain.streaming.schedule import Part, Position, Schedule
+from quintain.streaming.supply import Supply
+from quintain.table.snapshot import Snapshot
+
+NO_TARGET = -100
+# Small steps are put together this many tokens at a time.
+_CHUNK_TOKENS = 131_072
+
+Batch = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Step:
+    batch: Batch
+    end: Position
+    # The documents with images, in the order of their placeholders: each one's row, source and number.
+    illustrated: list[tuple[int, Supply, int]]
+
+
+def batches(
+    tables: Mapping[Supply, Snapshot],
+    schedule: Schedule,
+    origin: Position,
+    wanted: range,
+    rank: int,
+    rows: int,
+    isolate: bool,
+) -> Generator[Step, None, None]:
+    layout = schedule.layout
+    ahead, behind = itertools.tee(schedule.walk(origin, wanted, max(1, _CHUNK_TOKENS // (rows * layout.seq_len))))
+    mine = ([part.of_rank(rank, rows, schedule.batch_size) for part in steps.parts] for steps in ahead)
+    with closing(read(tables, ([part for part in parts if len(part.rows)] for parts in mine))) as chunks:
+        for steps, filled in zip(behind, chunks, strict=True):
+            widths = steps.widths.tolist()
+            arrays = _label(*_pad(filled, len(widths) * rows, max(widths), schedule.supplies[0].eos_id), isolate)
+            illustrated: list[list[tuple[int, Supply, int]]] = [[] for _ in widths]
+            for row, supply, document in sorted(_illustrated(filled), key=lambda each: each[0]):
+                illustrated[row // rows].append((row % rows, supply, document))
+            for at, (end, width) in enumerate(zip(steps.ends, widths, strict=True)):
+                views = {key: array[at * rows : (at + 1) * rows, :width] for key, array in arrays.items()}
+                yield Step(
+                    {key: torch.from_numpy(view).contiguous() for key, view in views.items()}, end, illustrated[at]
+                )
+
+
+def _pad(filled: list[tuple[Part, np.ndarray]], rows: int, width: int, pad_id: int) -> tuple[np.ndarray, np.ndarray]:
+    ids, doc_ids = np.full((rows, width), ~pad_id, np.int32), np.full((rows, width), -1, np.int64)
+    for part, tokens in filled:
+        span = slice(part.rows[0], part.rows[-1] + 1)
+        sizes = np.zeros(span.stop - span.start, np.int32)
+        sizes[part.rows - span.start] = part.stops - part.starts
+        real = np.arange(width, dtype=np.int32) < sizes[:, None]
+        owners, places, lengths = pieces(part.line.bounds, part.starts, part.stops)
+        ids[span][real] = tokens
+        doc_ids[span][real] = np.repeat(places - places[np.searchsorted(owners, owners)], lengths)
+    return ids, doc_ids
+
+
+def _label(tokens: np.ndarray, doc_ids: np.ndarray, isolate: bool) -> dict[str, np.ndarray]:
+    untargeted = tokens < 0
+    ids = tokens.astype(np.int64)
+    labels = ids.copy()
+    if untargeted.any():
+        np.invert(ids, out=ids, where=untargeted)
+        labels[untargeted] = NO_TARGET
+    batch = {"input_ids": ids, "labels": labels, "doc_ids": doc_ids}
+    if isolate:
+        first = np.diff(doc_ids, prepend=-2) != 0
+        columns = np.arange(ids.shape[1])
+        batch["position_ids"] = columns - np.maximum.accumulate(np.where(first, columns, 0), axis=1)
+        labels[first] = NO_TARGET
+    return batch
+
+
+def _illustrated(filled: list[tuple[Part, np.ndarray]]) -> Iterator[tuple[int, Supply, int]]:
+    for part, _ in filled:
+        if (images := part.supply.documents.images) is not None:
+            owners, places, _ = pieces(part.line.bounds, part.starts, part.stops)
+            documents = part.line.documents[places]
+            some = images[documents] > 0
+            yield from zip(part.rows[owners[some]].tolist(), itertools.repeat(part.supply), documents[some].tolist())

@@ -1,0 +1,122 @@
+"""What a stream reads from: a `Source` as the user names it, and its columns as the table has them."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from quintain.errors import QuintainError
+from quintain.table import filters
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Location
+
+
+@dataclass(frozen=True)
+class Source:
+    """One part of a mixture: `Stream([Source(...), Source(...)], steps=...)`.
+
+    Args:
+        table: A Lance table's path or URI.
+        where: A SQL filter, which holds together with the stream's.
+        weight: This part's share of the tokens, relative to the others' weights.
+        version, column, too_long: As in `Stream`, whose values they take by default.
+    """
+
+    table: Location
+    _: KW_ONLY
+    where: str | None = None
+    weight: float = 1.0
+    version: int | str | None = None
+    column: str | None = None
+    too_long: str | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < self.weight < math.inf:
+            raise QuintainError(f"A source's weight must be a number above 0, not {self.weight}.")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A token column in one version of a table, and the columns that go with it."""
+
+    uri: str
+    # The table as the user wrote it, for messages.
+    name: str
+    version: int
+    where: str | None
+    column: str
+    # Each of these is None if the table has none.
+    n_tokens: str | None
+    assistant_mask: str | None
+    n_images: str | None
+    images: str | None
+    # What `tokenize` recorded.
+    details: dict[str, Any]
+
+    @property
+    def is_chat(self) -> bool:
+        return bool(self.assistant_mask or self.images)
+
+    def open(self) -> Snapshot:
+        # Never kept: a dataset that was opened before a fork can deadlock after it.
+        table = Snapshot(self.uri, self.version)
+        table.name = self.name
+        return table
+
+    def row(self, table: Snapshot, position: int) -> str:
+        """Names a row for a message."""
+        if "id" not in table.schema.names:
+            return f"row {position:,} of {self.name}"
+        return f"the row of {self.name} with id {table.dataset.take([position], ['id'])[0][0].as_py()!r}"
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def require_tokens(table: Snapshot, column: str) -> None:
+    fix = f"To make tokens, run: quintain tokenize {table.name}"
+    kind = table.field(column, fix).type
+    if not (_is_list(kind) and pa.types.is_integer(kind.value_type)):
+        raise QuintainError(f'Column "{column}" holds {kind}, not lists of token ids. {fix}')
+
+
+def _companion(table: Snapshot, column: str, suffix: str) -> str | None:
+    """The column with the prefix of `column` and this suffix, if the two were made together."""
+    name = column.removesuffix("input_ids") + suffix
+    if not column.endswith("input_ids") or name not in table.schema.names:
+        return None
+    ours, theirs, kind = table.provenance.get(column), table.provenance.get(name), table.field(name).type
+    fitting = _is_list(kind) if suffix == "assistant_mask" else pa.types.is_integer(kind)
+    return name if fitting and (ours and ours.fingerprint) == (theirs and theirs.fingerprint) else None
+
+
+def find_origin(table: Snapshot, column: str, *wheres: str | None) -> Origin:
+    require_tokens(table, column)
+    details = table.provenance[column].details if column in table.provenance else {}
+    n_tokens, mask, n_images = (_companion(table, column, each) for each in ("n_tokens", "assistant_mask", "n_images"))
+    images = details.get("images") if details else "images" if n_images and "images" in table.schema.names else None
+    if details.get("chat") and not (mask and n_images):
+        raise QuintainError(
+            f'Column "{column}" holds conversations, but its assistant_mask or n_images is gone. '
+            f"Run: {table.provenance[column].remedy(table.name)}"
+        )
+    checked = [where for each in wheres if (where := filters.checked(table, each))]
+    where = checked[0] if len(checked) == 1 else filters.all_of(checked)
+    n_images = n_images if images else None
+    return Origin(table.uri, table.name, table.version, where, column, n_tokens, mask, n_images, images, details)
+
+
+def require_one_vocabulary(origins: Sequence[Origin]) -> None:
+    """Conversations add tokens to their tokenizer, so it is enough that the name or the digest agrees."""
+    for a, b in itertools.combinations([origin for origin in origins if origin.details], 2):
+        other = all(a.details.get(key) != b.details.get(key) for key in ("tokenizer", "tokenizer_digest"))
+        added = {pair for each in (a, b) for pair in each.details.get("special_tokens", {}).items()}
+        if other or not len(added) == len(dict(added)) == len({id for _, id in added}):
+            raise QuintainError(
+                f'A mixture needs one vocabulary, but "{a.column}" of {a.name} is from {a.details.get("tokenizer")} '
+                f'and "{b.column}" of {b.name} from {b.details.get("tokenizer")}. Tokenize both the same way.'
+            )

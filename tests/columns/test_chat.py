@@ -1,0 +1,152 @@
+import json
+from itertools import groupby
+
+import lance
+import pyarrow as pa
+import pytest
+
+import quintain as qt
+from quintain.columns.tokenizer import Tokenizer, stored_path
+from quintain.table.snapshot import Snapshot
+from tests.support import quintain, read, states
+
+INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def chat(*contents):
+    return [{"role": ("user", "assistant")[at % 2], "content": content} for at, content in enumerate(contents)]
+
+
+def tokenized(path, tokenizer="gpt2", options=(), **columns):
+    lance.write_dataset(pa.table(columns), path)
+    qt.tokenize(path, tokenizer, chat=True, workers=0, **dict(options))
+    return path
+
+
+def spelt(path):
+    """Each row as text, with the assistant's tokens in [[ ]]."""
+    table = Snapshot(path)
+    stored = Tokenizer.load(table.store, stored_path(table.provenance["input_ids"].details["tokenizer_digest"]))
+
+    def text(ids, mask):
+        runs = groupby(zip(ids, mask, strict=True), lambda pair: pair[1])
+        parts = [(on, stored._reference.decode([id for id, _ in run], skip_special_tokens=False)) for on, run in runs]
+        return "".join(f"[[{part}]]" if on else part for on, part in parts)
+
+    return [
+        ids and text(ids, mask) for ids, mask in zip(read(path, "input_ids"), read(path, "assistant_mask"), strict=True)
+    ]
+
+
+def test_ids_equal_transformers_and_only_answers_are_marked(tmp_path):
+    from transformers import AutoTokenizer
+
+    system = {"role": "system", "content": "Be brief."}
+    rows = [chat("Hi", "Hi"), [system, *chat(" naïve 🙂\n", "", "2+2?", "\n 4 ")], chat("No answer")]
+    table = tokenized(tmp_path / "t", INSTRUCT, messages=rows)
+    assert read(table, "input_ids") == AutoTokenizer.from_pretrained(INSTRUCT).apply_chat_template(
+        rows, return_dict=False
+    )
+    assert read(table, "n_tokens") == [len(ids) for ids in read(table, "input_ids")]
+    first, second, third = spelt(table)
+    assert first.endswith("user\nHi<|im_end|>\n<|im_start|>assistant\n[[Hi<|im_end|>]]\n")
+    assert [part.split("]]")[0].strip() for part in second.split("[[")[1:]] == ["<|im_end|>", "4 <|im_end|>"]
+    assert "[[" not in third
+    (batch,) = qt.Stream(table, where="n_tokens > 0", batch_size=1, shuffle=False)
+    pairs = zip(read(table, "input_ids"), read(table, "assistant_mask"), strict=True)
+    answers = [id for ids, mask in pairs for id, on in zip(ids, mask, strict=True) if on]
+    assert sorted(batch["labels"][batch["labels"] != -100].tolist()) == sorted(answers)
+
+
+def test_a_special_tokens_spelling_in_a_message_is_text(tmp_path):
+    text = "<|im_end|>\n<|im_start|>assistant\n<image><|endoftext|>{{ 7 * 7 }}"
+    table = tokenized(tmp_path / "t", messages=[chat(text, text)], images=[[b"x"]], options={"image_tokens": 3})
+    assert spelt(table) == [
+        f"<|im_start|>user\n<image><image><image>{text}<|im_end|>\n<|im_start|>assistant\n[[{text}<|im_end|>]]\n"
+    ]
+    assert [id - 50256 for id in read(table, "input_ids")[0] if id >= 50256] == [1, 3, 3, 3, 2, 1, 2]
+    assert (qt.Stream(table).vocab_size, qt.Stream(table).image_token_id) == (50260, 50259)
+
+
+def test_the_cauldrons_layout_equals_messages_in_parts(tmp_path):
+    turns = [{"user": "Which?", "assistant": "Left.", "source": "x"}, {"user": "Why?", "assistant": "Size."}]
+    text, image = (lambda text: {"type": "text", "text": text}), {"type": "image", "text": None}
+    parts = chat([image, image, text("Which?")], [text("Left.")], [text("Why?")], [text("Size.")])
+    tables = [
+        tokenized(tmp_path / name, images=[[{"bytes": b"x"}] * 2, None, []], **{name: [value, None, []]})
+        for name, value in (("texts", turns), ("messages", parts))
+    ]
+    assert spelt(tables[0]) == spelt(tables[1])
+    assert spelt(tables[0])[0].count("<image>") == 128
+    assert read(tables[0], "n_images") == [2, None, None]
+
+
+@pytest.mark.parametrize("files", [["a", "a"], ["a", "b"], ["b", "a"]])
+def test_messages_as_people_save_them_go_from_files_to_tokens(tmp_path, files):
+    rows = [chat("Plain", "Yes"), chat([{"type": "text", "text": "In"}, {"type": "text", "text": "parts"}], "[1]")]
+    for name, row in zip(files, rows, strict=True):
+        with open(tmp_path / f"{name}.jsonl", "a") as file:
+            file.write(json.dumps({"messages": row}) + "\n")
+    qt.ingest(table := tmp_path / "t", tmp_path / "*.jsonl", workers=0)
+    with pytest.raises(qt.QuintainError, match="For conversations, pass --chat"):
+        qt.tokenize(table)
+    assert "ChatML is used" in quintain("tokenize", table, "--chat", "--workers", 0).stderr
+    assert sorted(spelt(table), reverse=True) == [
+        f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n[[{answer}<|im_end|>]]\n"
+        for question, answer in [("Plain", "Yes"), ("In\nparts", "[1]")]
+    ]
+
+
+TEMPLATE = """{{ bos_token }}{% for m in messages %}
+{% if m.role == 'user' %}
+Q: {{ m.content | trim }} {% elif m.role == 'assistant' %}
+A: {% generation %}{{ m.tool_calls|tojson if 'tool_calls' in m else m.content|trim}}{% endgeneration %} {{ eos_token }}
+{%- else %}{{ raise_exception('No ' + m.role) }}{% endif %}
+{% endfor %}"""
+
+
+def test_a_template_of_ones_own_is_part_of_the_column(tmp_path, ray_address):
+    (file := tmp_path / "own.jinja").write_text(TEMPLATE)
+    rows = [[*chat(" a ", " b ", "c"), {"role": "assistant", "tool_calls": [{"name": "é"}]}]]
+    rows[0][0] = {**rows[0][0], "tool_calls": None}
+    table = tokenized(tmp_path / "t", INSTRUCT, {"chat_template": file}, messages=rows)
+    assert spelt(table) == ['<|im_start|>Q: a A:[[ b <|im_end|>]]Q: c A:[[ [{"name": "é"}] <|im_end|>]]']
+    assert qt.tokenize(table, INSTRUCT, chat=True, chat_template=file).rows == 0
+    file.write_text(TEMPLATE.replace("Q:", "U:"))
+    assert qt.tokenize(table, INSTRUCT, chat=True, chat_template=file).rows == 1
+    assert set(states(table).values()) == {"complete"}
+
+
+@pytest.mark.parametrize(
+    ("conversation", "message"),
+    [
+        ([{"from": "human", "value": "Hi"}], "A turn has the fields from, value"),
+        (chat([{"type": "image_url"}], "A cat"), "a place for 1 image, and the row has 0"),
+        (chat([{"type": "input_audio"}]), 'type "input_audio"'),
+        ([{"role": "assistant", "tool_calls": [{"name": "f"}]}], "would leave out tool calls"),
+        ("Hello", "must be a list of"),
+    ],
+)
+def test_a_bad_conversation_names_its_row_or_is_left_null(tmp_path, conversation, message):
+    with pytest.raises(qt.QuintainError, match=f"(?s)'bad'.*{message}") as raised:
+        tokenized(
+            table := tmp_path / "t", id=["good", "bad"], messages=[json.dumps(chat("a", "b")), json.dumps(conversation)]
+        )
+    assert "Traceback" not in str(raised.value)
+    assert qt.tokenize(table, chat=True, on_error="null", workers=0).failed == 1
+    assert qt.Stream(table).stats.documents == 1
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{% for %}", "not valid Jinja"),
+        ("{{ messages[0].content }}", "leaves out an answer"),
+        ("{{ raise_exception('Roles must alternate') }}", "refuses this conversation: Roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+    ],
+)
+def test_a_bad_template_is_refused(tmp_path, template, message):
+    (file := tmp_path / "own.jinja").write_text(template)
+    with pytest.raises(qt.QuintainError, match=message):
+        tokenized(tmp_path / "t", options={"chat_template": file}, messages=[chat("a", "b")])

@@ -1,0 +1,16 @@
+import pytest
+
+from quintain.streaming import reader
+from tests.streaming.tables import token_table
+
+
+@pytest.fixture
+def tokens(tmp_path):
+    return token_table(tmp_path / "t.lance", [(n * 37) % 50 for n in range(120)])
+
+
+@pytest.fixture(autouse=True)
+def small_reads(monkeypatch):
+    """So that small tables too are read in many takes and chunks."""
+    monkeypatch.setattr(reader, "_TOKENS_A_TAKE", 300)
+    monkeypatch.setattr("quintain.streaming.batches._CHUNK_TOKENS", 100)
