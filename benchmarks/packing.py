@@ -32,21 +32,29 @@ def planning(text: Path, vqa: Path) -> None:
         against("the slowest of those", max(taken.values()), " s", most=5)
 
 
-def epoch(table: str, packing: str) -> float:
-    stream_class, began = qt.Stream, time.perf_counter()
+def epoch(table: str, packing: str) -> None:
+    """Prints the seconds that loading the compiled packer takes, and then real tokens a second, planning included."""
+    stream_class = qt.Stream
+    loading = 0 if packing == "concat" else seconds(lambda: pack(packing, np.ones(1), SEQ_LEN))
+    began = time.perf_counter()
     stream = stream_class(table, seq_len=SEQ_LEN, batch_size=64, packing=packing)
-    steps = sum(1 for _ in stream)
-    return steps * 64 * SEQ_LEN / (time.perf_counter() - began) * (1 - stream.stats.padding)
+    positions = sum(1 for _ in stream) * 64 * SEQ_LEN
+    print(loading, positions / (time.perf_counter() - began) * (1 - stream.stats.padding))
 
 
 def streaming(text: Path) -> None:
-    packings = ("concat", "best_fit")
-    rounds = [[float(python("-m", __name__, text, each).output) for each in packings] for _ in range(2 * ROUNDS)]
-    concat, best_fit = map(statistics.median, zip(*rounds, strict=True))
-    figure(
-        "an epoch with concat and best_fit, planning included", f"{concat / 1e6:.1f}, {best_fit / 1e6:.1f} M tokens/s"
-    )
-    against("best_fit to concat", best_fit / concat, "x", least=0.7)
+    rounds = [
+        [
+            float(word)
+            for packing in ("concat", "best_fit")
+            for word in python("-m", __name__, text, packing).output.split()
+        ]
+        for _ in range(2 * ROUNDS)
+    ]
+    _, concat, loading, best_fit = map(statistics.median, zip(*rounds, strict=True))
+    figure("an epoch with concat and best_fit", f"{concat / 1e6:.1f}, {best_fit / 1e6:.1f} M tokens/s")
+    against("best_fit to concat, start-up apart", best_fit / concat, "x", least=0.7)
+    figure("best_fit's start-up, which loads numba", f"{loading:.2f} s")
 
 
 def short_documents(count: int) -> Iterator[pa.RecordBatch]:
@@ -89,7 +97,9 @@ def run(corpus: Path, scratch: Path) -> None:
     quintain("ingest", text := scratch / "corpus.lance", corpus, "--workers", 0)
     quintain("tokenize", text, "--workers", 0)
     quintain("ingest", vqa := scratch / "vqa.lance", corpus.with_name("vqa"), "--workers", 0)
-    quintain("tokenize", vqa, "--chat", "--tokenizer", "HuggingFaceTB/SmolLM2-135M", "--workers", 0)
+    quintain(
+        "tokenize", vqa, "--chat", "--tokenizer", "HuggingFaceTB/SmolLM2-135M-Instruct", "--chat-template", "chatml"
+    )
     planning(text, vqa)
     streaming(text)
     first_batch(scratch / "50m.lance")
@@ -97,4 +107,4 @@ def run(corpus: Path, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    print(epoch(*sys.argv[1:]))
+    epoch(*sys.argv[1:])

@@ -39,12 +39,12 @@ def spelt(path):
 
 
 def test_ids_equal_transformers_and_only_answers_are_marked(tmp_path):
-    from transformers import AutoTokenizer
+    from transformers import PreTrainedTokenizerFast  # follows tokenizer.json to the letter
 
     system = {"role": "system", "content": "Be brief."}
     rows = [chat("Hi", "Hi"), [system, *chat(" naïve 🙂\n", "", "2+2?", "\n 4 ")], chat("No answer")]
     table = tokenized(tmp_path / "t", INSTRUCT, messages=rows)
-    assert read(table, "input_ids") == AutoTokenizer.from_pretrained(INSTRUCT).apply_chat_template(
+    assert read(table, "input_ids") == PreTrainedTokenizerFast.from_pretrained(INSTRUCT).apply_chat_template(
         rows, return_dict=False
     )
     assert read(table, "n_tokens") == [len(ids) for ids in read(table, "input_ids")]

@@ -71,7 +71,13 @@ def test_balanced_spreads_images_that_first_fit_heaps_up():
 
 
 @pytest.mark.parametrize(
-    ("packing", "golden"), [("greedy", "G1"), ("first_fit", "G2"), ("best_fit", "G3"), ("balanced", "G4")]
+    ("packing", "golden"),
+    [
+        ("greedy", "1ea5a65acbb565a6"),
+        ("first_fit", "d8ba8b3e9b84c9eb"),
+        ("best_fit", "5cec6b63cadafdf9"),
+        ("balanced", "adefe1e88f7dddc9"),
+    ],
 )
 def test_a_released_packing_never_changes(packing, golden):
     numbers = np.arange(40_000)

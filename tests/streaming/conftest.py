@@ -6,11 +6,12 @@ from tests.streaming.tables import token_table
 
 @pytest.fixture
 def tokens(tmp_path):
-    return token_table(tmp_path / "t.lance", [(n * 37) % 50 for n in range(120)])
+    return token_table(tmp_path / "tokens.lance", [(n * 37) % 50 for n in range(120)])
 
 
 @pytest.fixture(autouse=True)
 def small_reads(monkeypatch):
     """So that small tables too are read in many takes and chunks."""
+    monkeypatch.setattr("quintain.streaming.documents.SLAB", 7)
     monkeypatch.setattr(reader, "_TOKENS_A_TAKE", 300)
     monkeypatch.setattr("quintain.streaming.batches._CHUNK_TOKENS", 100)

@@ -24,9 +24,9 @@ def sharpened(model):
 
 def test_our_model_gives_a_packed_batch_the_loss_of_its_samples(packed):
     (batch, samples), model = packed, sharpened(GPT(Architecture(2, 2, 16, context=16, vocab_size=50)))
-    expected = pytest.approx(sum(model(ids, ids) for ids in samples), rel=1e-5)
-    assert model(batch["input_ids"], batch["labels"], batch["position_ids"]) == expected
-    assert model(batch["input_ids"], batch["labels"]) != expected
+    expected = pytest.approx(sum(model(ids, ids).item() for ids in samples), rel=1e-5)
+    assert model(batch["input_ids"], batch["labels"], batch["position_ids"]).item() == expected
+    assert model(batch["input_ids"], batch["labels"]).item() != expected
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
@@ -35,11 +35,11 @@ def test_hugging_faces_gpt2_does_too(packed, attention):
 
     config = GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=2, attn_implementation=attention)
     (batch, samples), model = packed, sharpened(GPT2LMHeadModel(config))
-    total = sum(model(ids, labels=ids).loss * (ids.shape[1] - 1) for ids in samples)
+    total = sum(model(ids, labels=ids).loss.item() * (ids.shape[1] - 1) for ids in samples)
     expected = pytest.approx(total / sum(ids.shape[1] - 1 for ids in samples), rel=1e-5)
     arguments = {key: batch[key] for key in ("input_ids", "labels", "position_ids")}
-    assert model(**arguments, attention_mask=qt.document_mask(batch["doc_ids"])).loss == expected
-    assert model(**arguments, attention_mask=torch.ones_like(batch["doc_ids"])).loss != expected
+    assert model(**arguments, attention_mask=qt.document_mask(batch["doc_ids"])).loss.item() == expected
+    assert model(**arguments, attention_mask=torch.ones_like(batch["doc_ids"])).loss.item() != expected
 
 
 def test_cumulative_lengths_break_at_documents_padding_and_rows():

@@ -11,7 +11,6 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import quintain as qt
 from tests.streaming.tables import EOS, steps_of
-from tests.support import free_port
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -60,9 +59,11 @@ with open(f"{rank}.json", "w") as out:
 """
 
 
-def test_a_plain_torchrun_script_shares_out_the_steps(tokens, tmp_path):
+def test_a_plain_torchrun_script_shares_out_the_steps(tokens, tmp_path, monkeypatch):
     (tmp_path / "script.py").write_text(SCRIPT)
-    meeting = ["--master-addr", "127.0.0.1", "--master-port", str(free_port()), "--local-addr", "127.0.0.1"]
+    # The ranks meet through a file, since torch's usual store listens on every interface.
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--rdzv-endpoint=meet", "--local-addr=127.0.0.1"]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *meeting, "script.py", tokens]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=120)
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]

@@ -120,7 +120,7 @@ def test_mistakes_are_named(table, tokens):
     with pytest.raises(qt.QuintainError, match="above 0"):
         qt.Source(tokens, weight=float("nan"))
     qt.tokenize(table, workers=0)
-    qt.tokenize(table, "HuggingFaceTB/SmolLM2-135M", prefix="smol_", workers=0)
+    qt.tokenize(table, "HuggingFaceTB/SmolLM2-135M-Instruct", prefix="smol_", workers=0)
     with pytest.raises(qt.QuintainError, match="needs one vocabulary"):
         qt.Stream([qt.Source(table), qt.Source(table, column="smol_input_ids")], steps=1)
 
@@ -131,5 +131,5 @@ def test_the_released_order_of_a_mixture_never_changes(tmp_path):
     )
     stream = qt.Stream(sources, seq_len=32, batch_size=96, steps=30, seed=7, eos_id=EOS)
     ids, state = torch.cat([batch["input_ids"] for batch in stream]).numpy().astype("<i8"), stream.state_dict()
-    assert hashlib.sha256(ids.tobytes()).hexdigest()[:16] + state.pop("fingerprint")[:8] == "G7"
+    assert hashlib.sha256(ids.tobytes()).hexdigest()[:16] + state.pop("fingerprint")[:8] == "7e3458fe2cccd524b3ce123e"
     assert state == {"format": 1, "order": 1, "version": [1] * 3, "step": 30, "epoch": 0, "blocks": 2880, "lanes": 1056}

@@ -24,6 +24,13 @@ def test_a_deal_gives_each_block_once_and_each_lane_in_sequence(tokens, seq_len,
     assert (full[lanes:] - full[:-lanes] == 1).all()
 
 
+def test_the_size_of_a_slab_changes_no_order(monkeypatch):
+    lengths = np.random.default_rng(0).integers(1, 50, 200_000)
+    whole = lay_out(lengths, True, 0, 0)
+    monkeypatch.setattr("quintain.streaming.order.SLAB", 777)
+    assert np.array_equal(lay_out(lengths, True, 0, 0).bounds, whole.bounds)
+
+
 def test_a_large_table_is_read_in_runs_of_neighbouring_rows():
     line = lay_out(np.full(1_000_000, 1000), True, 0, 0)
     window = line.documents[line.windows[5] : line.windows[6]]

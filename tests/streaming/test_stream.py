@@ -87,9 +87,9 @@ def test_runs_and_lanes_keep_the_promises_on_a_larger_table(tmp_path, monkeypatc
 @pytest.mark.parametrize(
     ("shuffle", "golden"),
     [
-        (True, "1dbf6b852d31876d241b8106"),
-        ("documents", "26bc6f40f6375cec5252bd12"),
-        (False, "3800aa31cdbbc2b898b644df"),
+        (True, "1dbf6b852d31876d28c04ac0"),
+        ("documents", "26bc6f40f6375cecb2f58061"),
+        (False, "3800aa31cdbbc2b843f3d120"),
     ],
 )
 def test_the_released_order_never_changes(tmp_path, shuffle, golden):

@@ -36,7 +36,9 @@ def find_tokenizer(name: str, for_chat: bool = False) -> Tokenizer:
             ) from None
         return _from_ranks(name, encoding._pat_str, encoding._mergeable_ranks, encoding._special_tokens)
     if (file := tokenizer_file(name, "tokenizer.json")) is None:
-        raise QuintainError(f"There is no tokenizer.json at {name}. Check the path, or choose a repository with one.")
+        raise QuintainError(
+            f"There is no tokenizer.json at {name}. Give gpt2, a tiktoken encoding, a repository or a file."
+        )
     return _from_json(name, file)
 
 
@@ -70,6 +72,9 @@ def _from_hub(repository: str, file: str) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except (OSError, ValueError) as error:
+        # A mirror of the Hub may answer with a bare 404, which does not say that only the file is missing.
+        if isinstance(error.__cause__, errors.HfHubHTTPError) and error.__cause__.response.status_code == 404:
+            return None
         raise QuintainError(
             f'Cannot get the tokenizer "{repository}" from Hugging Face: {cause(error)[:200]}. Give gpt2, a '
             "tiktoken encoding, a repository (with HF_TOKEN set if it is gated) or a local tokenizer.json."

@@ -56,23 +56,28 @@ def batches(
 
 
 def _pad(filled: list[tuple[Part, np.ndarray]], rows: int, width: int, pad_id: int) -> tuple[np.ndarray, np.ndarray]:
+    if len(filled) == 1 and len(filled[0][1]) == rows * width:  # the usual case of concat, which needs no copy
+        return filled[0][1].reshape(rows, width), _doc_ids(filled[0][0]).reshape(rows, width)
     ids, doc_ids = np.full((rows, width), ~pad_id, np.int32), np.full((rows, width), -1, np.int64)
     for part, tokens in filled:
         span = slice(part.rows[0], part.rows[-1] + 1)
         sizes = np.zeros(span.stop - span.start, np.int32)
         sizes[part.rows - span.start] = part.stops - part.starts
         real = np.arange(width, dtype=np.int32) < sizes[:, None]
-        owners, places, lengths = pieces(part.line.bounds, part.starts, part.stops)
-        ids[span][real] = tokens
-        doc_ids[span][real] = np.repeat(places - places[np.searchsorted(owners, owners)], lengths)
+        ids[span][real], doc_ids[span][real] = tokens, _doc_ids(part)
     return ids, doc_ids
 
 
+def _doc_ids(part: Part) -> np.ndarray:
+    owners, places, lengths = pieces(part.line.bounds, part.starts, part.stops)
+    return np.repeat(places - places[np.searchsorted(owners, owners)], lengths)
+
+
 def _label(tokens: np.ndarray, doc_ids: np.ndarray, isolate: bool) -> dict[str, np.ndarray]:
-    untargeted = tokens < 0
     ids = tokens.astype(np.int64)
     labels = ids.copy()
-    if untargeted.any():
+    if tokens.min() < 0:
+        untargeted = tokens < 0
         np.invert(ids, out=ids, where=untargeted)
         labels[untargeted] = NO_TARGET
     batch = {"input_ids": ids, "labels": labels, "doc_ids": doc_ids}
