@@ -48,7 +48,9 @@ class VLM(nn.Module):
         lengths = qt.cu_seqlens(batch["doc_ids"]).diff().tolist()
         for layer in self.layers:
             x = layer(x, lengths)
-        return F.cross_entropy(self.head(x[targets != -100]), targets[targets != -100])
+        # Logits only for the answers, and for so few at a time that they stay in the CPU's cache.
+        some = zip(x[targets != -100].split(64), targets[targets != -100].split(64), strict=True)
+        return sum(F.cross_entropy(self.head(a), b, reduction="sum") for a, b in some) / (targets != -100).sum()
 
 
 def open_stream(table: str, steps: int, packing: str = "balanced", batch_size: int = 2) -> qt.Stream:

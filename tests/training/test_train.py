@@ -1,40 +1,55 @@
+"""Runs in this process: what they record, and how one follows from another."""
+
 import json
 
 import lance
 import numpy as np
-import pyarrow as pa
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import quintain as qt
-from quintain.training import loop
-from quintain.training.generate import generate
-from quintain.training.settings import split_filter
+from quintain.training.data import split_filter
+from quintain.training.folder import RunFolder
+from quintain.training.saved import load
+from quintain.training.step import Trainer
+from quintain.training.trace import trace
 from tests.support import append, illustrated_table, quintain, read
-
-SMALL = {"vocab_size": 20, "eos_id": 0, "seq_len": 16, "validation": 0.1}
+from tests.training.runs import FLAGS, SMALL, counting_table, curve, metrics
 
 
 @pytest.fixture
-def counting(tmp_path):
-    """Documents that count upwards, which a model can learn in moments."""
-    starts = np.random.default_rng(0).integers(1, 10, 400).tolist()
-    columns = {"id": range(400), "input_ids": [list(range(start, 20)) for start in starts], "is_dup": [False] * 400}
-    lance.write_dataset(pa.table(columns), tmp_path / "t.lance")
-    return tmp_path / "t.lance"
+def seen(monkeypatch):
+    """The batches of all steps. Setting `stop` interrupts the step with that number among them."""
+
+    class Seen(list):
+        stop = None
+
+    batches, step = Seen(), Trainer.step
+
+    def watched(trainer, batch, share):
+        batches.append(batch["input_ids"].tolist())
+        if len(batches) == batches.stop:
+            raise KeyboardInterrupt
+        return step(trainer, batch, share)
+
+    monkeypatch.setattr(Trainer, "step", watched)
+    return batches
 
 
-def metrics(run):
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-
-
-def test_the_model_learns_and_every_step_is_recorded(counting, tmp_path, capsys):
-    done = qt.train(counting, tmp_path / "run", steps=80, workers=0, **SMALL)
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_the_model_learns_and_every_step_is_recorded(counting, tmp_path, capsys, optimizer):
+    done = qt.train(counting, tmp_path / "run", steps=80, validate_every=30, optimizer=optimizer, workers=0, **SMALL)
     lines = metrics(tmp_path / "run")
     assert [line["step"] for line in lines] == list(range(1, 81))
+    assert [line["step"] for line in lines if "val_loss" in line] == [30, 60, 80]
     assert lines[0]["loss"] == pytest.approx(np.log(20), abs=0.2)
+    assert all(0 <= line["data_wait"] <= 1 and "mfu" not in line for line in lines)
+    assert lines[5]["tokens_per_second"] * lines[5]["seconds"] == pytest.approx(8 * 16)
     assert done.val_loss < 0.6
-    assert "Filter: NOT is_dup (" in capsys.readouterr().err
+    err = capsys.readouterr().err
+    assert "Filter: NOT is_dup (" in err
+    assert "Training on the CPU" in err
 
 
 def test_a_run_can_pack_and_isolate_its_documents(counting, tmp_path):
@@ -52,41 +67,97 @@ def test_conversations_train_but_images_are_refused(tmp_path):
     assert qt.train(table, tmp_path / "run", where="NOT n_images > 0", **options).steps == 2
 
 
-def test_two_workers_under_ray_train_follow_the_curve_of_one(counting, tmp_path, ray_address):
-    one = qt.train(counting, tmp_path / "one", steps=12, workers=0, **SMALL)
-    two = qt.train(counting, tmp_path / "two", steps=12, workers=2, **SMALL)
-    curves = [[line["loss"] for line in metrics(tmp_path / run)] for run in ("one", "two")]
-    assert curves[1] == pytest.approx(curves[0], abs=1e-3)
-    assert two.val_loss == pytest.approx(one.val_loss, abs=1e-3)
-
-
-def test_a_workers_error_reaches_the_user_of_a_shared_cluster_as_one_message(counting, tmp_path, ray_address):
-    flags = ["--vocab-size", 10, "--eos-id", 0, "--address", ray_address]
-    err = quintain("train", counting, "--out", tmp_path / "run", *flags, status=2).stderr
-    assert "Error: Token id 19 is beyond the vocabulary of 10. Raise --vocab-size." in err.splitlines()
-    assert "Traceback" not in err
-
-
-def test_an_interrupted_run_carries_on_with_its_own_version_and_settings(counting, tmp_path, monkeypatch):
-    qt.train(counting, tmp_path / "whole", steps=12, workers=0, **SMALL)
-    step, taken = loop.train_step, []
-
-    def interrupted(*arguments):
-        taken.append(None)
-        if len(taken) == 8:
-            raise KeyboardInterrupt
-        return step(*arguments)
-
-    monkeypatch.setattr(loop, "train_step", interrupted)
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_an_interrupted_run_carries_on_with_its_own_version_and_settings(counting, tmp_path, seen, optimizer):
+    options, seen.stop = {"steps": 12, "optimizer": optimizer, "workers": 0, **SMALL}, 12 + 8
+    qt.train(counting, tmp_path / "whole", **options)
     with pytest.raises(KeyboardInterrupt):
-        qt.train(counting, tmp_path / "run", steps=12, checkpoint_every=5, workers=0, **SMALL)
+        qt.train(counting, tmp_path / "run", checkpoint_every=5, **options)
     lance.dataset(counting).delete("id > 9")
-    with pytest.raises(qt.QuintainError, match="its steps is 12, not 13"):
-        qt.train(counting, tmp_path / "run", steps=13, workers=0)
-    qt.train(counting, tmp_path / "run", workers=0)
-    assert len(taken) == 8 + 7
-    whole, resumed = ([(line["step"], line["loss"]) for line in metrics(tmp_path / run)] for run in ("whole", "run"))
-    assert resumed == whole
+    quintain("reclaim", counting, "--older-than", 0)
+    with pytest.raises(qt.QuintainError, match="its where is 'NOT is_dup', not 'id > 1'; its steps is 12, not 13"):
+        qt.train(counting, tmp_path / "run", steps=13, where="id > 1", workers=0)
+    qt.train(counting, tmp_path / "run", checkpoint_every=2, workers=0)
+    assert seen[20:] == seen[5:12]
+    assert [(line["step"], line["loss"]) for line in metrics(tmp_path / "run")] == list(
+        curve(tmp_path / "whole").items()
+    )
+    assert RunFolder(str(tmp_path / "run")).checkpoints() == [8, 10, 12]
+    shown = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Scalars("loss")
+    assert [(each.step, each.value) for each in shown] == list(curve(tmp_path / "whole").items())
+    assert qt.train(counting, tmp_path / "run", workers=0).steps == 12
+    assert len(seen) == 27
+
+
+def test_a_run_on_s3_carries_on_too(counting, tmp_path, s3, seen):
+    options, seen.stop = {"steps": 9, "checkpoint_every": 2, "workers": 0, **SMALL}, 9 + 6
+    qt.train(counting, tmp_path / "whole", **options)
+    with pytest.raises(KeyboardInterrupt):
+        qt.train(counting, f"{s3}/run", **options)
+    qt.train(counting, f"{s3}/run", **options)
+    folder = RunFolder(f"{s3}/run")
+    assert [(line["step"], line["loss"]) for line in folder.metrics()] == list(curve(tmp_path / "whole").items())
+    assert folder.checkpoints() == [6, 8, 9]
+    assert len(seen) == 9 + 6 + 5
+
+
+def test_a_run_from_a_checkpoint_goes_on_exactly_or_skips_data(counting, tmp_path, seen):
+    qt.train(counting, tmp_path / "a", steps=12, checkpoint_every=4, workers=0, **SMALL)
+    lance.dataset(counting).delete("id > 9")
+    qt.train(counting, tmp_path / "b", from_run=tmp_path / "a/checkpoints/4.pt", workers=0)
+    assert list(curve(tmp_path / "b").items()) == list(curve(tmp_path / "a").items())[4:]
+    qt.train(counting, tmp_path / "c", from_run=tmp_path / "a/checkpoints/4.pt", skip_steps=3, workers=0)
+    assert list(curve(tmp_path / "c")) == list(range(5, 13))
+    assert seen[20:25] == seen[7:12]
+    assert trace(tmp_path / "c", 5) == trace(tmp_path / "a", 8)
+    for options, message in [
+        ({}, "is at step 12"),
+        ({"steps": 20, "width": 64}, "has width 32"),
+        ({"seq_len": 32}, "16 positions"),
+    ]:
+        with pytest.raises(qt.QuintainError, match=message):
+            qt.train(counting, tmp_path / "d", from_run=tmp_path / "a", workers=0, **options)
+
+
+def test_a_run_from_another_takes_a_new_filter_or_mixture(counting, tmp_path):
+    qt.train(counting, tmp_path / "a", steps=30, workers=0, **SMALL)
+    lance.dataset(counting).add_columns({"good": "id < 50"})
+    qt.train(counting, tmp_path / "b", from_run=tmp_path / "a", where="good", steps=33, optimizer="muon", workers=0)
+    assert max(each["id"] for each in trace(tmp_path / "b", 31)) < 50
+    assert curve(tmp_path / "b")[31] < curve(tmp_path / "a")[1] / 2
+
+    other = counting_table(tmp_path / "other table.lance")
+    mix = ["--mix", "3 WHERE id >= 300", "--mix", f"1 {other} where id < 99", "--steps", 36, "--workers", 0]
+    for _ in range(2):
+        quintain("train", counting, "--out", tmp_path / "c", "--from", tmp_path / "b", *mix)
+    found = json.loads(quintain("trace", tmp_path / "c", 34, "--json").stdout)
+    assert all((each["table"] == str(other)) == (each["id"] < 99) != (each["id"] >= 300) for each in found)
+    assert len({each["row"] for each in found if each["table"] == str(other)}) == 2
+    assert "val_loss" in metrics(tmp_path / "c")[-1]
+    with pytest.raises(qt.QuintainError, match="its mixture is"):
+        qt.train([qt.Source(counting), qt.Source(other)], tmp_path / "c", workers=0)
+
+
+@pytest.mark.parametrize("packing", ["concat", "best_fit"])
+def test_a_trace_rebuilds_the_steps_batch(counting, tmp_path, seen, packing):
+    qt.train(counting, tmp_path / "run", steps=60, packing=packing, workers=0, **SMALL)
+    documents = [[*ids, 0] for ids in read(counting, "input_ids")]
+    for step in (1, 7, 60):
+        rows = [[] for _ in range(8)]
+        for each in trace(tmp_path / "run", step):
+            rows[each["row"]] += documents[each["id"]][each["first_token"] :][: each["tokens"]]
+        assert [row + [0] * (16 - len(row)) for row in rows] == seen[step - 1]
+    with pytest.raises(qt.QuintainError, match="steps 1 to 60, not 61"):
+        trace(tmp_path / "run", 61)
+
+
+def test_without_steps_gpt2s_recipe_is_one_epoch(counting, tmp_path):
+    small = {"layers": 1, "heads": 1, "width": 8, "vocab_size": 20, "eos_id": 0, "validation": 0}
+    qt.train(counting, tmp_path / "run", model="gpt2", batch_size=2, workers=0, **small)
+    record = json.loads((tmp_path / "run/run.json").read_text())
+    assert record["steps"] == len(qt.Stream(counting, batch_size=2, eos_id=0)) == len(metrics(tmp_path / "run"))
+    expected = {"format": 1, "table": str(counting), "version": 1, "seq_len": 1024, "learning_rate": 6e-4, "clip": 1}
+    assert expected.items() <= record.items()
 
 
 def test_the_default_filter_uses_the_flags_that_exist_and_where_replaces_it(counting, tmp_path):
@@ -96,7 +167,8 @@ def test_the_default_filter_uses_the_flags_that_exist_and_where_replaces_it(coun
         ("b", "id < 99", "id < 99"),
         ("c", "", None),
     ]:
-        qt.train(counting, tmp_path / run, where=where, steps=1, workers=0, **SMALL)
+        for _ in range(2):
+            qt.train(counting, tmp_path / run, where=where, steps=1, workers=0, **SMALL)
         assert json.loads((tmp_path / run / "run.json").read_text())["where"] == used
 
 
@@ -111,17 +183,31 @@ def test_held_out_documents_are_apart_and_stay_put_when_rows_are_added(table):
     assert 400 < len(side(True)) < 600
 
 
-def test_generate_continues_a_prompt_with_what_the_model_learnt(tmp_path):
-    lance.write_dataset(pa.table({"id": range(99), "text": ["red green blue yellow"] * 99}), tmp_path / "t")
-    qt.tokenize(tmp_path / "t", workers=0)
-    qt.train(tmp_path / "t", tmp_path / "run", steps=70, seq_len=16, batch_size=2, workers=0)
-    assert generate(tmp_path / "run", "red green", temperature=0) == "red green blue yellow"
-    assert generate(tmp_path / "run", "", temperature=9, seed=1) != generate(
-        tmp_path / "run", "", temperature=9, seed=2
+@pytest.mark.parametrize("validation", [0, 0.1])
+def test_a_run_that_blows_up_stops_and_keeps_its_last_good_checkpoint(counting, tmp_path, validation):
+    options = {**SMALL, "validation": validation, "learning_rate": 1e4, "checkpoint_every": 1}
+    with pytest.raises(qt.QuintainError, match=r"is (nan|inf) at step \d+, so the run stops"):
+        qt.train(counting, tmp_path / "run", steps=99, workers=0, **options)
+    saved, ids = load(tmp_path / "run"), torch.arange(16)[None]
+    assert saved.checkpoint["step"] == len(metrics(tmp_path / "run")) > 0
+    assert all(each.isfinite().all() for each in saved.checkpoint["model"].values())
+    assert not validation or saved.model()(ids, ids).isfinite()
+
+
+def test_mistakes_are_named_and_others_files_are_left_alone(counting, tmp_path):
+    (tmp_path / "theirs").mkdir()
+    (tmp_path / "theirs/metrics.jsonl").write_text("theirs")
+    for out, options, message in [
+        ("theirs", {}, "holds files that a run would replace"),
+        ("a", {"heads": 5}, "multiple of heads"),
+        ("a", {"optimizer": "moun"}, 'Did you mean "muon"'),
+        ("a", {"from_run": tmp_path / "gone"}, "There is no run"),
+        ("a", {"device": "gpu"}, "torch finds none"),
+    ]:
+        with pytest.raises(qt.QuintainError, match=message):
+            qt.train(counting, tmp_path / out, workers=0, **SMALL, **options)
+    assert (tmp_path / "theirs/metrics.jsonl").read_text() == "theirs"
+    assert (
+        "Cannot read --mix"
+        in quintain("train", counting, "--out", tmp_path / "b", "--mix", "x", *FLAGS, status=2).stderr
     )
-
-
-def test_a_loss_that_is_not_finite_stops_the_run(counting, tmp_path):
-    with pytest.raises(qt.QuintainError, match="The loss is nan"):
-        qt.train(counting, tmp_path / "run", steps=9, learning_rate=1e30, checkpoint_every=1, workers=0, **SMALL)
-    assert torch.load(tmp_path / "run" / "checkpoint.pt")["step"] == len(metrics(tmp_path / "run"))

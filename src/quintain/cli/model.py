@@ -1,70 +1,24 @@
-"""The commands that train a model and use it."""
+"""The commands that use a trained model, or look into its run."""
 
-from pathlib import Path
-from typing import Annotated
+import json
+from dataclasses import asdict
+from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
-import quintain
-from quintain.cli.options import Address, Table, Workers
-from quintain.cli.output import show
-from quintain.progress import counted, duration
+from quintain.cli.output import cell, show, show_table
+from quintain.errors import QuintainError
+from quintain.progress import counted, say
 
 app = Typer()
 
-
-@app.command()
-def train(
-    table: Table,
-    out: Annotated[str, Option(metavar="DIR", help="For the metrics and the checkpoint. A run there carries on.")],
-    model: Annotated[str | None, Option(help="tiny (the default) or gpt2, each with its own recipe.")] = None,
-    where: Annotated[str | None, Option(help="A SQL filter, in place of NOT is_dup AND NOT is_contaminated.")] = None,
-    steps: Annotated[int | None, Option(help="200 for tiny; one epoch for gpt2.")] = None,
-    seq_len: Annotated[int | None, Option(help="The tokens in a block.")] = None,
-    batch_size: Annotated[int | None, Option(help="The blocks in a step, over all workers.")] = None,
-    learning_rate: Annotated[float | None, Option(help="At its peak.")] = None,
-    seed: Annotated[int | None, Option(help="For the first weights and the order of the data.")] = None,
-    validation: Annotated[float | None, Option(help="The share of documents to hold out; 0.005 by default.")] = None,
-    packing: Annotated[str | None, Option(help="concat for text and balanced for conversations by default.")] = None,
-    too_long: Annotated[str | None, Option(help="For documents over a block: split, truncate, drop or error.")] = None,
-    isolate_documents: Annotated[bool | None, Option(help="Keep attention within each document.")] = None,
-    column: Annotated[str | None, Option(help="The column of token ids, if not input_ids.")] = None,
-    vocab_size: Annotated[int | None, Option(help="For tokens that Quintain did not make.")] = None,
-    eos_id: Annotated[int | None, Option(help="For tokens that Quintain did not make.")] = None,
-    checkpoint_every: Annotated[int, Option(help="The steps between checkpoints.")] = 500,
-    workers: Annotated[int | None, Option(help="All GPUs, or one CPU worker. 0 trains in this process.")] = None,
-    address: Address = None,
-) -> None:
-    """Train a GPT-2 on the table's tokens, under Ray Train."""
-    done = quintain.train(
-        table,
-        out,
-        model=model,
-        where=where,
-        steps=steps,
-        seq_len=seq_len,
-        batch_size=batch_size,
-        learning_rate=learning_rate,
-        seed=seed,
-        validation=validation,
-        packing=packing,
-        too_long=too_long,
-        isolate_documents=isolate_documents,
-        column=column,
-        vocab_size=vocab_size,
-        eos_id=eos_id,
-        checkpoint_every=checkpoint_every,
-        workers=workers,
-        address=address,
-    )
-    held_out = "no document was held out" if done.val_loss is None else f"validation loss {done.val_loss:.3f}"
-    taken = f"{counted(done.steps, 'step')} done, in {duration(done.seconds)}"
-    show(f"{taken}: loss {done.loss:.3f}, {held_out}. Saved in {out}.")
+Model = Annotated[str, Argument(metavar="DIR", help="A run, one of its checkpoints, or a Hugging Face GPT-2.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 @app.command()
 def generate(
-    run: Annotated[str, Argument(metavar="DIR", help="The --out of a training run.")],
+    run: Model,
     prompt: Annotated[str, Argument(metavar="PROMPT")],
     tokens: Annotated[int, Option(help="The most tokens to add.")] = 64,
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.8,
@@ -77,17 +31,60 @@ def generate(
     show(generate(run, prompt, tokens=tokens, temperature=temperature, top_k=top_k, seed=seed))
 
 
-@app.command()
-def demo(
-    folder: Annotated[Path, Argument(metavar="[DIR]", help="Where to put the table and the run.")] = Path(
-        "quintain-demo"
-    ),
-    steps: Annotated[int | None, Option(help="The training steps; 200 by default.")] = None,
-    workers: Workers = None,
-    address: Address = None,
+@app.command("eval")
+def evaluate(
+    run: Model,
+    lambada: Annotated[str | None, Option(metavar="FILE", help="OpenAI's LAMBADA test set, local or remote.")] = None,
+    as_json: Json = False,
 ) -> None:
-    """Run the whole pipeline, small, on Python's own documentation and library."""
-    from quintain.pipelines.demo import demo
+    """Give a model's validation loss, and its score on LAMBADA."""
+    from quintain.training import evaluation, saved
 
-    for line in demo(folder, steps, workers, address):
-        show(line)
+    passages, model = evaluation.read_passages(lambada) if lambada else None, saved.load(run)
+    loss = evaluation.validation_loss(model)
+    if loss is None and not passages:
+        raise QuintainError(f"{run} has no held-out documents, so there is nothing to measure. Pass --lambada FILE.")
+    score = evaluation.lambada(model, passages) if passages else None
+    if as_json:
+        result: dict[str, Any] = {
+            "step": model.checkpoint["step"],
+            "val_loss": loss,
+            "lambada": score and asdict(score),
+        }
+        return show(json.dumps(result))
+    if loss is not None:
+        show(f"Validation loss at step {model.checkpoint['step']:,}: {loss:.4f}")
+    if score is None:
+        return say("For LAMBADA too, pass --lambada FILE.")
+    passed = f"accuracy {score.accuracy:.2%}, perplexity {score.perplexity:.2f}"
+    return show(f"LAMBADA, {counted(score.passages, 'passage')}: {passed}")
+
+
+@app.command()
+def export_model(run: Model, out: Annotated[str, Option("-o", "--out", metavar="DIR", help="A new folder.")]) -> None:
+    """Write a model and its tokenizer as a folder that transformers loads."""
+    from quintain.training.saved import export_model
+
+    show(f"Wrote {', '.join(export_model(run, out))} in {out}.")
+
+
+@app.command()
+def trace(
+    run: Annotated[str, Argument(metavar="DIR", help="The --out of a training run.")],
+    step: Annotated[int, Argument(metavar="STEP", help="As in metrics.jsonl, from 1.")],
+    as_json: Json = False,
+) -> None:
+    """List the documents of one step, to explain a spike in the loss."""
+    from quintain.training.trace import trace
+
+    records = trace(run, step)
+    if as_json:
+        return show(json.dumps(records, default=str))
+    columns = ["row", "table", "id", "first_token", "tokens", "text"]
+    if len({record["table"] for record in records}) == 1:
+        columns.remove("table")
+    if all(record["id"] is None for record in records):
+        columns[columns.index("id")] = "position"
+    return show_table(
+        columns, ([cell(each[name], 60 if name == "text" else 500) for name in columns] for each in records)
+    )

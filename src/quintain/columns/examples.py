@@ -41,7 +41,7 @@ def index_examples(sources: Sequence[Source], columns: Sequence[str], ngram: int
     folder = os.path.commonpath([f"/{source.uri.rpartition('/')[0]}" for source in sources])
     for source in sources:
         file = os.path.relpath(f"/{source.uri}", folder)
-        for number, row in enumerate(_rows(source, options)):
+        for number, row in enumerate(read_rows(source, options)):
             row = {name.strip().lower(): value for name, value in row.items()}
             seen.update(dict.fromkeys(row))
             wanted = [name.lower() for name in columns] or (["text"] if "text" in row else list(row))
@@ -71,7 +71,7 @@ def index_examples(sources: Sequence[Source], columns: Sequence[str], ngram: int
     return Examples(pa.array(names), unique, np.concatenate(origins)[places], identity)
 
 
-def _rows(source: Source, options: Options) -> Iterator[dict[str, Any]]:
+def read_rows(source: Source, options: Options) -> Iterator[dict[str, Any]]:
     try:
         for item in formats.read(Piece(source), options):
             if isinstance(item, BadInput):

@@ -56,21 +56,25 @@ def batches(
 
 
 def _pad(filled: list[tuple[Part, np.ndarray]], rows: int, width: int, pad_id: int) -> tuple[np.ndarray, np.ndarray]:
-    if len(filled) == 1 and len(filled[0][1]) == rows * width:  # the usual case of concat, which needs no copy
-        return filled[0][1].reshape(rows, width), _doc_ids(filled[0][0]).reshape(rows, width)
-    ids, doc_ids = np.full((rows, width), ~pad_id, np.int32), np.full((rows, width), -1, np.int64)
+    padding = np.full(width, ~pad_id, np.int32)
+    if len(filled) == 1 and len(filled[0][0].rows) == rows:  # the usual case, which saves a copy
+        return _rows(*filled[0], padding)
+    ids, doc_ids = np.tile(padding, (rows, 1)), np.full((rows, width), -1, np.int64)
     for part, tokens in filled:
-        span = slice(part.rows[0], part.rows[-1] + 1)
-        sizes = np.zeros(span.stop - span.start, np.int32)
-        sizes[part.rows - span.start] = part.stops - part.starts
-        real = np.arange(width, dtype=np.int32) < sizes[:, None]
-        ids[span][real], doc_ids[span][real] = tokens, _doc_ids(part)
+        ids[part.rows], doc_ids[part.rows] = _rows(part, tokens, padding)
     return ids, doc_ids
 
 
-def _doc_ids(part: Part) -> np.ndarray:
+def _rows(part: Part, tokens: np.ndarray, padding: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A part's tokens and document numbers, with each row as wide as `padding`."""
     owners, places, lengths = pieces(part.line.bounds, part.starts, part.stops)
-    return np.repeat(places - places[np.searchsorted(owners, owners)], lengths)
+    numbers, sizes = places - places[np.searchsorted(owners, owners)], part.stops - part.starts
+    if len(short := np.flatnonzero(sizes < len(padding))):
+        gaps, ends = len(padding) - sizes[short], np.searchsorted(owners, short, "right")
+        numbers, lengths = np.insert(numbers, ends, -1), np.insert(lengths, ends, gaps)
+        runs = zip(np.split(tokens, np.cumsum(sizes)[short]), [*gaps, 0], strict=True)
+        tokens = np.concatenate([each for run, gap in runs for each in (run, padding[:gap])])
+    return tokens.reshape(len(sizes), -1), np.repeat(numbers, lengths).reshape(len(sizes), -1)
 
 
 def _label(tokens: np.ndarray, doc_ids: np.ndarray, isolate: bool) -> dict[str, np.ndarray]:

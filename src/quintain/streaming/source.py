@@ -38,6 +38,15 @@ class Source:
             raise QuintainError(f"A source's weight must be a number above 0, not {self.weight}.")
 
 
+def require_sources(sources: Sequence[Source]) -> list[Source]:
+    if not isinstance(sources, list | tuple) or not sources or not all(isinstance(each, Source) for each in sources):
+        raise QuintainError(
+            "table must be a path, a URI or a list of sources, as in "
+            '[Source("a.lance", weight=3), Source("b.lance", weight=1)].'
+        )
+    return list(sources)
+
+
 @dataclass(frozen=True)
 class Origin:
     """A token column in one version of a table, and the columns that go with it."""

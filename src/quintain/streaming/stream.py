@@ -15,8 +15,8 @@ from quintain.progress import counted, say
 from quintain.streaming.batches import Batch, batches
 from quintain.streaming.images import with_images
 from quintain.streaming.order import default_lanes
-from quintain.streaming.schedule import Mixture, Position, Schedule, rows_of_a_rank
-from quintain.streaming.source import Origin, Source, find_origin, require_one_vocabulary
+from quintain.streaming.schedule import Mixture, Part, Position, Schedule, rows_of_a_rank
+from quintain.streaming.source import Origin, Source, find_origin, require_one_vocabulary, require_sources
 from quintain.streaming.state import Bookmark, read_state, write_state
 from quintain.streaming.stats import Stats, measure
 from quintain.streaming.supply import Layout, Supply
@@ -85,7 +85,9 @@ class Stream(IterableDataset[Batch]):
             raise QuintainError(f"rank must be below world_size, which is {world_size}, not {rank}.")
         self._rows = rows_of_a_rank(int(batch_size), int(world_size))
         self._mixed = not isinstance(table, str | os.PathLike)
-        self._sources = [Source(table)] if isinstance(table, str | os.PathLike) else _mixture(table, steps)
+        self._sources = [Source(table)] if isinstance(table, str | os.PathLike) else require_sources(table)
+        if self._mixed and steps is None:
+            raise QuintainError("A mixture has no epoch, so it needs a length. Pass steps.")
         self._where, self._column, self._steps, self._batch_size = where, column, steps, int(batch_size)
         self._rank, self._isolate, self._image_size = rank, isolate_documents, image_size
         versions = [version if each.version is None else each.version for each in self._sources]
@@ -216,12 +218,7 @@ class Stream(IterableDataset[Batch]):
         vars(self).pop("stats", None)
 
 
-def _mixture(sources: Sequence[Source], steps: int | None) -> list[Source]:
-    if not isinstance(sources, list | tuple) or not sources or not all(isinstance(each, Source) for each in sources):
-        raise QuintainError(
-            "table must be a path, a URI or a list of sources, as in "
-            '[Source("a.lance", weight=3), Source("b.lance", weight=1)].'
-        )
-    if steps is None:
-        raise QuintainError("A mixture has no epoch, so it needs a length. Pass steps.")
-    return list(sources)
+def next_parts(stream: Stream) -> list[Part]:
+    """What all ranks read in the step after the stream's state."""
+    (steps,) = stream._schedule.walk(stream._position, range(1), 1)
+    return steps.parts

@@ -1,28 +1,30 @@
 """A training run's folder, on a disk or in object storage.
 
-run.json         the settings, written once
-metrics.jsonl    a line for each step
-checkpoint.pt    the model, the optimizer and the stream's state, replaced atomically
-tokenizer.json   Quintain's record of the tokenizer
+run.json              the settings, written once
+metrics.jsonl         a line for each step
+tensorboard/          the same as events
+checkpoints/STEP.pt   the model, the optimizers and the stream's state, each written atomically
+tokenizer.json        Quintain's record of the tokenizer
 """
 
 import json
 import os
+import re
 import tempfile
-import time
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from quintain.errors import QuintainError, require_format
+from quintain.columns.tokenizer import Tokenizer
+from quintain.errors import QuintainError, cause, require_format
 from quintain.table.store import Store
 from quintain.training.settings import Settings
 
 FORMAT = 1
-TOKENIZER = "tokenizer.json"
-_SETTINGS, _METRICS, _CHECKPOINT = "run.json", "metrics.jsonl", "checkpoint.pt"
-_SECONDS_BETWEEN_UPLOADS = 5.0
+METRICS = "metrics.jsonl"
+_SETTINGS, _TOKENIZER, _CHECKPOINTS = "run.json", "tokenizer.json", "checkpoints"
+CHECKPOINT = re.compile(rf"{_CHECKPOINTS}/(\d+)\.pt$")
 
 
 class RunFolder:
@@ -31,6 +33,11 @@ class RunFolder:
             raise QuintainError(f"{uri} is a file, and a run needs a folder. Name another.")
         self.uri, self.store = uri, Store(uri)
 
+    @classmethod
+    def existing(cls, uri: str) -> tuple["RunFolder", Settings] | None:
+        folder = cls(uri) if "://" in uri or os.path.isdir(uri) else None
+        return (folder, settings) if folder and (settings := folder.settings()) else None
+
     def settings(self) -> Settings | None:
         if (record := self.store.read_json(_SETTINGS)) is None:
             return None
@@ -38,48 +45,44 @@ class RunFolder:
         del record["format"]
         return Settings(**record)
 
-    def save_settings(self, settings: Settings) -> None:
+    def begin(self, settings: Settings, tokenizer: Tokenizer | None) -> None:
+        # A beginning that was cut short leaves only Quintain's tokenizer.
+        ours = "library" in (self.store.read_json(_TOKENIZER) or {"library": None})
+        if self.checkpoints() or self.store.size(METRICS) is not None or not ours:
+            raise QuintainError(
+                f"{self.uri} holds files that a run would replace, but no run.json. Choose another --out."
+            )
+        if tokenizer:
+            tokenizer.save(self.store, _TOKENIZER)
         self.store.write(_SETTINGS, json.dumps({"format": FORMAT, **asdict(settings)}, indent=2).encode())
 
-    def checkpoint(self) -> dict[str, Any] | None:
-        if self.store.size(_CHECKPOINT) is None:
-            return None
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.store, _TOKENIZER)
+
+    def checkpoints(self) -> list[int]:
+        """Their steps, in order."""
+        return sorted(int(found[1]) for path in self.store.list(_CHECKPOINTS) if (found := CHECKPOINT.match(path)))
+
+    def checkpoint(self, step: int) -> dict[str, Any]:
+        name = f"{_CHECKPOINTS}/{step}.pt"
         with tempfile.TemporaryDirectory() as scratch:
-            self.store.session.download_file(_CHECKPOINT, path := os.path.join(scratch, _CHECKPOINT))
-            record = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        require_format(record, FORMAT, f"{self.uri}/{_CHECKPOINT}")
+            self.store.session.download_file(name, path := os.path.join(scratch, "checkpoint"))
+            try:
+                record = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            except (RuntimeError, OSError) as error:
+                raise QuintainError(
+                    f"Cannot read {self.uri}/{name}: {cause(error)[:100]}. Delete it to use the checkpoint before."
+                ) from None
+        require_format(record, FORMAT, f"{self.uri}/{name}")
         return record
 
-    def save_checkpoint(self, record: dict[str, Any]) -> None:
+    def save_checkpoint(self, record: dict[str, Any], keep: int) -> None:
         with tempfile.NamedTemporaryFile() as scratch:
             torch.save({"format": FORMAT, **record}, scratch.name)
-            self.store.session.upload_file(scratch.name, _CHECKPOINT)
+            self.store.session.upload_file(scratch.name, f"{_CHECKPOINTS}/{record['step']}.pt")
+        for step in self.checkpoints()[:-keep]:
+            self.store.delete(f"{_CHECKPOINTS}/{step}.pt")
 
-    def metrics(self) -> list[dict[str, Any]]:
-        *lines, _unfinished = (self.store.read(_METRICS) or b"").split(b"\n")
-        return [json.loads(line) for line in lines]
-
-    def rewind_metrics(self, step: int) -> None:
-        """Forget the steps after a checkpoint, which will be taken again."""
-        self.store.write(_METRICS, "".join(json.dumps(each) + "\n" for each in self.metrics()[:step]).encode())
-
-
-class MetricsLog:
-    """Adds to metrics.jsonl. Object storage cannot append, so there the file is replaced now and then."""
-
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._pending, self._flushed = folder, "", time.monotonic()
-
-    def add(self, record: dict[str, Any]) -> None:
-        self._pending += json.dumps(record) + "\n"
-        if "://" not in self._folder.uri or time.monotonic() - self._flushed > _SECONDS_BETWEEN_UPLOADS:
-            self.flush()
-
-    def flush(self) -> None:
-        if "://" in self._folder.uri:
-            store = self._folder.store
-            store.write(_METRICS, (store.read(_METRICS) or b"") + self._pending.encode())
-        else:
-            with open(os.path.join(self._folder.uri, _METRICS), "a") as file:
-                file.write(self._pending)
-        self._pending, self._flushed = "", time.monotonic()
+    def metrics(self, last: int | None = None) -> list[dict[str, Any]]:
+        *lines, _unfinished = (self.store.read(METRICS) or b"").split(b"\n")
+        return [json.loads(line) for line in lines[-(last or 0) :]]

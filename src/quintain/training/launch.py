@@ -1,4 +1,4 @@
-"""Runs the training loop on each rank under Ray Train."""
+"""Runs the training loop on each rank under Ray Train, and starts it again when a worker is lost."""
 
 import os
 import signal
@@ -12,40 +12,31 @@ import torch.distributed as dist
 
 from quintain.engine import cluster
 from quintain.errors import QuintainError, cause
-from quintain.progress import counted, say
+from quintain.progress import say
+from quintain.training.folder import RunFolder
 from quintain.training.loop import Job, run_rank
+from quintain.training.placement import scaling
+
+# In a row, without a new checkpoint.
+_MOST_RESTARTS = 3
 
 
 def _on_worker(config: dict[str, Any]) -> None:
     import ray.train.torch
 
-    context, device = ray.train.get_context(), ray.train.torch.get_device()
+    if config["on_gpu"] and not torch.cuda.is_available():
+        raise QuintainError(
+            "Ray gave a worker a GPU, but torch finds none there. Check its driver and its build of torch."
+        )
+    context = ray.train.get_context()
     rank, world_size = context.get_world_rank(), context.get_world_size()
-    if device.type == "cuda":
+    device = ray.train.torch.get_device() if config["on_gpu"] else torch.device("cpu")
+    if config["on_gpu"]:
         torch.cuda.set_device(device)
     if config["rendezvous"] and world_size > 1:
-        backend = "nccl" if device.type == "cuda" else "gloo"
+        backend = "nccl" if config["on_gpu"] else "gloo"
         dist.init_process_group(backend, f"file://{config['rendezvous']}", rank=rank, world_size=world_size)
     run_rank(config["job"], rank, world_size, device)
-
-
-def _scaling(ray: Any, workers: int | None, batch_size: int) -> Any:
-    """All of the cluster's GPUs if it has any, and otherwise CPUs."""
-    from ray.train import ScalingConfig
-
-    resources = ray.cluster_resources()
-    gpus, cpus = int(resources.get("GPU", 0)), resources.get("CPU", 0)
-    workers = workers or max(count for count in range(1, max(gpus, 1) + 1) if batch_size % count == 0)
-    if gpus and workers > gpus:
-        raise QuintainError(f"--workers {workers} needs a GPU each, and Ray has {gpus}. Ask for fewer.")
-    if not cluster.is_private() and not gpus and workers > cpus:
-        raise QuintainError(f"--workers {workers} needs a CPU each, and Ray has {cpus:g}. Ask for fewer.")
-    say(f"Training on {counted(workers, 'GPU worker' if gpus else 'CPU worker')}.")
-    if gpus:
-        return ScalingConfig(num_workers=workers, use_gpu=True)
-    # A cluster's other CPUs may be busy or on other nodes; those of a private Ray are there to be used.
-    share = (cpus // workers or 100 * cpus // workers / 100) if cluster.is_private() else 1
-    return ScalingConfig(num_workers=workers, resources_per_worker={"CPU": share})
 
 
 def _trainer_classes() -> tuple[Any, Any]:
@@ -66,25 +57,41 @@ def _trainer_classes() -> tuple[Any, Any]:
     return PrivateTrainer, LoopbackConfig
 
 
-def launch(job: Job, workers: int | None, address: str | None) -> None:
-    ray = cluster.connect(address)
+def launch(job: Job, device: str, workers: int | None, address: str | None, wait: float) -> None:
+    ray, folder = cluster.connect(address), RunFolder(job.folder)
+    reached, restarts = folder.checkpoints()[-1:], 0
+    while True:
+        chosen = scaling(ray, device, workers, job.settings.batch_size, wait)
+        try:
+            return _fit(ray, job, chosen)
+        except ray.train.TrainingFailedError as error:
+            failures = list(getattr(error, "worker_failures", {}).values())
+            if mistakes := [each for each in failures if isinstance(each, QuintainError)]:
+                raise QuintainError(str(mistakes[0])) from None
+            reason = cause(failures[0] if failures else error)
+            before, reached = reached, folder.checkpoints()[-1:]
+            if (restarts := restarts + 1 if reached == before else 1) > _MOST_RESTARTS:
+                raise QuintainError(
+                    f"Training failed {restarts} times without a new checkpoint: {reason}. Mend that, and the same "
+                    "command carries on."
+                ) from error
+            say(f"A worker failed ({reason[:200]}). Starting again after step {max(reached, default=0):,}.")
+            device, workers = "gpu" if chosen.use_gpu else "cpu", chosen.num_workers
+
+
+def _fit(ray: Any, job: Job, chosen: Any) -> None:
     from ray.train.torch import TorchConfig, TorchTrainer
 
     private = cluster.is_private()
     trainer_class, backend = _trainer_classes() if private else (TorchTrainer, TorchConfig)
-    on_main_thread, interrupt = (
-        threading.current_thread() is threading.main_thread(),
-        signal.getsignal(signal.SIGINT),
-    )
+    interrupt = signal.getsignal(signal.SIGINT)
     with tempfile.TemporaryDirectory() as scratch:
+        rendezvous = os.path.join(scratch, "rendezvous") if private else None
         trainer = trainer_class(
             _on_worker,
-            train_loop_config={
-                "job": job,
-                "rendezvous": os.path.join(scratch, "rendezvous") if private else None,
-            },
+            train_loop_config={"job": job, "on_gpu": chosen.use_gpu, "rendezvous": rendezvous},
             torch_config=backend(),
-            scaling_config=_scaling(ray, workers, job.settings.batch_size),
+            scaling_config=chosen,
             # Under a name that it has seen, Ray Train would resume by itself.
             run_config=ray.train.RunConfig(
                 name=uuid.uuid4().hex,
@@ -96,13 +103,6 @@ def launch(job: Job, workers: int | None, address: str | None) -> None:
             trainer.fit()
         except SystemExit:  # how Ray Train answers Ctrl-C
             raise KeyboardInterrupt from None
-        except ray.train.TrainingFailedError as error:
-            for failure in getattr(error, "worker_failures", {}).values():
-                if isinstance(failure, QuintainError):
-                    raise QuintainError(str(failure)) from None
-            raise QuintainError(
-                f"Training stopped: {cause(error)}. The same command carries on from the last checkpoint."
-            ) from error
         finally:
-            if on_main_thread:
+            if threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGINT, interrupt)

@@ -19,6 +19,29 @@ class Architecture:
     context: int
     vocab_size: int
 
+    @property
+    def padded_vocab_size(self) -> int:
+        """A GPU multiplies matrices far quicker if their sides are multiples of a power of two."""
+        return -(-self.vocab_size // 128) * 128
+
+    @property
+    def matrix_weights(self) -> int:
+        return (12 * self.layers * self.width + self.vocab_size) * self.width
+
+    def flops_a_token(self, seq_len: int) -> int:
+        """Forward and backward, counted as PaLM's paper does."""
+        return 6 * self.matrix_weights + 12 * self.layers * self.width * seq_len
+
+
+class Cache:
+    """The keys and values of one row's positions so far, for generating."""
+
+    def __init__(self, shape: Architecture, device: torch.device) -> None:
+        self.length = 0
+        self.layers = torch.empty(
+            shape.layers, 2, 1, shape.heads, shape.context, shape.width // shape.heads, device=device
+        )
+
 
 class Block(nn.Module):
     def __init__(self, shape: Architecture) -> None:
@@ -31,22 +54,30 @@ class Block(nn.Module):
         self.mlp_in = nn.Linear(shape.width, 4 * shape.width)
         self.mlp_out = nn.Linear(4 * shape.width, shape.width)
 
-    def forward(self, x: Tensor, allowed: Tensor | None) -> Tensor:  # [B, T, C], [B, 1, T, T]
+    def forward(self, x: Tensor, allowed: Tensor | None, cached: Tensor | None) -> Tensor:  # [B, T, C]
+        """`cached` holds earlier keys and values, and room for these. Without `allowed`, attention is causal."""
         projected = self.attention_in(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
-        query, key, value = projected.permute(2, 0, 3, 1, 4)  # each [B, heads, T, C / heads]
+        query, key, value = (each.transpose(1, 2) for each in projected.unbind(2))  # [B, heads, T, C / heads]
+        if cached is not None:
+            cached[:, :, :, -x.shape[1] :] = torch.stack([key, value])
+            key, value = cached
         attended = F.scaled_dot_product_attention(query, key, value, allowed, is_causal=allowed is None)
         x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
         return x + self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)), approximate="tanh"))
 
 
 class GPT(nn.Module):
+    padding: Tensor
+
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.shape = shape
-        self.tokens = nn.Embedding(shape.vocab_size, shape.width)  # also the output layer
+        self.tokens = nn.Embedding(shape.padded_vocab_size, shape.width)  # also the output layer
         self.positions = nn.Embedding(shape.context, shape.width)
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.norm = nn.LayerNorm(shape.width)
+        # Added to the logits, so that the rows which only pad the vocabulary get no probability.
+        self.register_buffer("padding", (torch.arange(shape.padded_vocab_size) >= shape.vocab_size) * -1e9, False)
         for name, parameter in self.named_parameters():
             if parameter.ndim == 2:
                 # Each layer adds twice to the residual stream, whose variance should not grow with depth.
@@ -55,20 +86,29 @@ class GPT(nn.Module):
             elif name.endswith("bias"):
                 nn.init.zeros_(parameter)
 
-    def hidden(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:  # [B, T] -> [B, T, C]
-        """With `position_ids`, which count from 0 in each document, no document attends to another."""
-        columns = torch.arange(input_ids.shape[1], device=input_ids.device)
-        allowed = None if position_ids is None else (columns >= (columns - position_ids)[:, None, :, None]).tril()
-        x = self.tokens(input_ids) + self.positions(columns if position_ids is None else position_ids)
-        for block in self.blocks:
-            x = block(x, allowed)
+    def hidden(self, input_ids: Tensor, position_ids: Tensor | None = None, cache: Cache | None = None) -> Tensor:
+        """[B, T] -> [B, T, C]. With `position_ids`, which count from 0 in each document, none attends to another."""
+        start, device = cache.length if cache else 0, input_ids.device
+        columns = torch.arange(stop := start + input_ids.shape[1], device=device)
+        allowed = None
+        if position_ids is not None:
+            allowed = (columns >= (columns - position_ids)[:, None, :, None]).tril()
+        elif start:
+            allowed = columns <= columns[start:, None]
+        x = self.tokens(input_ids) + self.positions(columns[start:] if position_ids is None else position_ids)
+        if torch.is_autocast_enabled(device.type):  # which by itself would leave the residual stream in 32 bits
+            x = x.to(torch.get_autocast_dtype(device.type))
+        for layer, block in enumerate(self.blocks):
+            x = block(x, allowed, cache.layers[layer, :, :, :, :stop] if cache else None)
+        if cache:
+            cache.length = stop
         return self.norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:  # [..., C] -> [..., V]
-        return F.linear(hidden, self.tokens.weight)
+        return F.linear(hidden, self.tokens.weight[: self.shape.vocab_size])
 
     def forward(self, input_ids: Tensor, labels: Tensor, position_ids: Tensor | None = None) -> Tensor:
         """The loss summed over targets. `labels` are unshifted, and -100 where there is no target."""
         targets = F.pad(labels[:, 1:], (0, 1), value=-100)
-        logits = self.logits(self.hidden(input_ids, position_ids))
-        return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+        logits = F.linear(self.hidden(input_ids, position_ids).flatten(0, 1), self.tokens.weight, self.padding)
+        return F.cross_entropy(logits.float(), targets.flatten(), reduction="sum")

@@ -3,59 +3,65 @@
 from dataclasses import dataclass
 from typing import Any
 
-
-@dataclass(frozen=True)
-class Preset:
-    layers: int
-    heads: int
-    width: int
-    seq_len: int
-    batch_size: int
-    learning_rate: float
-    warmup_steps: int
-    # None is one epoch.
-    steps: int | None
+from quintain.training.model import Architecture
+from quintain.training.optimizers import Recipe
 
 
-PRESETS = {
-    "tiny": Preset(2, 2, 32, seq_len=64, batch_size=8, learning_rate=1e-2, warmup_steps=20, steps=200),
-    "gpt2": Preset(12, 12, 768, seq_len=1024, batch_size=512, learning_rate=6e-4, warmup_steps=200, steps=None),
+def _gpt2(layers: int, heads: int, width: int, learning_rate: float) -> dict[str, Any]:
+    recipe = {"seq_len": 1024, "batch_size": 512, "warmup_steps": 200, "learning_rate": learning_rate}
+    return {"layers": layers, "heads": heads, "width": width, **recipe}
+
+
+# Without `steps`, a run is one epoch.
+PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": _gpt2(2, 2, 32, 1e-2) | {"seq_len": 64, "batch_size": 8, "warmup_steps": 20, "steps": 200},
+    "gpt2": _gpt2(12, 12, 768, 6e-4),
+    "gpt2-medium": _gpt2(24, 16, 1024, 3e-4),
+    "gpt2-large": _gpt2(36, 20, 1280, 2.5e-4),
+    "gpt2-xl": _gpt2(48, 25, 1600, 2e-4),
 }
 
 
-@dataclass(frozen=True)
-class Settings:
+@dataclass(frozen=True, kw_only=True)
+class Settings(Recipe):
     table: str
     version: int
     where: str | None
-    column: str
-    tokenizer: str | None
+    # For a mixture: each source's table, version, whole filter, weight, column and too_long.
+    mixture: list[dict[str, Any]] | None = None
+    column: str = "input_ids"
+    tokenizer: str | None = None
     vocab_size: int
-    bos_id: int | None
+    bos_id: int | None = None
     eos_id: int
-    model: str
-    seq_len: int
-    batch_size: int
-    steps: int
-    learning_rate: float
-    warmup_steps: int
-    seed: int
-    validation: float
     packing: str | None = None
     too_long: str | None = None
     isolate_documents: bool = False
+    validation: float = 0.005
+    seed: int = 0
 
-    def stream_arguments(self) -> dict[str, Any]:
-        names = ("table", "version", "column", "eos_id", "seq_len", "batch_size", "seed")
-        return {name: getattr(self, name) for name in (*names, "packing", "too_long", "isolate_documents")}
+    model: str
+    layers: int
+    heads: int
+    width: int
+    context: int
+    seq_len: int
+    batch_size: int
+    steps: int
+    warmup_steps: int
 
+    # Whose weights the run began with, and the steps that those had behind them.
+    from_run: str | None = None
+    first_step: int = 0
+    skip_steps: int = 0
+    # The stream's state before the run's own first step.
+    stream_start: dict[str, Any] | None = None
 
-def split_filter(where: str | None, validation: float, held_out: bool) -> str | None:
-    """The filter for the documents to train on, or for those held out.
+    @property
+    def shape(self) -> Architecture:
+        return Architecture(self.layers, self.heads, self.width, self.context, self.vocab_size)
 
-    A hash of `id` decides, so a document stays on its side when others are added or filtered out.
-    """
-    if not validation:
-        return "false" if held_out else where
-    side = f"(md5(CAST(id AS string)) < '{round(validation * 0xFFFFFFFF):08x}') IS {'' if held_out else 'NOT '}TRUE"
-    return f"({where}) AND {side}" if where else side
+    @property
+    def sources(self) -> list[dict[str, Any]]:
+        alone = {name: getattr(self, name) for name in ("table", "version", "where", "column", "too_long")}
+        return self.mixture or [{**alone, "weight": 1.0}]

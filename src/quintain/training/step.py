@@ -1,85 +1,106 @@
-"""One training step, and the loss on held-out batches. Needs only torch."""
+"""One training step, and the loss on held-out batches. Needs only torch.
 
-import math
-from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+All gradients lie in one buffer, with the loss and the count of targets at its end. So a step needs one all-reduce
+and nothing around the model that would break its compiled graph, and the host never waits for the device.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from quintain.training.hardware import has_bf16, rows_that_fit
+from quintain.training.model import GPT
+from quintain.training.optimizers import Optimizers, Recipe
+
+_KERNELS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def make_optimizer(model: nn.Module) -> torch.optim.AdamW:
-    groups = [
-        {"params": [each for each in model.parameters() if each.ndim >= 2], "weight_decay": 0.1},
-        {"params": [each for each in model.parameters() if each.ndim < 2], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+class Outcome:
+    """A step's mean loss and its gradient's norm, on their way from the device."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._values = values.to("cpu", non_blocking=True)
+        self._arrived = torch.cuda.current_stream().record_event() if values.is_cuda else None
+
+    def wait(self) -> list[float]:
+        if self._arrived:
+            self._arrived.synchronize()
+        return self._values.tolist()
 
 
-def learning_rate(step: int, steps: int, peak: float, warmup: int) -> float:
-    """A linear rise and then half a cosine, for `step` counted from 0."""
-    if step < warmup:
-        return peak * (step + 1) / warmup
-    return peak * (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+class Trainer:
+    """`micro_batch` is the most rows in one pass. By default it follows the device, and so does `compile`."""
 
+    def __init__(self, model: GPT, recipe: Recipe, micro_batch: int | None = None, compile: bool | None = None) -> None:
+        self.model, self.optimizers, self._clip = model, Optimizers(model, recipe), recipe.clip
+        self._device, self._micro_batch = model.padding.device, micro_batch
+        on_gpu, parameters = self._device.type == "cuda", list(model.parameters())
+        self._compiled, self._bf16 = on_gpu if compile is None else compile, has_bf16(self._device)
+        self._loss = torch.compile(model, fullgraph=True) if self._compiled else model
+        self._copier = torch.cuda.Stream() if on_gpu else None
+        sizes = [each.numel() for each in parameters]
+        self._sums = torch.zeros(sum(sizes) + 2, device=self._device)
+        for parameter, gradient in zip(parameters, self._sums[:-2].split(sizes), strict=True):
+            parameter.grad = gradient.view_as(parameter)
+            if dist.is_initialized():
+                dist.broadcast(parameter.detach(), 0)
 
-def _sum_over_ranks(values: Tensor) -> Tensor:
-    if dist.is_initialized():
-        dist.all_reduce(values)
-    return values
+    @contextmanager
+    def _fast(self) -> Iterator[None]:
+        with torch.autocast(self._device.type, torch.bfloat16, self._bf16), sdpa_kernel(_KERNELS, set_priority=True):
+            yield
+
+    def _passes(self, batch: Mapping[str, Tensor], compiled: bool) -> list[tuple[Tensor, ...]]:
+        """The model's arguments for each pass, on the device. All have one shape, so one graph serves them."""
+        stacked = torch.stack([batch[key] for key in ("input_ids", "labels", "position_ids") if key in batch])
+        _, rows, seq_len = stacked.shape
+        if self._copier:
+            with torch.cuda.stream(self._copier):
+                stacked = stacked.pin_memory().to(self._device, non_blocking=True)
+            torch.cuda.current_stream().wait_stream(self._copier)
+            stacked.record_stream(torch.cuda.current_stream())
+        most = rows_that_fit(self.model.shape, seq_len, self._device, compiled)
+        if self._micro_batch:
+            most = self._micro_batch if compiled == self._compiled else min(most, self._micro_batch)
+        size = max(size for size in range(1, most + 1) if rows % size == 0)
+        return [tuple(each.clone() for each in part) for part in stacked.split(size, dim=1)]
+
+    def step(self, batch: Mapping[str, Tensor], rate_share: float) -> Outcome:
+        """Updates the model by the mean loss over the step's targets, on all ranks together."""
+        sums, gradient = self._sums.zero_(), self._sums[:-2]
+        for arguments in self._passes(batch, self._compiled):
+            with self._fast():
+                loss = self._loss(*arguments)
+            loss.backward()
+            sums[-2:] += torch.stack([loss.detach(), _count_targets(arguments[1])])
+        if dist.is_initialized():
+            dist.all_reduce(sums)
+        targets = sums[-1].clamp(min=1)
+        # Tensor by tensor: over the whole buffer, a CPU's sum in 32 bits would be far off.
+        norm = (
+            torch.nn.utils.get_total_norm([each.grad for each in self.model.parameters() if each.grad is not None])
+            / targets
+        )
+        gradient *= (self._clip / (norm + 1e-6)).clamp(max=1) / targets if self._clip else 1 / targets
+        self.optimizers.step(rate_share)
+        return Outcome(torch.stack([sums[-2] / targets, norm]))
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterable[Mapping[str, Tensor]]) -> float:
+        """The mean loss over these batches' targets, on all ranks together. It is too rare to be worth compiling."""
+        sums = torch.zeros(2, dtype=torch.float64, device=self._device)
+        for arguments in (each for batch in batches for each in self._passes(batch, compiled=False)):
+            with self._fast():
+                sums += torch.stack([self.model(*arguments), _count_targets(arguments[1])])
+        if dist.is_initialized():
+            dist.all_reduce(sums)
+        total, targets = sums.tolist()
+        return total / max(targets, 1)
 
 
 def _count_targets(labels: Tensor) -> Tensor:
-    return (labels[:, 1:] != -100).sum()
-
-
-def _micro_batches(batch: Mapping[str, Tensor], rows: int, device: torch.device) -> list[tuple[Tensor, ...]]:
-    """Each is the model's arguments."""
-    keys = [key for key in ("input_ids", "labels", "position_ids") if key in batch]
-    return list(zip(*(batch[key].to(device).split(rows) for key in keys), strict=True))
-
-
-def _loss(model: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
-    with torch.autocast(arguments[0].device.type, torch.bfloat16, enabled=arguments[0].is_cuda):
-        return model(*arguments)
-
-
-def train_step(
-    model: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    batch: Mapping[str, Tensor],
-    rate: float,
-    micro_batch: int,
-) -> Tensor:
-    """Update the model. Returns the mean loss over the step's targets, on all ranks together."""
-    device = next(model.parameters()).device
-    parts = _micro_batches(batch, micro_batch, device)
-    targets = _sum_over_ranks(_count_targets(batch["labels"]).to(device)).clamp(min=1)
-    ranks = dist.get_world_size() if dist.is_initialized() else 1  # over which gradients are averaged
-    total = torch.zeros((), device=device)
-    for arguments in parts:
-        more = arguments is not parts[-1]
-        with model.no_sync() if more and isinstance(model, DistributedDataParallel) else nullcontext():
-            loss = _loss(model, arguments)
-            (loss * ranks / targets).backward()
-        total += loss.detach()
-    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    for group in optimizer.param_groups:
-        group["lr"] = rate
-    optimizer.step()
-    optimizer.zero_grad()
-    return _sum_over_ranks(total) / targets
-
-
-@torch.no_grad()
-def evaluate(model: nn.Module, batches: Iterable[Mapping[str, Tensor]], micro_batch: int) -> float:
-    """The mean loss over these batches' targets, on all ranks together."""
-    device = next(model.parameters()).device
-    sums = torch.zeros(2, dtype=torch.float64, device=device)
-    for batch in batches:
-        for arguments in _micro_batches(batch, micro_batch, device):
-            sums += torch.stack([_loss(model, arguments).double(), _count_targets(arguments[1]).double()])
-    total, targets = _sum_over_ranks(sums).tolist()
-    return total / max(targets, 1)
+    return (labels[:, 1:] != -100).sum().float()

@@ -1,30 +1,31 @@
-"""`train`: settles a run's settings, records them, and follows the run as it goes."""
+"""`train`: begins a run or carries one on."""
 
-import threading
+import os
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-import torch
-
-from quintain.columns.tokenizer import Tokenizer, stored_path
 from quintain.errors import QuintainError, cause, require_at_least, require_choice
-from quintain.progress import Progress, say
-from quintain.streaming.source import find_origin
-from quintain.streaming.supply import NoDocuments
+from quintain.progress import say
+from quintain.streaming.source import Source, require_sources
 from quintain.table import filters
-from quintain.table.freshness import Freshness
 from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location, absolute
-from quintain.training.folder import TOKENIZER, RunFolder
+from quintain.training import saved
+from quintain.training.folder import RunFolder
+from quintain.training.following import following
 from quintain.training.launch import launch
-from quintain.training.loop import Job, open_stream, run_rank
-from quintain.training.settings import PRESETS, Settings
+from quintain.training.loop import Job, run_rank
+from quintain.training.optimizers import OPTIMIZERS
+from quintain.training.placement import DEVICES, local_device
+from quintain.training.planning import describe, plan
+from quintain.training.settings import Settings
 
-_EXCLUDED_BY_DEFAULT = ("is_dup", "is_contaminated")
+_POSITIVE = ("steps", "batch_size", "layers", "heads", "width", "vocab_size", "micro_batch")
+_INTERVALS = ("checkpoint_every", "keep_checkpoints", "validate_every")
+_NOT_NEGATIVE = ("workers", "learning_rate", "warmup_steps", "weight_decay", "clip", "skip_steps", "wait")
 
 
 @dataclass(frozen=True)
@@ -38,187 +39,173 @@ class Trained:
 
 
 def train(
-    table: Location,
+    table: Location | Sequence[Source],
     out: Location,
     *,
-    model: str | None = None,
     where: str | None = None,
-    steps: int | None = None,
-    seq_len: int | None = None,
-    batch_size: int | None = None,
-    learning_rate: float | None = None,
-    seed: int | None = None,
-    validation: float | None = None,
+    version: int | str | None = None,
+    column: str | None = None,
     packing: str | None = None,
     too_long: str | None = None,
     isolate_documents: bool | None = None,
-    column: str | None = None,
+    validation: float | None = None,
     vocab_size: int | None = None,
     eos_id: int | None = None,
+    model: str | None = None,
+    layers: int | None = None,
+    heads: int | None = None,
+    width: int | None = None,
+    steps: int | None = None,
+    seq_len: int | None = None,
+    batch_size: int | None = None,
+    optimizer: str | None = None,
+    learning_rate: float | None = None,
+    muon_learning_rate: float | None = None,
+    warmup_steps: int | None = None,
+    weight_decay: float | None = None,
+    beta1: float | None = None,
+    beta2: float | None = None,
+    clip: float | None = None,
+    seed: int | None = None,
+    from_run: Location | None = None,
+    skip_steps: int | None = None,
     checkpoint_every: int = 500,
+    keep_checkpoints: int = 3,
+    validate_every: int | None = None,
+    micro_batch: int | None = None,
+    compile: bool | None = None,
+    device: str = "auto",
     workers: int | None = None,
     address: str | None = None,
+    wait: float = 600,
 ) -> Trained:
     """Train a GPT-2 on the table's tokens. Called again with the same `out`, it carries on from the checkpoint.
 
+    The arguments up to `skip_steps` decide the result, and are recorded. The others may differ each time.
+
     Args:
-        table: A Lance table's path or URI.
-        out: The folder for run.json, metrics.jsonl and the checkpoint.
-        model: "tiny" (the default) or "gpt2". Each brings its own values for the next settings.
+        table: A Lance table's path or URI, or a list of `Source`s to mix.
+        out: The folder for run.json, metrics.jsonl and the checkpoints.
         where: A SQL filter. By default, rows with `is_dup` or `is_contaminated` are left out.
-        steps, seq_len, batch_size, learning_rate: The recipe. `batch_size` counts the rows of all workers.
-        seed: Chooses the first weights and the order of the data; 0 by default.
+        version, column, packing, too_long, isolate_documents: As in `Stream`.
         validation: The share of documents to hold out, by a hash of `id`; 0.005 by default.
-        packing, too_long, isolate_documents: As in `Stream`.
-        column: The column of token ids; `input_ids` by default.
         vocab_size, eos_id: For a token column that does not record its tokenizer.
-        checkpoint_every: The steps between checkpoints, each with a validation loss.
+        model: "tiny" (the default), "gpt2", "gpt2-medium", "gpt2-large" or "gpt2-xl". Each has its own recipe.
+        layers, heads, width: The model's size.
+        steps, seq_len, batch_size: The run's length. `batch_size` counts the rows of all workers.
+        optimizer: "adamw" (the default), or "muon" for the blocks' matrices, at `muon_learning_rate`.
+        learning_rate, warmup_steps, weight_decay, beta1, beta2: AdamW's. The rate falls to zero along a cosine.
+        clip: The largest norm of a gradient; 0 for no limit.
+        seed: Chooses the first weights and the order of the data.
+        from_run: A run, one of its checkpoints, or a Hugging Face GPT-2, to take weights, optimizer and step from.
+        skip_steps: Pass over so many steps' data first.
+        checkpoint_every, keep_checkpoints: The steps between checkpoints, and how many of the latest to keep.
+        validate_every: The steps between validation losses; by default, those between checkpoints.
+        micro_batch: The most rows in one forward pass; by default, what fits the device.
+        compile: Whether to use `torch.compile`; by default, on GPUs.
+        device: "auto", "cpu" or "gpu".
         workers: How many ranks to train on; by default all GPUs, or one CPU worker. 0 trains in this process.
         address: The Ray cluster to use.
+        wait: The most seconds to wait for the cluster to have the workers.
     """
-    began = time.monotonic()
-    require_at_least(1, steps=steps, batch_size=batch_size, checkpoint_every=checkpoint_every, vocab_size=vocab_size)
-    require_at_least(2, seq_len=seq_len)
-    require_at_least(0, workers=workers, learning_rate=learning_rate)
-    if validation is not None and not 0 <= validation < 1:
-        raise QuintainError(f"validation is a share of the documents, from 0 up to 1, not {validation}.")
-    snapshot = Snapshot(table)
-    given = {
-        "model": model,
-        "where": where if where is None else filters.checked(snapshot, where),
-        "steps": steps,
-        "seq_len": seq_len,
-        "batch_size": batch_size,
-        "learning_rate": learning_rate,
-        "seed": seed,
-        "validation": validation,
-        "packing": packing,
-        "too_long": too_long,
-        "isolate_documents": isolate_documents,
-        "column": column,
-        "vocab_size": vocab_size,
-        "eos_id": eos_id,
-    }
-    asked = {
-        name: value for name, value in given.items() if value is not None or (name == "where" and where is not None)
-    }
+    given, began = dict(locals()), time.monotonic()
+    _check(given)
+    sources = [Source(table)] if isinstance(table, str | os.PathLike) else require_sources(table)
+    asked = _asked(given, sources)
     folder = RunFolder(absolute(out))
-    recorded = folder.settings()
-    settings = _same_as(recorded, {**asked, "table": snapshot.uri}, str(out)) if recorded else _new(snapshot, asked)
+    parent = None
+    if settings := folder.settings():
+        _require_same(settings, asked, os.fspath(out))
+    else:
+        parent = None if from_run is None else saved.load(from_run)
+        settings, tokenizer = plan(sources, asked, parent)
+        _require_even(settings, workers)
+        folder.begin(settings, tokenizer)
+    _require_even(settings, workers)
+    if settings.from_run and not folder.checkpoints():
+        _take_over(folder, settings, parent or saved.load(settings.from_run))
+    for source in settings.sources:
+        weight = f", weight {source['weight']:g}" if settings.mixture else ""
+        say(f"Filter: {source['where'] or 'none, all rows'} (version {source['version']} of {source['table']}{weight})")
+
+    if done := max(folder.checkpoints(), default=0):
+        say(f"{os.fspath(out)} has a checkpoint at step {done:,} of {settings.steps:,}.")
+    if done < settings.steps:
+        _pin(settings, folder)
+        intervals = checkpoint_every, keep_checkpoints, validate_every or checkpoint_every
+        job = Job(folder.uri, settings, *intervals, micro_batch, compile)
+        with following(folder, settings, done):
+            if workers == 0:
+                run_rank(job, 0, 1, local_device(device))
+            else:
+                launch(job, device, workers, address, wait)
+    (last,) = folder.metrics(last=1)
+    return Trained(folder.uri, last["step"], last["loss"], last.get("val_loss"), time.monotonic() - began)
+
+
+def _check(given: dict[str, Any]) -> None:
+    require_at_least(2, seq_len=given["seq_len"])
+    require_at_least(1, **{name: given[name] for name in (*_POSITIVE, *_INTERVALS)})
+    require_at_least(0, **{name: given[name] for name in _NOT_NEGATIVE})
+    require_choice("device", given["device"], DEVICES)
+    require_choice("optimizer", given["optimizer"] or "adamw", OPTIMIZERS)
+    for name in ("validation", "beta1", "beta2"):
+        if given[name] is not None and not 0 <= given[name] < 1:
+            raise QuintainError(f"{name} must be from 0 up to 1, not {given[name]}.")
+    if given["muon_learning_rate"] is not None and not given["muon_learning_rate"] > 0:
+        raise QuintainError(f"muon_learning_rate must be above 0, not {given['muon_learning_rate']}.")
+
+
+def _asked(given: dict[str, Any], sources: list[Source]) -> dict[str, Any]:
+    """The settings that the user gave, spelt as they are recorded."""
+    asked = {each.name: given[each.name] for each in fields(Settings) if given.get(each.name) is not None}
+    table = Snapshot(sources[0].table, given["version"])
+    spelt = {
+        "version": table.version,
+        "where": filters.checked(table, given["where"]),
+        "from_run": given["from_run"] and saved.lasting_name(given["from_run"]),
+    }
+    asked |= {"table": table.uri, **{name: value for name, value in spelt.items() if name in asked}}
+    return asked if isinstance(given["table"], str | os.PathLike) else {**asked, "mixture": describe(sources)}
+
+
+def _require_same(recorded: Settings, asked: dict[str, Any], out: str) -> None:
+    have = asdict(recorded)
+    have["mixture"] = recorded.mixture and [
+        {key: each[key] for key in ("table", "weight", "asked")} for each in recorded.mixture
+    ]
+    if changes := [f"{name} is {have[name]!r}, not {value!r}" for name, value in asked.items() if value != have[name]]:
+        raise QuintainError(
+            f"{out} holds a run with other settings: its {'; its '.join(changes)}. Use those settings to carry on, "
+            f"or choose another --out, with --from {out} to start from its weights."
+        )
+
+
+def _require_even(settings: Settings, workers: int | None) -> None:
     if workers and settings.batch_size % workers:
         raise QuintainError(
             f"The batch of {settings.batch_size} rows cannot be shared evenly among {workers} workers. "
             "Change --workers or --batch-size."
         )
-    if not recorded:
-        _record(snapshot, settings, folder)
-    say(f"Filter: {settings.where or 'none, all rows'} (version {settings.version} of {snapshot.name})")
-
-    done = (folder.checkpoint() or {}).get("step", 0)
-    if done:
-        say(f"{out} has a checkpoint at step {done:,} of {settings.steps:,}.")
-    if done < settings.steps:
-        folder.rewind_metrics(done)
-        job = Job(folder.uri, settings, checkpoint_every)
-        with _following(folder, settings, done):
-            if workers == 0:
-                run_rank(job, 0, 1, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-            else:
-                launch(job, workers, address)
-    last = folder.metrics()[-1]
-    return Trained(folder.uri, last["step"], last["loss"], last.get("val_loss"), time.monotonic() - began)
 
 
-def _same_as(recorded: Settings, asked: dict[str, Any], out: str) -> Settings:
-    have = asdict(recorded)
-    if changes := [f"{name} is {have[name]!r}, not {value!r}" for name, value in asked.items() if value != have[name]]:
-        raise QuintainError(
-            f"{out} holds a run with other settings: its {'; its '.join(changes)}. Choose another --out, or "
-            "use those settings to carry on."
-        )
-    return recorded
+def _take_over(folder: RunFolder, settings: Settings, parent: saved.Saved) -> None:
+    """Makes the other run's checkpoint this one's first, after which the two have nothing to do with each other."""
+    if parent.checkpoint["step"] != settings.first_step:
+        raise QuintainError(f"{parent.name} has moved on since {folder.uri} was begun. Choose another --out.")
+    checkpoint = {**parent.checkpoint, "stream": settings.stream_start}
+    if parent.settings and parent.settings.optimizer != settings.optimizer:
+        say(f"{parent.name} used {parent.settings.optimizer}, so {settings.optimizer} starts afresh.")
+        checkpoint["optimizers"] = None
+    folder.save_checkpoint(checkpoint, keep=1)
 
 
-def _new(table: Snapshot, asked: dict[str, Any]) -> Settings:
-    require_choice("model", model := asked.get("model", "tiny"), PRESETS)
-    origin = find_origin(table, column := asked.get("column", "input_ids"))
-    preset, details = PRESETS[model], origin.details
-    values = {
-        "where": " AND ".join(f"NOT {name}" for name in _EXCLUDED_BY_DEFAULT if name in table.schema.names) or None,
-        **{name: details.get(name) for name in ("tokenizer", "vocab_size", "bos_id", "eos_id")},
-        **{name: getattr(preset, name) for name in ("seq_len", "batch_size", "learning_rate", "warmup_steps", "steps")},
-        "model": model,
-        "column": column,
-        "seed": 0,
-        "validation": 0.005,
-        **asked,
-    }
-    if values["vocab_size"] is None or values["eos_id"] is None:
-        raise QuintainError(
-            f'Column "{column}" does not record its vocabulary and its end-of-text token. Pass --vocab-size '
-            "and --eos-id, which are 50257 and 50256 for GPT-2."
-        )
-    settings = Settings(table=table.uri, version=table.version, **values)
-    if settings.validation:
-        table.field("id", "Validation documents are chosen by it; --validation 0 holds out none.")
-    Freshness(table).require_whole([column], settings.where)
-    with filters.blaming(table, settings.where):
-        if settings.where and not table.dataset.count_rows(settings.where):
-            raise QuintainError(f'The filter "{settings.where}" matches no row of {table.name}. Loosen it.')
-    if origin.n_images and table.dataset.count_rows(
-        filters.narrowed(settings.where, has_images := f"{filters.name(origin.n_images)} > 0")
-    ):
-        raise QuintainError(
-            f'GPT-2 cannot read images. Leave those rows out with --where "NOT {has_images}", or give a Stream to a '
-            "model that can, as jobs/train_vlm.py does."
-        )
-    try:
-        epoch = len(open_stream(settings, held_out=False))
-    except NoDocuments:
-        raise QuintainError(
-            "No document with tokens is left to train on. Loosen the filter, or pass --validation 0."
-        ) from None
-    steps = settings.steps or epoch
-    return replace(settings, steps=steps, warmup_steps=min(settings.warmup_steps, steps // 10))
-
-
-def _record(table: Snapshot, settings: Settings, folder: RunFolder) -> None:
-    made = table.provenance.get(settings.column)
-    if made and "tokenizer_digest" in made.details:
-        tokenizer = Tokenizer.load(table.store, stored_path(made.details["tokenizer_digest"]))
-        tokenizer.save(folder.store, TOKENIZER)
-    # A tag keeps clean-ups, Lance's own too, from removing the version that the run reads.
-    tag = f"quintain-run-{digest(folder.uri)[:8]}-{settings.version}"
-    try:
-        if tag not in table.dataset.tags.list():
-            table.dataset.tags.create(tag, settings.version)
-    except (OSError, ValueError) as error:
-        say(f"Could not pin version {settings.version} ({cause(error)}), so a clean-up may remove it.")
-    folder.save_settings(settings)
-
-
-@contextmanager
-def _following(folder: RunFolder, settings: Settings, done: int) -> Iterator[None]:
-    """Show the progress that rank 0 writes down, from its first step on."""
-    stop, tokens = threading.Event(), settings.batch_size * settings.seq_len
-
-    def follow() -> None:
-        shown, progress = done, None
-        with ExitStack() as stack:
-            while not stop.wait(5 if "://" in folder.uri else 0.5):
-                if (lines := folder.metrics())[shown:]:
-                    if progress is None:
-                        shown = len(lines)
-                        progress = stack.enter_context(Progress("train", (settings.steps - shown) * tokens, "tokens"))
-                    progress.advance(
-                        (len(lines) - shown) * tokens, f", step {len(lines):,}, loss {lines[-1]['loss']:.3f}"
-                    )
-                    shown = len(lines)
-
-    thread = threading.Thread(target=follow, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
+def _pin(settings: Settings, folder: RunFolder) -> None:
+    """A tag keeps clean-ups, Lance's own too, from removing a version that the run reads."""
+    for source in settings.sources:
+        tags, version = Snapshot(source["table"], source["version"]).dataset.tags, source["version"]
+        try:
+            if (tag := f"quintain-run-{digest(folder.uri)[:8]}-{version}") not in tags.list():
+                tags.create(tag, version)
+        except (OSError, ValueError) as error:
+            say(f"Could not pin version {version} ({cause(error)}), so a clean-up may remove it.")

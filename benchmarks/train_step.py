@@ -1,0 +1,169 @@
+"""Times Quintain's training step beside a plain compiled one, and checks that both lose loss alike.
+
+    python benchmarks/train_step.py                        # GPT-2 124M on a GPU
+    python benchmarks/train_step.py --model tiny --batch-size 8    # a trial of this script on a CPU
+
+It needs only torch, NumPy and this source tree. The default batch is one rank's share of the published run's.
+"""
+
+import argparse
+import gc
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
+
+from quintain.training.hardware import best_device, has_bf16, peak_flops
+from quintain.training.model import GPT, Architecture
+from quintain.training.optimizers import OPTIMIZERS, Recipe, rate_share
+from quintain.training.settings import PRESETS
+from quintain.training.step import Trainer
+
+VOCAB_SIZE, WARMUP_STEPS = 50257, 10
+
+# Takes a batch and a share of the peak rate, and returns a function that waits for the loss.
+Step = Callable[[Tensor, float], Callable[[], float]]
+
+
+class PlainBlock(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm1, self.qkv, self.out = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.norm2, self.up, self.down = nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = (each.unflatten(2, (self.heads, -1)).transpose(1, 2) for each in self.qkv(self.norm1(x)).chunk(3, 2))
+        x = x + self.out(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.norm2(x)), approximate="tanh"))
+
+
+class PlainGPT(nn.Module):
+    """Written the way nanoGPT is: a padded vocabulary, and whatever autocast and torch choose."""
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(shape.padded_vocab_size, shape.width)
+        self.positions = nn.Embedding(shape.context, shape.width)
+        self.blocks = nn.Sequential(*(PlainBlock(shape.width, shape.heads) for _ in range(shape.layers)))
+        self.norm = nn.LayerNorm(shape.width)
+
+    def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
+        logits = F.linear(self.norm(self.blocks(self.tokens(ids) + self.positions.weight)), self.tokens.weight)
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def plain(start: GPT, recipe: Recipe, device: torch.device, micro_batch: int | None) -> Step:
+    model = PlainGPT(start.shape).to(device)
+    model.load_state_dict(dict(zip(model.state_dict(), start.state_dict().values(), strict=True)))
+    groups = [
+        {"params": [each for each in model.parameters() if (each.ndim == 2) == decayed], "weight_decay": 0.1 * decayed}
+        for decayed in (True, False)
+    ]
+    optimizer, compiled = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True), torch.compile(model)
+
+    def step(ids: Tensor, share: float) -> Callable[[], float]:
+        total = torch.zeros((), device=device)
+        for rows in (ids.pin_memory() if device.type == "cuda" else ids).split(micro_batch or 32):
+            rows = rows.to(device, non_blocking=True)
+            with torch.autocast(device.type, torch.bfloat16, has_bf16(device)):
+                loss = compiled(rows, F.pad(rows[:, 1:], (0, 1), value=-100)) * len(rows) / len(ids)
+            loss.backward()
+            total += loss.detach()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for group in optimizer.param_groups:
+            group["lr"] = share * recipe.learning_rate
+        optimizer.step()
+        optimizer.zero_grad()
+        return total.item
+
+    return step
+
+
+def ours(start: GPT, recipe: Recipe, device: torch.device, micro_batch: int | None) -> Step:
+    trainer = Trainer(start.to(device), recipe, micro_batch, compile=True)
+
+    def step(ids: Tensor, share: float) -> Callable[[], float]:
+        outcome = trainer.step({"input_ids": ids, "labels": ids}, share)
+        return lambda: outcome.wait()[0]
+
+    return step
+
+
+def made_up_text(steps: int, rows: int, seq_len: int) -> Tensor:
+    """Tokens as unevenly common as words, where every second one follows from the one before."""
+    ids = np.random.default_rng(0).zipf(1.2, (steps, rows, seq_len)) % VOCAB_SIZE
+    ids[..., 1::2] = (ids[..., ::2] * 31 + 7) % VOCAB_SIZE
+    return torch.from_numpy(ids)
+
+
+def measure(
+    name: str, step: Step, text: Tensor, shape: Architecture, device: torch.device
+) -> tuple[float, list[float]]:
+    began, losses = time.perf_counter(), []
+    for at, ids in enumerate(text):
+        if at == WARMUP_STEPS:
+            losses[-1]()
+            start_up, began = time.perf_counter() - began, time.perf_counter()
+        losses.append(step(ids, rate_share(at, len(text), WARMUP_STEPS)))
+    torch.cuda.synchronize() if device.type == "cuda" else None
+    rate = text[WARMUP_STEPS:].numel() / (time.perf_counter() - began)
+    curve, peak = [loss() for loss in losses], peak_flops(device)
+    mfu = f"MFU {rate * shape.flops_a_token(shape.context) / peak:.1%}" if peak else "MFU unknown"
+    memory = f"{torch.cuda.max_memory_allocated() / 1e9:.1f} GB" if device.type == "cuda" else "not measured"
+    print(
+        f"{name:<9}{rate:>10,.0f} tokens/s, {mfu}, peak memory {memory}, loss {curve[0]:.3f} to "
+        f"{statistics.fmean(curve[-5:]):.3f}, {start_up:.0f} s to compile and warm up",
+        flush=True,
+    )
+    return rate, curve
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", choices=PRESETS, default="gpt2")
+    parser.add_argument("--batch-size", type=int, default=64)
+    parser.add_argument("--micro-batch", type=int)
+    parser.add_argument("--steps", type=int, default=50, help="timed, after ten more that warm up")
+    parser.add_argument(
+        "--optimizer", choices=OPTIMIZERS, default="adamw", help="Quintain's; the plain step's is AdamW"
+    )
+    parser.add_argument("--profile", action="store_true", help="also list where Quintain's step spends its time")
+    given, device = parser.parse_args(), best_device()
+    preset = PRESETS[given.model]
+    shape = Architecture(preset["layers"], preset["heads"], preset["width"], preset["seq_len"], VOCAB_SIZE)
+    recipe = Recipe(optimizer=given.optimizer, learning_rate=preset["learning_rate"])
+    text = made_up_text(WARMUP_STEPS + given.steps, given.batch_size, shape.context)
+    machine = torch.cuda.get_device_name() if device.type == "cuda" else "a CPU"
+    print(f"{given.model} on {machine}, torch {torch.__version__}")
+
+    results = []
+    for name, make in (("plain", plain), ("Quintain", ours)):
+        step = None  # frees the other's memory
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats() if device.type == "cuda" else None
+        torch.manual_seed(0)
+        step = make(GPT(shape), recipe, device, given.micro_batch)
+        results.append(measure(name, step, text, shape, device))
+    if given.profile:
+        with torch.profiler.profile() as profile:
+            step(text[0], 0)()
+        print(profile.key_averages().table(f"self_{'device' if device.type == 'cuda' else 'cpu'}_time_total", 30))
+    (their_rate, theirs), (rate, curve) = results
+    print(f"Quintain's step is {rate / their_rate:.2f}x as fast.")
+    fall, their_fall = (each[0] - statistics.fmean(each[-5:]) for each in (curve, theirs))
+    alike = fall > 0.95 * their_fall and (given.optimizer == "muon" or fall < 1.05 * their_fall)
+    if not (their_fall > 1 and alike):
+        sys.exit(f"The losses differ: Quintain's fell by {fall:.3f} and the plain one by {their_fall:.3f}.")
+
+
+if __name__ == "__main__":
+    main()

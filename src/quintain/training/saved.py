@@ -1,0 +1,95 @@
+"""A saved model, wherever it is from: a run, one of its checkpoints, or Hugging Face."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from quintain.columns.tokenizer import Tokenizer
+from quintain.columns.tokenizer_sources import find_tokenizer, tokenizer_file
+from quintain.errors import QuintainError
+from quintain.table.store import Location, Store, absolute
+from quintain.training import hugging_face
+from quintain.training.folder import CHECKPOINT, RunFolder
+from quintain.training.model import GPT, Architecture
+from quintain.training.settings import PRESETS, Settings
+
+
+@dataclass(frozen=True)
+class Saved:
+    name: str
+    shape: Architecture
+    checkpoint: dict[str, Any]
+    tokenizer: Tokenizer | None
+    bos_id: int | None
+    eos_id: int
+    # None unless Quintain trained it.
+    settings: Settings | None
+
+    def model(self, device: torch.device | str = "cpu") -> GPT:
+        (model := GPT(self.shape)).load_state_dict(self.checkpoint["model"])
+        return model.to(device)
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise QuintainError(
+                f"The run in {self.name} read tokens that `quintain tokenize` did not make, so it has no tokenizer to "
+                "turn them into text."
+            )
+        return self.tokenizer
+
+
+def lasting_name(location: Location) -> str:
+    """The same wherever it is used: an absolute path, a URI, or a repository on the Hub."""
+    name = os.fspath(location)
+    if os.path.exists(name) or not (re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or (name in PRESETS and name != "tiny")):
+        return absolute(name)
+    return name if "/" in name else f"openai-community/{name}"
+
+
+def load(location: Location) -> Saved:
+    name, place = os.fspath(location), lasting_name(location)
+    one = CHECKPOINT.search(place)
+    if run := RunFolder.existing(place[: one.start() - 1] if one else place):
+        return _from_run(name, *run, int(one[1]) if one else None)
+    missing = f"There is no run and no Hugging Face model at {name}. Train one with: quintain train TABLE --out {name}"
+    on_hub = "://" not in place and not os.path.isabs(place)
+    try:
+        config = tokenizer_file(place, "config.json") if on_hub or os.path.isdir(place) else None
+    except QuintainError as error:
+        raise QuintainError(f"{missing} ({error})") from None
+    if config is None:
+        raise QuintainError(missing)
+    shape = hugging_face.read_shape(name, config)
+    if (file := tokenizer_file(place, "model.safetensors")) is None:
+        raise QuintainError(f"{name} has no model.safetensors. Save it again with transformers, in one shard.")
+    tokenizer = find_tokenizer(place)
+    checkpoint = {"step": 0, "model": hugging_face.read_weights(shape, file), "optimizers": None, "stream": None}
+    if tokenizer.eos_id is None:
+        raise QuintainError(f"The tokenizer of {name} has no end-of-text token. Name it in tokenizer_config.json.")
+    return Saved(name, shape, checkpoint, tokenizer, tokenizer.bos_id, tokenizer.eos_id, None)
+
+
+def _from_run(name: str, folder: RunFolder, settings: Settings, step: int | None) -> Saved:
+    if not (steps := folder.checkpoints()):
+        raise QuintainError(f"There is no checkpoint in {name} yet. Let `quintain train` run to its first.")
+    if step is not None and step not in steps:
+        raise QuintainError(f"There is no checkpoint {name}. The run has those of steps {', '.join(map(str, steps))}.")
+    checkpoint, tokenizer = (
+        folder.checkpoint(steps[-1] if step is None else step),
+        folder.tokenizer() if settings.tokenizer else None,
+    )
+    return Saved(name, settings.shape, checkpoint, tokenizer, settings.bos_id, settings.eos_id, settings)
+
+
+def export_model(run: Location, out: Location) -> list[str]:
+    """Writes a folder that `transformers` loads, and returns its files' names."""
+    saved = load(run)
+    files = hugging_face.files(saved.model(), saved.tokenizer, saved.bos_id, saved.eos_id)
+    if os.path.isfile(out) or set((store := Store(absolute(out))).list()) - set(files):
+        raise QuintainError(f"{os.fspath(out)} holds something else. Export to a new or empty folder.")
+    for name, data in files.items():
+        store.write(name, data)
+    return list(files)

@@ -1,0 +1,83 @@
+"""Runs under Ray Train: several workers, kills, and the request for GPUs."""
+
+import subprocess
+import sys
+
+import pytest
+
+import quintain as qt
+from tests.support import family, kill, quintain, start, wait_until
+from tests.training.runs import FLAGS, SMALL, curve, metrics
+
+
+def test_a_run_follows_one_curve_through_a_lost_worker_a_kill_and_fewer_workers(counting, tmp_path):
+    # Padding gives the ranks and the passes different numbers of targets.
+    options = {"steps": 600, "packing": "greedy", "learning_rate": 0.001}
+    qt.train(counting, tmp_path / "whole", workers=0, **options, **SMALL)
+    flags = [*FLAGS, "--steps", 600, "--packing", "greedy", "--learning-rate", 0.001, "--checkpoint-every", 10]
+    command = start("train", counting, "--out", run := tmp_path / "run", *flags, "--workers", 2, "--micro-batch", 1)
+    try:
+        wait_until(lambda: len(metrics(run)) > 25, 180)
+        workers = [each for each in family(command.pid) if "RayTrainWorker" in " ".join(each.cmdline())]
+        assert len(workers) == 2
+        kill(workers[1:])
+        reached = len(metrics(run))
+        wait_until(lambda: len(metrics(run)) > reached + 25, 180)
+    finally:
+        kill(family(command.pid))
+    err = command.communicate()[1]
+    assert "Training on 2 CPU workers (Ray has no GPU)" in err
+    assert "Starting again after step" in err
+    assert len(metrics(run)) < 600
+    qt.train(counting, run, workers=0)
+    assert [line["step"] for line in metrics(run)] == list(range(1, 601))
+    assert curve(run) == pytest.approx(curve(tmp_path / "whole"), abs=1e-3)
+    on_two = [line["val_loss"] - line["loss"] for line in metrics(run)[:40] if "val_loss" in line]
+    assert len(on_two) == 4
+    assert max(map(abs, on_two)) < 0.2
+
+
+def test_a_workers_error_reaches_the_user_of_a_shared_cluster_as_one_message(counting, tmp_path, ray_address):
+    flags = ["--vocab-size", 10, "--eos-id", 0, "--address", ray_address]
+    err = quintain("train", counting, "--out", tmp_path / "run", *flags, status=2).stderr
+    assert "Error: Token id 19 is beyond the vocabulary of 10. Raise --vocab-size." in err.splitlines()
+    assert "Traceback" not in err
+
+
+def test_device_gpu_waits_and_never_takes_cpus(counting, tmp_path, ray_address):
+    flags = [*FLAGS, "--device", "gpu", "--workers", 8, "--wait", 4, "--address", ray_address]
+    err = quintain("train", counting, "--out", tmp_path / "run", *flags, status=2).stderr
+    assert "Waiting up to 4.0 s for 8 GPUs: the cluster has 0." in err
+    assert "did not have 8 GPUs free" in err
+    with pytest.raises(qt.QuintainError, match="needs 1 GPU, and this machine has 0"):
+        qt.train(counting, tmp_path / "run", device="gpu")
+    assert not metrics(tmp_path / "run")
+
+
+LOGICAL_GPUS = """
+import sys
+from unittest.mock import patch
+
+import ray
+import quintain as qt
+from quintain.engine import cluster
+
+with patch("ray.init", lambda *given, init=ray.init, **options: init(*given, **options, num_gpus=8)):
+    cluster.connect()
+try:
+    qt.train(sys.argv[1], sys.argv[2], vocab_size=20, eos_id=0)
+except qt.QuintainError as error:
+    print(error)
+for group in ray.util.placement_group_table().values():
+    print([bundle.get("GPU") for bundle in group["bundles"].values()])
+"""
+
+
+def test_eight_gpus_get_a_worker_each(counting, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(100, 108))))
+    done = subprocess.run(
+        [sys.executable, "-c", LOGICAL_GPUS, counting, tmp_path / "run"], capture_output=True, text=True
+    )
+    assert "Training on 8 GPU workers." in done.stderr
+    assert "Ray gave a worker a GPU, but torch finds none" in done.stdout
+    assert str([1.0] * 8) in done.stdout
