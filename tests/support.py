@@ -140,3 +140,14 @@ def illustrated_table(path, count, replaced=()):
     lance.write_dataset(pa.table(columns), path, max_rows_per_file=16)
     tokenize(path, chat=True, image_tokens=2, workers=0)
     return str(path)
+
+
+def cli(*arguments):
+    """A command's output, run in this process, which saves the seconds of starting one."""
+    from typer.testing import CliRunner
+
+    from quintain.cli.main import app
+
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from quintain.columns.contamination import decontaminate
+    from quintain.columns.derived import derive
+    from quintain.columns.embeddings import embed
     from quintain.columns.quality import quality
     from quintain.columns.tokens import tokenize
     from quintain.duplicates.dedup import dedup
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
     from quintain.engine.status import status
     from quintain.engine.udf import udf
     from quintain.errors import QuintainError
+    from quintain.explore.search import search
+    from quintain.explore.sql import sql
     from quintain.files.ingest import ingest
     from quintain.pipelines.prepare import prepare
     from quintain.streaming.attention import cu_seqlens, document_mask
@@ -30,10 +34,14 @@ __all__ = [
     "cu_seqlens",
     "decontaminate",
     "dedup",
+    "derive",
     "document_mask",
+    "embed",
     "ingest",
     "prepare",
     "quality",
+    "search",
+    "sql",
     "status",
     "tokenize",
     "train",
@@ -48,10 +56,14 @@ _MODULES = {
     "cu_seqlens": "streaming.attention",
     "decontaminate": "columns.contamination",
     "dedup": "duplicates.dedup",
+    "derive": "columns.derived",
     "document_mask": "streaming.attention",
+    "embed": "columns.embeddings",
     "ingest": "files.ingest",
     "prepare": "pipelines.prepare",
     "quality": "columns.quality",
+    "search": "explore.search",
+    "sql": "explore.sql",
     "status": "engine.status",
     "tokenize": "columns.tokens",
     "train": "training.train",

@@ -93,6 +93,25 @@ def test_truncating_keeps_two_fifths_of_the_tokens(corpus):
     assert round(stats.tokens / (stats.tokens + stats.dropped_tokens), 3) == 0.413
 
 
+def test_sql_answers_equal_pyarrows(corpus):
+    query = "SELECT source, count(*), sum(n_tokens), max(length(text)) FROM corpus WHERE n_tokens > 99 GROUP BY 1"
+    rows = lance.dataset(corpus).to_table(["source", "n_tokens", "text"])
+    rows = rows.append_column("length", pc.utf8_length(rows["text"])).filter(pc.field("n_tokens") > 99)
+    expected = rows.group_by("source").aggregate([([], "count_all"), ("n_tokens", "sum"), ("length", "max")])
+    assert sorted(zip(*qt.sql(corpus, query).to_pydict().values(), strict=True)) == sorted(
+        zip(*expected.to_pydict().values(), strict=True)
+    )
+
+
+def test_searches_find_what_a_scan_does(corpus):
+    rows = lance.dataset(corpus).to_table(["id", "text"])
+    for words in ("photosynthesis", "Zürich", "1776", "state of the union", "o'clock", "to be or not to be"):
+        pattern = r"(^|[^\pL\pN])" + r"[^\pL\pN]+".join(words.replace("'", " ").split()) + r"($|[^\pL\pN])"
+        expected = rows["id"].filter(pc.match_substring_regex(rows["text"], pattern, ignore_case=True)).to_pylist()
+        assert expected
+        assert sorted(qt.search(corpus, f'"{words}"', limit=len(rows))["id"].to_pylist()) == sorted(expected)
+
+
 def test_a_model_trains_on_it_and_generates(corpus, tmp_path):
     qt.train(corpus, tmp_path / "run", steps=25)
     losses = [json.loads(line)["loss"] for line in (tmp_path / "run" / "metrics.jsonl").read_text().splitlines()]

@@ -115,3 +115,30 @@ def tokenize(
             address=address,
         )
     )
+
+
+@app.command()
+def embed(
+    table: o.Table,
+    model: Annotated[str, Option(help="A sentence-transformers model.")] = "sentence-transformers/all-MiniLM-L6-v2",
+    text_column: o.TextColumn = "text",
+    prefix: o.Prefix = "",
+    where: o.Where = None,
+    workers: o.Workers = None,
+    address: o.Address = None,
+) -> None:
+    """Write each text's vector as embedding, for searches by meaning."""
+    show_backfilled(quintain.embed(**locals()))
+
+
+@app.command()
+def derive(
+    table: o.Table,
+    name: Annotated[str, Argument(metavar="NAME", help="The new column's.")],
+    expression: Annotated[str, Argument(metavar="EXPRESSION", help='SQL, such as "n_chars / n_tokens".')],
+    where: o.Where = None,
+    workers: o.Workers = None,
+    address: o.Address = None,
+) -> None:
+    """Write a column from a SQL expression over each row's other columns."""
+    show_backfilled(quintain.derive(**locals()))

@@ -1,12 +1,15 @@
-"""The commands that look at a table and change nothing."""
+"""The commands that look inside a table."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option, Typer
+from typer import Argument, Option, Typer
 
-from quintain.cli.options import Table
-from quintain.cli.output import show, show_table
+import quintain
+from quintain.cli import answers
+from quintain.cli import options as o
+from quintain.cli.output import replacing, show, show_table
 from quintain.errors import QuintainError
 from quintain.progress import counted
 
@@ -14,8 +17,87 @@ app = Typer()
 
 
 @app.command()
+def sql(
+    table: o.Table,
+    query: Annotated[str, Argument(metavar="QUERY", help="In it, the table is called corpus.")],
+    format: Annotated[str | None, Option(help="table, csv, jsonl or parquet; by default, as FILE ends.")] = None,
+    out: Annotated[Path | None, Option("-o", "--out", metavar="FILE", help="Write the answer here.")] = None,
+    version: o.Version = None,
+) -> None:
+    """Run a SQL query over the table."""
+    from quintain.explore.sql import answer
+
+    format, reader = answers.answer_format(format, out), answer(table, query, o.version(version))
+    if out:
+        with replacing(out) as file:
+            rows = answers.write_answer(reader, format, file)
+        show(f"Wrote {counted(rows, 'row')} to {out}.")
+    elif format == "table":
+        answers.show_answer(reader)
+    else:
+        answers.write_answer(reader, format, sys.stdout.buffer)
+
+
+@app.command()
+def search(
+    table: o.Table,
+    text: Annotated[str | None, Argument(metavar="[TEXT]", help='Words that must all occur, and "phrases".')] = None,
+    vector: Annotated[bool, Option("--vector", help="Search by meaning. It needs `quintain embed`.")] = False,
+    hybrid: Annotated[bool, Option("--hybrid", help="Search by meaning and by words together.")] = False,
+    like: Annotated[str | None, Option(metavar="ID", help="Find this document's neighbours.")] = None,
+    any_word: Annotated[bool, Option("--any", help="One of the words or phrases is enough.")] = False,
+    where: Annotated[str | None, Option(help="A SQL filter for the rows to search.")] = None,
+    limit: Annotated[int, Option(help="The rows to show; for vectors, also those to save.")] = 10,
+    distance: Annotated[float | None, Option(help="For vectors: match all whose cosine is within this of 1.")] = None,
+    save_as: Annotated[str | None, Option(metavar="COLUMN", help="Mark every match in this column.")] = None,
+    text_column: o.TextColumn = "text",
+    vector_column: Annotated[str, Option(help="The column of vectors to search.")] = "embedding",
+    workers: o.Workers = None,
+    address: o.Address = None,
+) -> None:
+    """Find documents by their words or their meaning."""
+    found = quintain.search(**locals())
+    from quintain.explore.words import pattern
+
+    answers.show_matches(found.to_pylist(), pattern(text) if text and not vector else None)
+
+
+@app.command("show")
+def show_rows(
+    table: o.Table,
+    id: Annotated[str | None, Argument(metavar="[ID]", help="Without it, rows are chosen at random.")] = None,
+    where: Annotated[str | None, Option(help="A SQL filter for the rows to choose from.")] = None,
+    limit: Annotated[int, Option(help="The most rows to show.")] = 3,
+    seed: Annotated[int | None, Option(help="Choose the same rows each time.")] = None,
+    full: Annotated[bool, Option("--full", help="Shorten no text, and show the quality measurements.")] = False,
+    text_column: o.TextColumn = "text",
+) -> None:
+    """Show documents with their flags and tokens, and a duplicate beside its survivor."""
+    from quintain.explore.documents import look_up
+
+    for document in look_up(table, id, where, limit, seed, text_column):
+        answers.show_document(document, full)
+
+
+@app.command()
+def report(
+    table: o.Table,
+    out: Annotated[Path, Option("-o", "--out", metavar="FILE", help="The HTML file to write.")],
+    where: Annotated[str | None, Option(help="A SQL filter, to see what it leaves.")] = None,
+    run: Annotated[str | None, Option(metavar="DIR", help="A training run, for its curves.")] = None,
+    version: o.Version = None,
+) -> None:
+    """Write one HTML file about the corpus, to send to others."""
+    from quintain.explore.report.page import report
+
+    with replacing(out) as file:
+        file.write(report(table, where=where, run=run, version=o.version(version)).encode())
+    show(f"Wrote {out}.")
+
+
+@app.command()
 def packing(
-    table: Table,
+    table: o.Table,
     out: Annotated[Path | None, Option("-o", "--out", metavar="FILE.png", help="Draw the first blocks here.")] = None,
     where: Annotated[str | None, Option(help="A SQL filter for the documents.")] = None,
     column: Annotated[str, Option(help="The column of token ids.")] = "input_ids",

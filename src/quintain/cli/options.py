@@ -11,6 +11,7 @@ TextColumn = Annotated[str, Option(help="The column of text to read.")]
 Prefix = Annotated[str, Option(help="Put before the new columns' names.", show_default=False)]
 Where = Annotated[str | None, Option(help="A SQL filter. Other rows stay null.")]
 OnFailedRow = Annotated[str, Option(help="raise, or null to record failed rows and go on.")]
+Version = Annotated[str | None, Option(help="The table's version or tag; the latest by default.")]
 Tokenizer = Annotated[str, Option(help="gpt2, a tiktoken encoding, a Hugging Face name or a tokenizer.json.")]
 
 # For reading files.
@@ -27,6 +28,10 @@ Encoding = Annotated[str, Option(help="Of JSON, CSV and text files.")]
 Delimiter = Annotated[str | None, Option(help="What parts the cells of CSV. Found from the header.")]
 Quotes = Annotated[bool, Option(help="Whether double quotes enclose the cells of CSV and TSV.")]
 SkipLines = Annotated[int, Option(help="The lines above the header of CSV and TSV.")]
+
+
+def version(text: str | None) -> int | str | None:
+    return int(text) if text and text.isdecimal() else text
 
 
 def names(listed: str | None) -> list[str] | None:

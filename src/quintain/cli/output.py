@@ -1,13 +1,17 @@
 """Results on standard output. Nothing in them is taken for markup or for a terminal's control codes."""
 
+import os
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from quintain.errors import QuintainError
 from quintain.progress import counted, duration, inert, scaled
 
 _FAILURES_SHOWN = 5
@@ -15,6 +19,20 @@ _FAILURES_SHOWN = 5
 
 def show(text: str) -> None:
     print(inert(text), flush=True)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, which takes the place of `path` only once it is whole."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise QuintainError(f"Cannot write {path}. Name a file in a local folder that exists.")
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with open(draft, "wb") as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -95,7 +113,7 @@ def show_status(status: dict[str, Any]) -> None:
 def _maker(column: dict[str, Any]) -> str:
     if not column["made_by"]:
         return ""
-    tokenizer = column["details"].get("tokenizer")
+    tokenizer = column["details"].get("tokenizer") or column["details"].get("model")
     return f"{column['made_by']}({', '.join(column['inputs'])})" + (f" with {tokenizer}" if tokenizer else "")
 
 

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 import quintain
-from quintain.cli.options import Address, Table, Workers
+from quintain.cli import options
+from quintain.cli.options import Address, Table, Version, Workers
 from quintain.cli.output import show
 from quintain.errors import QuintainError
 from quintain.progress import counted, duration
@@ -32,7 +33,7 @@ def train(
     out: Annotated[str, Option(metavar="DIR", help="For the metrics and the checkpoints. A run there carries on.")],
     where: Annotated[str | None, Option(help="A SQL filter, in place of NOT is_dup AND NOT is_contaminated.")] = None,
     mix: Annotated[list[str] | None, Option(help='A part of a mixture: "WEIGHT [OTHER_TABLE] [WHERE FILTER]".')] = None,
-    version: Annotated[str | None, Option(help="The table's version or tag; the latest by default.")] = None,
+    version: Version = None,
     column: Annotated[str | None, Option(help="The column of token ids, if not input_ids.")] = None,
     packing: Annotated[str | None, Option(help="concat for text and balanced for conversations by default.")] = None,
     too_long: Annotated[str | None, Option(help="For documents over a block: split, truncate, drop or error.")] = None,
@@ -73,7 +74,7 @@ def train(
     """Train a GPT-2 on the table's tokens, under Ray Train."""
     arguments = {name: value for name, value in locals().items() if name != "mix"}
     arguments["table"] = _sources(table, mix) if mix else table
-    arguments["version"] = int(version) if version and version.isdecimal() else version
+    arguments["version"] = options.version(version)
     done = quintain.train(**arguments)
     held_out = "no document was held out" if done.val_loss is None else f"validation loss {done.val_loss:.3f}"
     taken = f"{counted(done.steps, 'step')} done, in {duration(done.seconds)}"

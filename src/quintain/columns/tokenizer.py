@@ -69,6 +69,12 @@ class Tokenizer:
             return self._reference.encode(text, add_special_tokens=False).ids
         return self._reference.encode_ordinary(text)
 
+    def spell(self, id: int) -> str:
+        """One token as text, a special one too."""
+        if self.library == "tokenizers":
+            return self._reference.decode([id], skip_special_tokens=False)
+        return self._reference.decode([id])
+
     def decode(self, ids: Sequence[int]) -> str:
         if self.library == "tokenizers":
             return self._reference.decode(list(ids))

@@ -38,7 +38,10 @@ class Recipe:
         return None
 
 
-def recipes_for(table: Snapshot, udfs: Sequence[Udf], where: str | None) -> list[Recipe]:
+def recipes_for(
+    table: Snapshot, udfs: Sequence[Udf], where: str | None, whole_where: str | None = None
+) -> list[Recipe]:
+    """`whole_where` is for a UDF that covers all rows, but reads its inputs only under that filter."""
     makers = _makers(table, udfs)
     if own := filters.mentioned(where, makers):
         raise QuintainError(
@@ -55,7 +58,7 @@ def recipes_for(table: Snapshot, udfs: Sequence[Udf], where: str | None) -> list
                 )
     recipes = _ordered(table, [_recipe(table, udf, where) for udf in udfs])
     others = [column for recipe in recipes for column in recipe.made.reads if column not in makers]
-    Freshness(table).require_whole(others, where)
+    Freshness(table).require_whole(others, whole_where or where)
     return recipes
 
 
@@ -86,6 +89,12 @@ def require_free_names(table: Snapshot, udfs: Sequence[Udf]) -> None:
                     f'{table.name} already has a column "{column}" that Quintain did not compute, so it '
                     f"will not be replaced. Choose another name with {fix}, or drop that column."
                 )
+
+
+def require_own_name(table: Snapshot, column: str, udf: str) -> None:
+    """For a command whose column the user names: it may replace only what the same command made."""
+    if column in table.schema.names and (column not in table.provenance or table.provenance[column].udf != udf):
+        raise QuintainError(f'{table.name} already has a column "{column}". Choose another name, or drop that column.')
 
 
 def _recipe(table: Snapshot, udf: Udf, where: str | None) -> Recipe:

@@ -12,9 +12,9 @@ from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
 
-def status(table: Location) -> dict[str, Any]:
+def status(table: Location, *, version: int | str | None = None) -> dict[str, Any]:
     """The table's `version`, `rows`, `fragments`, `columns` and unfinished `backfills`, as plain JSON values."""
-    snapshot = Snapshot(table)
+    snapshot = Snapshot(table, version)
     freshness = Freshness(snapshot)
     stored: Any = snapshot.dataset.stats.data_stats().fields
     sizes = {field.id: field.bytes_on_disk for field in stored}

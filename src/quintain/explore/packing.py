@@ -1,5 +1,6 @@
 """What each packing would do with a table, worked out from lengths alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,15 +48,17 @@ def try_packings(
     max_images: int | None = None,
     too_long: str | None = None,
     seed: int = 0,
+    version: int | None = None,
+    only: Sequence[str] = PACKINGS,
 ) -> list[Trial]:
     """Conversations that are too long count as dropped by default. There are 8 ranks if the batch allows."""
     require_at_least(1, seq_len=seq_len, batch_size=batch_size, world_size=world_size)
     require_at_least(0, max_images=max_images)
     rows = rows_of_a_rank(batch_size, world_size or int(np.gcd(batch_size, 8)))
-    origin = find_origin(Snapshot(table), column, where)
+    origin = find_origin(Snapshot(table, version), column, where)
     too_long = too_long or ("drop" if origin.is_chat else "split")
     beginning, trials = Position(0, 0, 0, default_lanes(batch_size, True)), []
-    for packing in (each for each in PACKINGS if each != "concat" or not origin.is_chat):
+    for packing in (each for each in only if each != "concat" or not origin.is_chat):
         # Which token ends a document makes no difference to lengths.
         supply = Supply(origin, Layout(packing, seq_len, max_images, too_long, True, seed, None, eos_id=0))
         schedule = Schedule([supply], batch_size)

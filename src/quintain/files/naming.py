@@ -21,7 +21,7 @@ class Fitting:
     places: list[int]
     schema: pa.Schema
     notes: list[str]
-    # The file's own names for them, in lower case.
+    # The file's own names for all its columns, in lower case.
     originals: list[str]
 
     def apply(self, table: pa.Table) -> pa.Table:
@@ -65,7 +65,7 @@ def fit(schema: pa.Schema, options: Options, first: bool) -> Fitting:
         if kind != map_leaves(old.type, lambda leaf: leaf):
             notes.append(f'Column "{name}" is stored as {kind}, since Lance cannot store {old.type}.')
         fields.append(pa.field(name, kind))
-    return Fitting(places, pa.schema(fields), notes, [schema.names[place].strip().lower() for place in places])
+    return Fitting(places, pa.schema(fields), notes, [name.strip().lower() for name in schema.names])
 
 
 def _find(names: list[str], wanted: str, role: str) -> int | None:

@@ -23,7 +23,12 @@ _STEPS_AHEAD = 4
 
 
 def decode(data: bytes, size: int) -> np.ndarray:
-    """An image as a viewer shows it on white, stretched to uint8 `[size, size, 3]`."""
+    """An image stretched to uint8 `[size, size, 3]`."""
+    return np.asarray(upright(data, size).resize((size, size), Image.Resampling.BICUBIC, reducing_gap=3))
+
+
+def upright(data: bytes, size: int) -> Image.Image:
+    """An image in RGB, as a viewer shows it on white. It may be shrunk, though not below `size`."""
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
     except Image.UnidentifiedImageError:
@@ -38,7 +43,7 @@ def decode(data: bytes, size: int) -> np.ndarray:
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(image.convert("RGB").resize((size, size), Image.Resampling.BICUBIC, reducing_gap=3))
+    return image.convert("RGB")
 
 
 def with_images(
@@ -82,7 +87,7 @@ def _read(table: Snapshot, supply: Supply, documents: list[int], size: int) -> I
         try:
             if len(stored) != count:
                 raise ValueError(f'it has {len(stored)}, and "{origin.n_images}" says {count}')
-            images = [decode(_bytes_of(image), size) for image in stored]
+            images = [decode(bytes_of(image), size) for image in stored]
         except Exception as error:  # Pillow's decoders raise many kinds
             raise QuintainError(
                 f"Cannot read the images of {origin.row(table, position)}: {cause(error)}. Mend that row, or leave "
@@ -91,7 +96,7 @@ def _read(table: Snapshot, supply: Supply, documents: list[int], size: int) -> I
         yield images
 
 
-def _bytes_of(image: Any) -> bytes:
+def bytes_of(image: Any) -> bytes:
     """`datasets` stores an image as its bytes and a path."""
     if not isinstance(data := image.get("bytes") if isinstance(image, dict) else image, bytes):
         raise ValueError("one has no bytes in the table")

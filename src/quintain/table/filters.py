@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+import pyarrow as pa
+
 from quintain.errors import QuintainError, cause, choices
 from quintain.table.snapshot import Snapshot
 
@@ -26,6 +28,21 @@ def name(column: str) -> str:
     return column if re.fullmatch(r"[a-z_][a-z0-9_]*", column) else quote(column)
 
 
+def literal(value: object) -> str:
+    return str(value) if isinstance(value, int) else "'" + str(value).replace("'", "''") + "'"
+
+
+def with_id(table: Snapshot, id: object) -> str:
+    """The filter for the rows with this id, which may be a number that was typed as text."""
+    kind = table.field("id", "Rows are named by it, and `quintain ingest` adds it.").type
+    if not pa.types.is_integer(kind):
+        return f"CAST(id AS string) = {literal(str(id))}" if kind != pa.string() else f"id = {literal(str(id))}"
+    try:
+        return f"id = {pa.scalar(str(id)).cast(kind).as_py()}"
+    except pa.ArrowInvalid:
+        return "false"
+
+
 def narrowed(where: str | None, *conditions: str) -> str:
     """`where` with further conditions, none of which has an OR."""
     return " AND ".join([*([f"({where})"] if where else []), *conditions])
@@ -41,7 +58,8 @@ def any_of(filters: Iterable[str]) -> str | None:
 
 def mentioned(where: str | None, columns: Iterable[str]) -> list[str]:
     """The columns that `where` may read. Like Lance, it ignores letter case."""
-    words = {token[0].strip("`").replace("``", "`").lower() for token in _TOKEN.finditer(where or "")}
+    tokens = (token[0].lower() for token in _TOKEN.finditer(where or ""))
+    words = {each[1:-1].replace(each[0] * 2, each[0]) if each[0] in '`"' else each for each in tokens}
     return [column for column in columns if column.lower() in words]
 
 

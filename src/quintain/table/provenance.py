@@ -35,6 +35,7 @@ def command_line(*words: str, **options: Any) -> tuple[str, ...]:
         "tokenizer": "gpt2",
         "text_column": "text",
         "prefix": "",
+        "vector_column": "embedding",
         "image_tokens": 64,
         "ngram": 13,
         "encoding": "utf-8",

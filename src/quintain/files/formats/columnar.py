@@ -83,7 +83,7 @@ def read_arrow(piece: Piece, options: Options) -> Iterator[pa.Table]:
         else:
             file.seek(0)
             batches = reader = pa.ipc.open_stream(file)
-        yield reader.schema.empty_table()
+        yield pa.Table.from_batches([], reader.schema)
         for batch in batches:
             batch.validate(full=True)  # unlike the other formats, nothing has checked these bytes
             rows = max(1, _BATCH_BYTES * batch.num_rows // max(batch.get_total_buffer_size(), 1))

@@ -1,0 +1,74 @@
+"""Search beside the bare lancedb call, the vector index's recall, and what a report costs."""
+
+import statistics
+from pathlib import Path
+
+import lance
+import lancedb
+import numpy as np
+from lancedb.query import MatchQuery, PhraseQuery
+
+import quintain as qt
+from benchmarks.measure import ROUNDS, against, figure, median, quintain, seconds
+
+QUERIES = ("photosynthesis", "president", "volcano", "state of the union", "prime minister")
+
+
+def searching(table: Path) -> None:
+    figure("building the text index, whole", f"{quintain('search', table, 'first').seconds:.1f} s")
+
+    def bare(text: str) -> object:
+        query = (PhraseQuery if " " in text else MatchQuery)(text, "text")
+        opened = lancedb.connect(table.parent).open_table(table.stem)
+        return opened.search(query).select(["id", "text", "_score"]).limit(10).to_arrow()
+
+    def ours(text: str) -> object:
+        return qt.search(table, f'"{text}"')
+
+    rounds = [[seconds(lambda s=search: list(map(s, QUERIES))) for search in (ours, bare)] for _ in range(5 * ROUNDS)]
+    own, theirs = (statistics.median(each) / len(QUERIES) for each in zip(*rounds, strict=True))
+    figure("a search, and lancedb's, each opening the table", f"{1000 * own:.0f} ms, {1000 * theirs:.0f} ms")
+    against("search's time to lancedb's", own / theirs, "x", most=1.5)
+
+
+def recall(table: Path, scratch: Path) -> None:
+    dataset = lance.dataset(table)
+    lance.write_dataset(
+        dataset.take(np.arange(5000) * dataset.count_rows() // 5000, ["id", "text"]), some := scratch / "5000.lance"
+    )
+    figure("embedding 5,000 documents with MiniLM, whole", f"{quintain('embed', some).seconds:.0f} s")
+    rows = lance.dataset(some).to_table(["id", "embedding"])
+    ids, vectors = np.array(rows["id"]), np.stack(rows["embedding"].to_numpy())
+    hits = [
+        len({*ids[np.argsort(-vectors @ vectors[at])[:11]]} & {*qt.search(some, like=ids[at])["id"].to_pylist()})
+        for at in range(0, 5000, 25)
+    ]
+    assert lance.dataset(some).describe_indices()
+    against("the index's recall@10, over 200 documents' neighbours", np.mean(hits) / 10, "", least=0.95)
+
+
+def reporting(table: Path, scratch: Path) -> None:
+    out = scratch / "report.html"
+    against(
+        "the corpus's report, whole", median(quintain("report", table, "-o", out) for _ in range(ROUNDS)), " s", most=10
+    )
+    against("its size", out.stat().st_size / 1e6, " MB", most=3)
+    dataset = lance.dataset(table)
+    columns = {"text": "text", "source": "source"}
+    for copy in range(10):
+        rows = dataset.scanner(columns={"id": f"concat(id, ':{copy}')", **columns}, batch_size=1024).to_reader()
+        lance.write_dataset(
+            rows, large := scratch / "large.lance", mode="append" if copy else "create", max_rows_per_file=8000
+        )
+    for command in ("dedup", "quality", "tokenize"):
+        quintain(command, large)
+    done = quintain("report", large, "-o", out)
+    figure("the report of ten times the corpus, whole", f"{done.seconds:.1f} s")
+    against("its process", done.largest / 1e9, " GB", most=1.5)
+
+
+def run(corpus: Path, scratch: Path) -> None:
+    quintain("prepare", table := scratch / "corpus.lance", corpus)
+    searching(table)
+    reporting(table, scratch)
+    recall(table, scratch)

@@ -1,0 +1,78 @@
+"""`derive`: a column made from a SQL expression."""
+
+import re
+import uuid
+from dataclasses import replace
+
+import lance
+import pyarrow as pa
+
+from quintain.engine.backfill import Backfilled, backfill
+from quintain.engine.recipes import require_own_name
+from quintain.engine.udf import udf
+from quintain.errors import QuintainError, cause
+from quintain.table import filters, queries
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Location
+
+
+def _select(expression: str, table: str) -> str:
+    return f"SELECT (\n{expression}\n) AS value FROM {table}"  # on a line of its own, in case it ends in a comment
+
+
+class Expression:
+    def __init__(self, expression: str, columns: list[str], kind: pa.DataType) -> None:
+        self._query, self._columns, self._kind = _select(expression, "batch"), columns, kind
+        # The engine is reached only through a dataset.
+        self._engine = lance.write_dataset(pa.table({"unused": [0]}), f"memory://{uuid.uuid4().hex}")
+
+    def __call__(self, first: pa.Array, *rest: pa.Array) -> pa.Array:
+        query = self._engine.sql(self._query).register_arrow("batch", pa.table([first, *rest], self._columns))
+        try:
+            return query.build().to_stream_reader().read_all()[0].cast(self._kind).combine_chunks()
+        except (OSError, ValueError) as error:
+            raise QuintainError(f"{cause(error)}. Guard the expression with CASE, NULLIF or TRY_CAST.") from None
+
+
+def derive(
+    table: Location,
+    name: str,
+    expression: str,
+    *,
+    where: str | None = None,
+    workers: int | None = None,
+    address: str | None = None,
+) -> Backfilled:
+    """Write a column from a SQL expression over each row's other columns, such as `n_chars / n_tokens`.
+
+    Args:
+        table: A Lance table's path or URI.
+        name: The new column's.
+        expression: As in a `SELECT` of `sql`, without aggregates, windows or subqueries.
+        where: A SQL filter. Other rows stay null.
+        workers: The most tasks to run at once; 0 runs them in this process.
+        address: The Ray cluster to use.
+    """
+    snapshot = Snapshot(table)
+    require_own_name(snapshot, name, "derive")
+    plan = queries.run(snapshot, f"EXPLAIN {_select(expression, 'corpus')}").read_all()["plan"][0].as_py()
+    steps = re.findall(r"^(?:  )*([A-Z]\w+(?: Join)?):", re.sub(r'"[^"]*"', "", plan), re.MULTILINE)
+    if [step for step in steps if step != "Projection"] != ["TableScan"]:
+        raise QuintainError(
+            "A derived value must follow from its own row, so it cannot use an aggregate, a window or a subquery. "
+            "Work that number out with `quintain sql`, and write it into the expression."
+        )
+    (kind,) = queries.run(snapshot, f"{_select(expression, 'corpus')} LIMIT 0").schema.types
+    if not (columns := filters.mentioned(expression, snapshot.schema.names)) or pa.types.is_null(kind):
+        raise QuintainError("The expression reads no column. For a random but lasting number, hash one: md5(id).")
+    made = replace(
+        udf({name: kind}, name="derive", inputs=columns[:1], version=1)(Expression),
+        several=False,
+        inputs=tuple(columns),
+        nullable=(True,) * len(columns),
+        parameters={"expression": expression, "columns": columns, "kind": kind},
+        identity={"expression": expression.strip()},
+        command=("derive", name, f" {expression}" if expression.startswith("-") else expression),
+        details={"expression": expression},
+    )
+    return backfill(table, made, where=where, timeout=0, workers=workers, address=address)

@@ -1,0 +1,103 @@
+"""`embed`: each text's vector, from a sentence-transformers model."""
+
+import functools
+import hashlib
+import os
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from quintain.engine import cluster
+from quintain.engine.backfill import Backfilled, backfill
+from quintain.engine.rows import scatter
+from quintain.engine.udf import udf
+from quintain.errors import QuintainError, cause
+from quintain.table.provenance import command_line
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Location
+
+DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+# A model reads only so many tokens, and none is longer than this in real text. Tokenizing the rest would be wasted.
+_CHARACTERS_A_TOKEN = 16
+
+
+@functools.lru_cache(1)
+def _load(name: str) -> tuple[Any, str]:
+    """The model, on a GPU if there is one, and a hash of its weights."""
+    try:
+        import torch
+        from sentence_transformers import SentenceTransformer
+        from transformers.utils import logging
+    except ImportError:
+        raise QuintainError('Embeddings need an extra. Run: pip install "quintain[embed]"') from None
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
+    try:
+        model = SentenceTransformer(name)
+    except (OSError, ValueError) as error:
+        raise QuintainError(f'Cannot load the model "{name}": {cause(error)[:200]}. Check its name or path.') from None
+    state = hashlib.sha256()
+    for _, weights in sorted(model.state_dict().items()):
+        state.update(weights.cpu().flatten().view(torch.uint8).numpy().data)
+    return model, state.hexdigest()[:32]
+
+
+class Embedder:
+    def __init__(self, model: str, weights: str) -> None:
+        self._model, found = _load(model)
+        if found != weights:
+            raise QuintainError(f"{model} has other weights than the column was made with. Run `quintain embed` again.")
+
+    def __call__(self, texts: pa.Array) -> pa.Array:
+        present = pc.utf8_slice_codeunits(
+            texts.drop_null(), 0, _CHARACTERS_A_TOKEN * (self._model.max_seq_length or 2**20)
+        )
+        vectors = self._model.encode_document(present.to_pylist() or [""], normalize_embeddings=True)
+        column = pa.FixedSizeListArray.from_arrays(vectors[: len(present)].astype(np.float32).ravel(), vectors.shape[1])
+        return scatter(column, np.flatnonzero(texts.is_valid().to_numpy(zero_copy_only=False)), len(texts))
+
+    def query(self, text: str) -> np.ndarray:
+        return self._model.encode_query(text, normalize_embeddings=True)
+
+
+def embed(
+    table: Location,
+    model: Location = DEFAULT_MODEL,
+    *,
+    text_column: str = "text",
+    prefix: str = "",
+    where: str | None = None,
+    workers: int | None = None,
+    address: str | None = None,
+) -> Backfilled:
+    """Write `embedding`: a vector of length 1 for the beginning of each text, as much as the model reads.
+
+    Args:
+        table: A Lance table's path or URI.
+        model: A sentence-transformers model's name or folder. Each task takes a GPU if Ray has any.
+        text_column: The column to read.
+        prefix: Put before the new column's name.
+        where: A SQL filter. Other rows stay null.
+        workers: The most tasks to run at once; 0 runs them in this process.
+        address: The Ray cluster to use.
+    """
+    Snapshot(table).require_text(text_column)
+    name = os.path.abspath(model) if os.path.isdir(model) else str(model)
+    loaded, weights = _load(name)
+    kind = pa.list_(pa.float32(), len(loaded.encode_query("")))
+    gpus = int(workers != 0 and cluster.connect(address).cluster_resources().get("GPU", 0) > 0)
+    declared = udf(
+        {f"{prefix}embedding": kind}, name="embed", inputs=[text_column], version=1, batch_size=256, num_gpus=gpus
+    )
+    made = replace(
+        declared(Embedder),
+        several=False,
+        parameters={"model": name, "weights": weights},
+        identity={"weights": weights},
+        command=command_line("embed", model=name, text_column=text_column, prefix=prefix),
+        details={"model": name, "weights": weights},
+    )
+    return backfill(table, made, where=where, workers=workers, address=address)

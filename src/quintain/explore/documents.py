@@ -1,0 +1,84 @@
+"""Single documents, to be read by a person: their values, their tokens, and how two texts differ."""
+
+import difflib
+import random
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from quintain.columns.tokenizer import Tokenizer, stored_path
+from quintain.errors import QuintainError, require_at_least
+from quintain.table import filters
+from quintain.table.freshness import Freshness
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Location
+
+_TOKENS_SHOWN = 60
+# Comparing takes quadratic time at worst.
+_WORDS_COMPARED = 20_000
+
+# Each stretch of two texts: what the first has there, and what the second.
+Difference = list[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Document:
+    text: str | None
+    # Its other columns, and those of them that are stale or incomplete.
+    values: dict[str, Any]
+    doubted: list[str]
+    # The first tokens of each token column, as text.
+    tokens: dict[str, list[str]]
+    # By a title, how it differs from its survivor or from its cleaned text.
+    differences: dict[str, Difference]
+
+
+def compare(first: str, second: str) -> Difference:
+    a, b = (re.findall(r"\s*\S+|\s+", text) for text in (first, second))
+    a, b = ([*words[:_WORDS_COMPARED], "".join(words[_WORDS_COMPARED:])] for words in (a, b))
+    return [("".join(a[i:j]), "".join(b[k:m])) for _, i, j, k, m in difflib.SequenceMatcher(None, a, b).get_opcodes()]
+
+
+def look_up(
+    table: Location, id: str | None, where: str | None, count: int, seed: int | None, text_column: str
+) -> list[Document]:
+    """The rows with this id, or else random ones."""
+    require_at_least(1, count=count)
+    snapshot = Snapshot(table)
+    if text_column != "text":
+        snapshot.require_text(text_column)
+    narrowed = filters.all_of([filters.checked(snapshot, where), None if id is None else filters.with_id(snapshot, id)])
+    with filters.blaming(snapshot, where):
+        positions: Any = snapshot.positions(narrowed) if narrowed else range(snapshot.dataset.count_rows())
+    if not len(positions):
+        asked = " and ".join([*[f"has the id {id!r}"] * (id is not None), *[f'matches "{where}"'] * bool(where)])
+        raise QuintainError(
+            f"No row of {snapshot.name} {asked}. Check that." if asked else f"{snapshot.name} has no rows."
+        )
+    chosen = sorted(random.Random(seed).sample(range(len(positions)), min(count, len(positions))))
+    doubted = list(filter(Freshness(snapshot).gaps, snapshot.provenance))
+    rows = snapshot.dataset.take([int(positions[at]) for at in chosen]).to_pylist()
+    return [_document(snapshot, row, text_column, doubted) for row in rows]
+
+
+def _document(table: Snapshot, row: dict[str, Any], text_column: str, doubted: list[str]) -> Document:
+    tokens, differences, shown = {}, {}, {text_column}
+    for column, made in table.provenance.items():
+        if row[column] is None:
+            continue
+        if "tokenizer_digest" in made.details and column == made.outputs[0]:
+            tokenizer = Tokenizer.load(table.store, stored_path(made.details["tokenizer_digest"]))
+            tokens[column] = [tokenizer.spell(token) for token in row[column][:_TOKENS_SHOWN]]
+            shown.add(column)
+        elif made.udf == "dedup" and column == made.outputs[1]:
+            compared = table.provenance[made.reads[0]].reads[0] if made.reads[0] in table.provenance else text_column
+            survivors = table.dataset.to_table([compared], filters.with_id(table, row[column]), limit=1)[0]
+            for survivor in survivors.to_pylist():
+                differences[f"its survivor {row[column]}"] = compare(row[compared] or "", survivor or "")
+        elif made.udf == "clean" and column == made.outputs[0] != text_column:
+            differences[column] = compare(row.get(made.reads[0]) or "", row[column])
+            shown.add(column)
+    values = {name: value for name, value in row.items() if name not in shown}
+    return Document(
+        None if row.get(text_column) is None else str(row[text_column]), values, doubted, tokens, differences
+    )

@@ -1,0 +1,89 @@
+"""The indices behind a search, which are built on first use. Lance itself scans the rows that one lacks."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from quintain.progress import Progress, say
+from quintain.table import filters
+from quintain.table.snapshot import Snapshot
+
+# Fewer vectors are too few to train an index on, and quick to scan.
+_FEWEST_VECTORS = 1024
+# An index is brought up to date once it lacks this share of the rows.
+_MOST_UNINDEXED = 0.1
+
+
+def _ensure(table: Snapshot, column: str, kind: str, build: Callable[[Any], None]) -> Snapshot:
+    def own() -> list[Any]:
+        return [
+            each for each in table.dataset.describe_indices() if each.field_names == [column] and kind in each.type_url
+        ]
+
+    found, rows = own(), table.dataset.count_rows()
+    if not rows or (found and rows - found[0].num_rows_indexed <= _MOST_UNINDEXED * rows):
+        return table
+    try:
+        if found:
+            say(f'Adding new rows to the index of "{column}".')
+            table.dataset.optimize.optimize_indices(index_names=[found[0].name])
+        else:
+            with Progress(f'index of "{column}"', rows, "rows") as progress:
+                build(_reporter(progress))
+    except OSError:
+        # Another search may have got there first, and an index that only lacks rows still serves.
+        table = table.at(None)
+        if not own():
+            raise
+    return table.at(None)
+
+
+def _reporter(progress: Progress) -> Callable[[Any], None]:
+    done = 0
+
+    def report(event: Any) -> None:
+        nonlocal done
+        if event.unit == "rows" and (event.completed or 0) > done:
+            progress.advance(event.completed - done)
+            done = event.completed
+
+    return report
+
+
+def with_text_index(table: Snapshot, column: str) -> Snapshot:
+    """Words are matched as they are written, apart from letter case, so a search finds what a scan would."""
+
+    def build(report: Any) -> None:
+        plain: dict[str, Any] = {
+            "stem": False,
+            "remove_stop_words": False,
+            "ascii_folding": False,
+            "max_token_length": None,
+        }
+        table.dataset.create_scalar_index(
+            column,
+            "INVERTED",
+            f"{column}_words",
+            with_position=True,
+            memory_limit=1024,
+            progress_callback=report,
+            **plain,
+        )
+
+    return _ensure(table, column, "Inverted", build)
+
+
+def with_vector_index(table: Snapshot, column: str) -> Snapshot:
+    def build(report: Any) -> None:
+        if (vectors := table.dataset.count_rows(f"{filters.quote(column)} IS NOT NULL")) >= _FEWEST_VECTORS:
+            parts = math.isqrt(vectors) // 2
+            table.dataset.create_index(
+                column, "IVF_SQ", f"{column}_near", "cosine", num_partitions=parts, progress_callback=report
+            )
+
+    return table if table.dataset.count_rows() < _FEWEST_VECTORS else _ensure(table, column, "Vector", build)
+
+
+def probing(table: Snapshot) -> dict[str, int]:
+    """How much of a vector index a search looks at: all but a few of the true neighbours are found."""
+    return {"minimum_nprobes": max(24, math.isqrt(table.dataset.count_rows()) // 12), "refine_factor": 3}

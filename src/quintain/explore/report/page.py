@@ -1,0 +1,138 @@
+"""Gathers what the table has for each section, and fills in the page."""
+
+import base64
+import os
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+import pyarrow as pa
+import pyarrow.compute as pc
+from markupsafe import Markup
+
+from quintain.engine.status import status
+from quintain.errors import QuintainError
+from quintain.explore import funnel
+from quintain.explore.packing import try_packings
+from quintain.explore.packing_picture import draw
+from quintain.explore.report import charts, samples
+from quintain.progress import inert, scaled
+from quintain.table import filters, queries
+from quintain.table.freshness import Freshness
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Location, absolute
+
+_SOURCES, _SCORES, _SEQ_LEN = 12, 60, 1024
+
+
+def report(
+    table: Location, *, where: str | None = None, run: Location | None = None, version: int | str | None = None
+) -> str:
+    """The page, which needs no other file, no network and no script."""
+    snapshot = Snapshot(table, version)
+    where, training = filters.checked(snapshot, where), None if run is None else _training(run)
+    Freshness(snapshot).require_whole([], where)
+    tokens, rules = funnel.token_counts(snapshot), funnel.rules(snapshot)
+    lengths, scores, measurements = _histograms(snapshot)
+    sections = {
+        "name": os.path.basename(snapshot.uri),
+        "status": status(table, version=snapshot.version),
+        "funnel": funnel.funnel(snapshot, tokens),
+        "chosen": where and funnel.left(snapshot, where, filters.all_of([where]), tokens),
+        "lengths": lengths,
+        "scores": scores,
+        "measurements": measurements,
+        "sources": _sources(snapshot, tokens),
+        "clusters": [each for rule in rules if rule.step == "dedup" for each in samples.clusters(snapshot, rule)],
+        "rejects": [each for rule in rules if rule.step != "dedup" for each in samples.rejects(snapshot, rule)],
+        "packing": _packing(snapshot, tokens, where),
+        "illustrated": samples.illustrated(snapshot),
+        "training": training,
+    }
+    jinja = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, finalize=_inert, trim_blocks=True, lstrip_blocks=True
+    )
+    jinja.filters |= {"scaled": scaled, "count": "{:,}".format, "number": _number, "share": _share}
+    return jinja.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(sections)
+
+
+def _inert(value: Any) -> Any:
+    return inert(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.3g}"
+
+
+def _share(part: float, whole: float) -> str:
+    return f"{part / whole if whole else 0:.1%}"
+
+
+def _histograms(table: Snapshot) -> tuple[list[charts.Histogram], ...]:
+    """Of lengths, of scores, and of the measurements behind the quality rules."""
+    gaps, kinds = Freshness(table).gaps, {field.name: field.type for field in table.schema}
+    numbers = [name for name, kind in kinds.items() if pa.types.is_integer(kind) or pa.types.is_floating(kind)]
+    numbers = [
+        name for name in numbers if name != "id" and not name.endswith(("dup_of", "text_hash")) and not gaps(name)
+    ][:_SCORES]
+    whole = [name for name in numbers if pa.types.is_integer(kinds[name])]
+    passes = (table.dataset.to_batches(numbers, batch_size=16_384) if numbers else [] for _ in range(2))
+    found = charts.histograms(next(passes), next(passes), whole)
+    lengths = [each for each in found if each.title.endswith(("n_tokens", "n_chars", "n_images"))]
+    if not lengths and kinds.get("text") in (pa.string(), pa.large_string()):
+        batches = table.dataset.to_batches(["text"], batch_size=256, fragment_readahead=2)
+        counted = [pa.record_batch({"characters": pc.utf8_length(batch[0])}) for batch in batches]
+        lengths = charts.histograms(counted, counted, ["characters"])
+    behind = [
+        each for each in found if each.title in table.provenance and table.provenance[each.title].udf == "quality"
+    ]
+    return lengths, [each for each in found if each not in lengths + behind], behind
+
+
+def _sources(table: Snapshot, tokens: str | None) -> dict[str, Any] | None:
+    names = [
+        name
+        for name in ("source", "source_file")
+        if name in table.schema.names and "string" in str(table.field(name).type)[:12]
+    ]
+    if not names:
+        return None
+    total = f"sum({queries.quote(tokens)})" if tokens else "NULL"
+    query = f"SELECT {names[0]} AS name, count(*) AS documents, {total} AS tokens FROM corpus GROUP BY 1"
+    rows = queries.run(table, f"{query} ORDER BY 3 DESC NULLS LAST, 2 DESC, 1 LIMIT {_SOURCES}").read_all().to_pylist()
+    return {"column": names[0], "rows": rows}
+
+
+def _packing(table: Snapshot, tokens: str | None, where: str | None) -> dict[str, Any] | None:
+    if tokens is None or (column := tokens.removesuffix("n_tokens") + "input_ids") not in table.schema.names:
+        return None
+    try:
+        trials = try_packings(
+            table.uri,
+            version=table.version,
+            where=where,
+            column=column,
+            seq_len=_SEQ_LEN,
+            only=("concat", "pad", "greedy", "best_fit", "balanced"),
+        )
+    except QuintainError as error:
+        return {"refusal": str(error)}
+    return {
+        "refusal": None,
+        "trials": trials,
+        "seq_len": _SEQ_LEN,
+        "picture": base64.b64encode(draw(trials, _SEQ_LEN)).decode(),
+    }
+
+
+def _training(run: Location) -> dict[str, Any]:
+    from quintain.training.folder import RunFolder
+
+    if not (found := RunFolder.existing(absolute(run))):
+        raise QuintainError(f"There is no run in {os.fspath(run)}. Give the --out of `quintain train`.")
+    metrics = found[0].metrics()
+    curves = [
+        charts.curve("Loss", metrics, {"loss": "training", "val_loss": "validation"}),
+        charts.curve("Tokens a second", metrics[1:], {"tokens_per_second": "tokens a second"}),
+    ]
+    return {"settings": found[1], "last": metrics[-1] if metrics else None, "curves": [each for each in curves if each]}

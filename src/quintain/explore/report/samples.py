@@ -1,0 +1,126 @@
+"""The documents that the report quotes: of duplicate clusters, of rejects, and those with images."""
+
+import base64
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quintain.columns.conversations import find_columns, read_messages
+from quintain.errors import QuintainError
+from quintain.explore.funnel import Rule
+from quintain.streaming.images import bytes_of, upright
+from quintain.table import filters, queries
+from quintain.table.snapshot import Snapshot
+
+_EXCERPT, _CLUSTERS, _REASONS, _ILLUSTRATED, _IMAGES, _TURNS, _THUMBNAIL = 400, 10, 12, 6, 4, 6, 320
+
+
+@dataclass(frozen=True)
+class Quoted:
+    title: str
+    documents: int
+    # Ids and excerpts.
+    samples: list[tuple[Any, str]]
+
+
+@dataclass(frozen=True)
+class Illustrated:
+    id: Any
+    # Each is a data URI, or None if it cannot be read.
+    images: list[str | None]
+    turns: list[tuple[str, str]]
+
+
+def _excerpt(text: Any) -> str:
+    text = "" if text is None else str(text)
+    return text[:_EXCERPT].strip() + "..." * (len(text) > _EXCERPT)
+
+
+def _text_behind(table: Snapshot, column: str) -> str:
+    """The column of text that a verdict was made from."""
+    read = table.provenance[column].reads[0]
+    return table.provenance[read].reads[0] if table.provenance[column].udf == "dedup" else read
+
+
+def _quote(table: Snapshot, text: str, where: str, count: int) -> list[tuple[Any, str]]:
+    """Rows from evenly spread places among those that match."""
+    positions = table.positions(where)
+    chosen = (
+        np.unique(positions[(2 * np.arange(count) + 1) * len(positions) // (2 * count)])
+        if len(positions)
+        else positions
+    )
+    columns = [name for name in dict.fromkeys(["id", text]) if name in table.schema.names]
+    return [(row.get("id"), _excerpt(row[text])) for row in table.dataset.take(chosen.tolist(), columns).to_pylist()]
+
+
+def commonest(table: Snapshot, column: str, where: str, count: int) -> list[tuple[Any, int]]:
+    query = (
+        f"SELECT {queries.quote(column)} AS v, count(*) AS n FROM corpus WHERE {where} GROUP BY 1 ORDER BY 2 DESC, 1"
+    )
+    return [(row["v"], row["n"]) for row in queries.run(table, f"{query} LIMIT {count}").read_all().to_pylist()]
+
+
+def clusters(table: Snapshot, rule: Rule) -> list[Quoted]:
+    if (survivor := table.provenance[rule.column].outputs[1]) not in table.schema.names:
+        return []
+    largest = commonest(table, survivor, f"{queries.quote(survivor)} IS NOT NULL", _CLUSTERS)
+    text = _text_behind(table, rule.column)
+    return [Quoted(str(id), copies + 1, _quote(table, text, filters.with_id(table, id), 1)) for id, copies in largest]
+
+
+def rejects(table: Snapshot, rule: Rule) -> list[Quoted]:
+    text, name = _text_behind(table, rule.column), filters.quote(rule.column)
+    if rule.step != "quality":
+        count = table.dataset.count_rows(name)
+        return [Quoted(rule.column, count, _quote(table, text, name, 2))] if count else []
+    return [
+        Quoted(f"{rule.column}: {reason}", count, _quote(table, text, f"{name} = {filters.literal(reason)}", 2))
+        for reason, count in commonest(table, rule.column, f"{queries.quote(rule.column)} <> 'ok'", _REASONS)
+    ]
+
+
+def _thumbnail(stored: Any) -> str | None:
+    """Always encoded anew, so no byte of the table's reaches the browser."""
+    try:
+        (image := upright(bytes_of(stored), _THUMBNAIL)).thumbnail((_THUMBNAIL, _THUMBNAIL))
+    except Exception:  # Pillow's decoders raise many kinds
+        return None
+    image.save(out := io.BytesIO(), "JPEG", quality=75)
+    return f"data:image/jpeg;base64,{base64.b64encode(out.getvalue()).decode()}"
+
+
+def _turns(stored: Any, images: int) -> list[tuple[str, str]]:
+    try:
+        messages = read_messages(stored, images)
+    except QuintainError:
+        return [("", _excerpt(stored))]
+    return [(each["role"], _excerpt(" ".join(filter(None, each["content"])))) for each in messages[:_TURNS]]
+
+
+def illustrated(table: Snapshot) -> list[Illustrated]:
+    names = table.schema.names
+    if not (
+        images := next(
+            (name for name in ("images", "image") if name in names and "binary" in str(table.field(name).type)), None
+        )
+    ):
+        return []
+    try:
+        said: str | None = find_columns(table, "text")[0]
+    except QuintainError:
+        said = "text" if "text" in names else None
+    total, found = table.dataset.count_rows(), []
+    columns = [name for name in ("id", images, said) if name and name in names]
+    for start in np.unique(np.arange(_ILLUSTRATED) * total // _ILLUSTRATED)[:total].tolist():
+        # The first with an image among a few rows, since finding out means reading them.
+        for row in table.dataset.take(
+            list(range(start, min(start + min(max(total // _ILLUSTRATED, 1), 16), total))), columns
+        ).to_pylist():
+            if stored := row[images] if isinstance(row[images], list | None) else [row[images]]:
+                turns = _turns(row[said], len(stored)) if said else []
+                found.append(Illustrated(row.get("id"), [_thumbnail(each) for each in stored[:_IMAGES]], turns))
+                break
+    return found

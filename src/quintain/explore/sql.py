@@ -1,0 +1,29 @@
+"""`sql`: queries over a table."""
+
+import pyarrow as pa
+
+from quintain.progress import say
+from quintain.table import filters, queries
+from quintain.table.freshness import Freshness
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Location
+
+
+def answer(table: Location, query: str, version: int | str | None) -> pa.RecordBatchReader:
+    snapshot = Snapshot(table, version)
+    reader, freshness = queries.run(snapshot, query), Freshness(snapshot)
+    for column in snapshot.provenance:
+        if (column in reader.schema.names or filters.mentioned(query, [column])) and freshness.gaps(column):
+            say(f'Note: column "{column}" is incomplete or stale. To mend it, run: {freshness.remedy(column)}')
+    return reader
+
+
+def sql(table: Location, query: str, *, version: int | str | None = None) -> pa.Table:
+    """Run a query in DataFusion's SQL, in which the table is called `corpus`.
+
+    Args:
+        table: A Lance table's path or URI.
+        query: Such as `SELECT source, sum(n_tokens) FROM corpus GROUP BY source`.
+        version: A version or a tag to read; the latest by default.
+    """
+    return answer(table, query, version).read_all()

@@ -1,0 +1,41 @@
+"""A search's words and phrases: as Lance's query, and where they stand in a text."""
+
+import functools
+import operator
+import re
+
+from lance.query import FullTextQuery, MatchQuery, PhraseQuery
+
+from quintain.errors import QuintainError
+
+_WORD = r"[^\W_]"
+_BEFORE, _SNIPPET = 60, 220
+
+
+def terms(text: str) -> list[str]:
+    """What stands between double quotes is one term. No other character means anything."""
+    found = [quoted or word for quoted, word in re.findall(r'["\u201c]([^"\u201d]*)["\u201d]|(\S+)', text)]
+    if not (found := [term for term in found if re.search(_WORD, term)]):
+        raise QuintainError(
+            "The search has no word, and only words are indexed. To look for punctuation, use `quintain sql` with LIKE."
+        )
+    return found
+
+
+def lance_query(text: str, column: str, any_word: bool) -> FullTextQuery:
+    """The index parts words at punctuation, so "don't" is a phrase of two."""
+    parts = [MatchQuery(term, column) if term.isalnum() else PhraseQuery(term, column) for term in terms(text)]
+    return functools.reduce(operator.or_ if any_word else operator.and_, parts)
+
+
+def pattern(text: str) -> re.Pattern[str]:
+    spelt = (r"[\W_]+".join(re.findall(f"{_WORD}+", term)) for term in sorted(terms(text), key=len, reverse=True))
+    return re.compile(f"(?<!{_WORD})(?:{'|'.join(spelt)})(?!{_WORD})", re.IGNORECASE)
+
+
+def snippet(text: str, words: re.Pattern[str] | None) -> str:
+    """A line from around the first match, or from the beginning."""
+    first = words.search(text) if words else None
+    start = max(first.start() - _BEFORE, 0) if first else 0
+    stop = max(start + _SNIPPET, first.end() if first else 0)
+    return "..." * (start > 0) + " ".join(text[start:stop].split()) + "..." * (stop < len(text))
