@@ -1,12 +1,12 @@
-"""Muon beside AdamW, GPT-2 124M on a CPU, and OpenAI's weights on LAMBADA. This takes the better part of an hour."""
+"""Muon beside AdamW, GPT-2 124M on a CPU, and OpenAI's weights on LAMBADA. This takes about half an hour."""
 
 import json
 from pathlib import Path
 
 from benchmarks.measure import against, figure, quintain
 
-SMALL = ["--layers", 4, "--heads", 4, "--width", 128, "--seq-len", 128, "--batch-size", 8, "--steps", 300]
-RATES = (1e-3, 3e-3)
+SMALL = ["--layers", 4, "--heads", 4, "--width", 64, "--seq-len", 64, "--batch-size", 8, "--steps", 300]
+RATES = (3e-3, 1e-2)
 
 
 def metrics(run: Path) -> list[dict[str, float]]:
