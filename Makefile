@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test check bench soak
+.PHONY: install demo test check bench soak cluster wheel
 
 install: .venv/installed
 
@@ -25,6 +25,13 @@ check: install
 # Needs QUINTAIN_DATA: see docs/benchmarks.md. ONLY=SUITE runs one suite.
 bench: install
 	$(BIN)/python -m benchmarks $(ONLY)
+
+cluster: install
+	$(BIN)/python infra/local_cluster.py
+
+# For jobs/runtime-env.yaml.
+wheel: install
+	$(BIN)/python -m build --wheel --outdir jobs
 
 soak: install
 	QUINTAIN_SOAK_KILLS=100 $(BIN)/pytest -s tests/engine/test_faults.py -k random_moments

@@ -6,7 +6,7 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-SUITES = ("pipeline", "stream", "backfill", "ingest", "curation", "packing", "explore", "learning")
+SUITES = ("pipeline", "stream", "backfill", "ingest", "curation", "packing", "explore", "far", "scale", "learning")
 
 
 def main() -> None:

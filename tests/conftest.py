@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -36,10 +37,15 @@ def data():
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
     """The URI of a bucket on a real S3 server, with the usual variables set to reach it."""
-    from tests.s3_server import serve
+    from infra.local_cluster import BUCKET, Servers
 
-    with serve(tmp_path_factory.mktemp("s3")) as bucket:
-        yield bucket
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS's `weed` on the PATH")
+    with Servers(tmp_path_factory.mktemp("s3")) as servers, pytest.MonkeyPatch.context() as patch:
+        servers.start_s3()
+        for name, value in servers.variables.items():
+            patch.setenv(name, value)
+        yield f"s3://{BUCKET}"
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 Each name is imported on first use, so that importing the package loads nothing else.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
     from quintain.streaming.source import Source
     from quintain.streaming.stream import Stream
     from quintain.training.train import train
+
+# Lance reads this when it is imported, and would otherwise warn of ordinary things in every job's log.
+os.environ.setdefault("LANCE_LOG", "error")
 
 __all__ = [
     "QuintainError",

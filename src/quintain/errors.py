@@ -41,4 +41,6 @@ def require_format(record: Mapping[str, Any], supported: int, what: str) -> None
 def cause(error: BaseException) -> str:
     """A library's message, without the places in its own source that Lance appends."""
     text = re.sub(r",? (location: )?\S+\.rs:\d+:\d+", "", str(error))
+    # S3's answers may quote the key and the session's token, so only their code is kept.
+    text = re.sub(r"(?s)(<\?xml.*?)?<Error>.*?<Code>(\w+)</Code>.*?(</Error>|$)", r"\2", text)
     return " ".join(text.replace("Invalid user input: ", "").split()).rstrip(".")

@@ -21,7 +21,6 @@ for commands in (data, curation, explore, training, model, care):
 
 
 def main() -> None:
-    os.environ.setdefault("LANCE_LOG", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
         app()

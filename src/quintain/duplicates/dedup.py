@@ -67,10 +67,11 @@ def dedup(
     snapshot.require_text(text_column)
     where, hashes = filters.checked(snapshot, where), hashing(rules)
     flags = _flags(snapshot, rules, hashes, where)
+    pool = Workers(workers, address, written=(snapshot.uri,))
     for _ in range(_ATTEMPTS):
         hashed = backfill(table, hashes, where=where, timeout=0, workers=workers, address=address)
         try:
-            snapshot = snapshot.at(_flag(snapshot.at(hashed.version), flags, rules, where, Workers(workers, address)))
+            snapshot = snapshot.at(_flag(snapshot.at(hashed.version), flags, rules, where, pool))
         except TableChanged:
             continue
         except NotWhole:  # because rows came in meanwhile, or else the user must mend a column

@@ -86,7 +86,7 @@ def backfill(
             raise QuintainError(f'The filter "{where}" matches no row of {snapshot.name}. Loosen it.')
     asked = [recipe.udf.resources for recipe in recipes]
     resources = Resources(max(r.cpus for r in asked), max(r.gpus for r in asked), sum(r.memory for r in asked))
-    pool = Workers(workers, address, resources, wait)
+    pool = Workers(workers, address, resources, wait, written=() if sample else (snapshot.uri,), read=(snapshot.uri,))
     task = Task(snapshot.uri, recipes, on_error == "null", None if workers == 0 else timeout)
     if not dry_run and not sample:
         return run(snapshot, task, pool, began)

@@ -60,7 +60,8 @@ def compact(table: Location, *, workers: int | None = None, address: str | None 
         return Compacted(before.version, len(before.fragments), len(before.fragments))
     rewrites = []
     with Progress("compact", sum(each.num_rows for task in tasks for each in task.fragments), "rows") as progress:
-        for task, rewrite in Workers(workers, address).run(_Rewrite(before.uri, before.version), deque(tasks)):
+        pool = Workers(workers, address, written=(before.uri,))
+        for task, rewrite in pool.run(_Rewrite(before.uri, before.version), deque(tasks)):
             rewrites.append(rewrite)
             progress.advance(sum(each.num_rows for each in task.fragments))
     rewrites.sort(key=lambda rewrite: rewrite.original_fragments[0].id)

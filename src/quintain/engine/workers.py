@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-from quintain.engine import cluster
+from quintain.engine import cluster, sharing
 from quintain.engine.resources import Resources, Supply
 from quintain.engine.shipping import pack
 from quintain.errors import QuintainError, cause, require_at_least
@@ -65,12 +65,14 @@ def _run(token: str, packed: bytes, item: Any, delay: float) -> Any:
     if token not in _unpacked:
         _unpacked.clear()
         try:
-            _unpacked[token] = pickle.loads(packed)
+            signs, function = pickle.loads(packed)
         except ImportError as error:
             raise QuintainError(
                 f"A worker cannot load the task's code: {error}. Install that package on every node, or "
                 "name it in the Ray job's runtime environment."
             ) from error
+        sharing.require_seen(signs)
+        _unpacked[token] = function
     return _unpacked[token](item)
 
 
@@ -93,6 +95,9 @@ class Workers:
     resources: Resources = Resources()
     # Seconds to wait for a node that has the resources.
     wait: float = 600
+    # The places that tasks write to and read from, which all nodes must share.
+    written: tuple[str, ...] = ()
+    read: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         require_at_least(0, workers=self.limit, wait=self.wait)
@@ -119,14 +124,16 @@ class Workers:
         An item whose worker died is tried again as `after_loss(item)`.
         """
         if self.limit == 0:
-            return _run_here(function, queue)
-        return self._run_on_ray(function, queue, after_loss) if queue else iter(())
+            yield from _run_here(function, queue)
+        elif queue:
+            ray = cluster.connect(self.address)
+            with sharing.signs(self.written, self.read) as signs:
+                yield from self._run_on_ray(ray, ray.put(pack((signs, function))), queue, after_loss)
 
     def _run_on_ray(
-        self, function: Callable[[Item], Result], queue: deque[Item], after_loss: Callable[[Item], Item]
-    ) -> Iterator[tuple[Item, Result]]:
-        ray, supply = cluster.connect(self.address), self._supply
-        token, packed = uuid.uuid4().hex, ray.put(pack(function))
+        self, ray: Any, packed: Any, queue: deque[Item], after_loss: Callable[[Item], Item]
+    ) -> Iterator[tuple[Item, Any]]:
+        token, supply = uuid.uuid4().hex, self._supply
         task = ray.remote(max_retries=0, **self.resources.options())(_run)
         slot = ray.remote(**self.resources.options())(_GpuSlot) if self.resources.gpus else None
         retries: deque[_Try[Item]] = deque()

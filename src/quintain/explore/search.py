@@ -73,7 +73,7 @@ def search(
     snapshot = prepared(snapshot, query)
     if save_as is not None:
         few = workers is None and address is None and len(snapshot.fragments) <= _FRAGMENTS_WITHOUT_RAY
-        _save(snapshot, query, save_as, limit, Workers(0 if few else workers, address))
+        _save(snapshot, query, save_as, limit, Workers(0 if few else workers, address, written=(snapshot.uri,)))
     shown = [name for name in dict.fromkeys(["id", text_column]) if name in snapshot.schema.names]
     rows = find(snapshot, query, shown, limit, exact=save_as is not None)
     texts = rows[text_column] if text_column in shown else pa.nulls(len(rows), pa.string())

@@ -74,7 +74,7 @@ def ingest(
     require_at_least(0, skip_lines=skip_lines)
     kept = None if columns is None else (columns,) if isinstance(columns, str) else tuple(columns)
     options = Options(text_column, id_column, kept, encoding, delimiter, quotes, skip_lines, on_error == "skip")
-    pool = Workers(workers, address)
+    pool = Workers(workers, address, written=(absolute(table),))
     given = [each for source in sources for each in (source if isinstance(source, list | tuple) else [source])]
     if not given:
         raise QuintainError("Name at least one file, folder or glob to ingest.")
@@ -82,6 +82,7 @@ def ingest(
     with tempfile.TemporaryDirectory() as scratch:
         if all(isinstance(each, str | os.PathLike) for each in given):
             found = find_sources([os.fspath(each) for each in given], format, absolute(table))
+            pool = replace(pool, read=tuple({os.path.dirname(each.uri): each.uri for each in found}.values()))
         else:  # only this process can read it
             found, pool = [memory.spool(each, scratch) for each in given], replace(pool, limit=0)
         for _ in attempts(os.fspath(table)):

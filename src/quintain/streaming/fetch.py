@@ -12,6 +12,7 @@ from quintain.streaming.order import Line
 from quintain.streaming.source import Origin
 from quintain.streaming.supply import Supply
 from quintain.table.snapshot import Snapshot
+from quintain.table.store import patiently
 
 
 def fetch(table: Snapshot, supply: Supply, wanted: Sequence[tuple[Line, int]]) -> list[np.ndarray]:
@@ -22,7 +23,8 @@ def fetch(table: Snapshot, supply: Supply, wanted: Sequence[tuple[Line, int]]) -
     # In the table's order, so that Lance reads neighbouring rows in one request.
     rows, places = np.unique(documents, return_inverse=True)
     columns = [origin.column, *filter(None, [origin.assistant_mask])]
-    taken = table.dataset.take(pa.array(supply.documents.positions[rows], pa.int64()), columns)
+    positions = pa.array(supply.documents.positions[rows], pa.int64())
+    taken = patiently(table.uri, lambda: table.dataset.take(positions, columns))
     lengths = supply.documents.lengths[rows].astype(np.int64)
     values = _checked(origin, taken[0].chunk(0), lengths)
     specials = np.array([supply.bos_id or 0, supply.eos_id], np.int32)

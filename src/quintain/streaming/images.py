@@ -15,6 +15,7 @@ from quintain.errors import QuintainError, cause
 from quintain.streaming.batches import Step
 from quintain.streaming.supply import Supply
 from quintain.table.snapshot import Snapshot
+from quintain.table.store import patiently
 
 MAX_PIXELS = 80_000_000
 # Pillow knows others, some of which it reads by running a program.
@@ -81,7 +82,8 @@ def _illustrate(tables: Mapping[Supply, Snapshot], step: Step, size: int) -> Ste
 def _read(table: Snapshot, supply: Supply, documents: list[int], size: int) -> Iterator[list[np.ndarray]]:
     origin, found = supply.origin, supply.documents.take(np.array(documents))
     assert origin.images and found.images is not None
-    cells = table.dataset.take(found.positions.tolist(), [origin.images])[0].to_pylist()
+    columns = [origin.images]
+    cells = patiently(table.uri, lambda: table.dataset.take(found.positions.tolist(), columns))[0].to_pylist()
     for cell, position, count in zip(cells, found.positions.tolist(), found.images.tolist(), strict=True):
         stored = cell if isinstance(cell, list) else [] if cell is None else [cell]
         try:

@@ -71,7 +71,8 @@ class Origin:
 
     def open(self) -> Snapshot:
         # Never kept: a dataset that was opened before a fork can deadlock after it.
-        table = Snapshot(self.uri, self.version)
+        # By default Lance reads across gaps of 64 kB on object storage, which costs more than it saves here.
+        table = Snapshot(self.uri, self.version, block_size=4096)
         table.name = self.name
         return table
 

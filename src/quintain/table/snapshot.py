@@ -12,7 +12,7 @@ from lance.fragment import FragmentMetadata
 
 from quintain.errors import QuintainError, cause, choices
 from quintain.table.provenance import ROW_ADDRESS, ColumnFile, Provenance
-from quintain.table.store import Location, Store, absolute, in_threads
+from quintain.table.store import Location, Store, absolute, in_threads, reaching
 
 
 class NoTable(QuintainError):
@@ -36,7 +36,8 @@ class Snapshot:
         self.name = os.fspath(table)  # as the user wrote it, for messages
         self.uri = absolute(table)
         try:
-            self.dataset = lance.dataset(self.uri, version=version, **options)
+            with reaching(self.name):
+                self.dataset = lance.dataset(self.uri, version=version, **options)
         except (ValueError, OSError) as error:
             if "not found" not in str(error).lower():
                 raise QuintainError(f"Cannot open the table {self.name}: {cause(error)}.") from error

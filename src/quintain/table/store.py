@@ -2,17 +2,26 @@
 
 import json
 import os
+import re
 import tempfile
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 from lance.file import LanceFileSession
 
+from quintain.errors import QuintainError, cause
+from quintain.progress import say
+
 Location = str | os.PathLike[str]
 T = TypeVar("T")
 R = TypeVar("R")
+
+# Seconds between the tries of a read, each of which Lance has already repeated by itself.
+_PAUSES = (1, 2, 4, 8, 15, 30, 60, 60, 60, 60)
 
 
 def absolute(location: Location) -> str:
@@ -27,18 +36,52 @@ def in_threads(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return list(threads.map(function, items))
 
 
-def _is_missing(error: OSError) -> bool:
+def _is_missing(error: Exception) -> bool:
     return "not found" in str(error).lower()
+
+
+@contextmanager
+def reaching(uri: str) -> Iterator[None]:
+    """Turns the refusals of object storage that no retry would cure into the user's mistakes."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if "NoSuchBucket" in str(error):
+            raise QuintainError(
+                f"The bucket of {uri} does not exist. Make it, or check its name and AWS_ENDPOINT_URL."
+            ) from None
+        if found := re.search(
+            r"InvalidAccessKeyId|SignatureDoesNotMatch|ExpiredToken|AccessDenied|403 Forbidden", str(error)
+        ):
+            raise QuintainError(
+                f"Storage refused the credentials for {uri} ({found[0]}). Check AWS_ACCESS_KEY_ID and "
+                "AWS_SECRET_ACCESS_KEY, or the role, on every node."
+            ) from None
+        raise
+
+
+def patiently(uri: str, read: Callable[[], R]) -> R:
+    """Rides out an outage of object storage of up to five minutes."""
+    for pause in _PAUSES if "://" in uri else ():
+        try:
+            with reaching(uri):
+                return read()
+        except (OSError, ValueError) as error:
+            if _is_missing(error):
+                raise
+            say(f"Reading {uri} failed: {cause(error)[-200:]}. Trying again.")
+            time.sleep(pause)
+    return read()
 
 
 class Store:
     """The files under one root. A write is atomic: readers see the whole file or none."""
 
     def __init__(self, root: str) -> None:
-        self.session = LanceFileSession(root)
+        self.root, self.session = root, LanceFileSession(root)
 
     def write(self, path: str, data: bytes) -> None:
-        with tempfile.NamedTemporaryFile() as scratch:
+        with tempfile.NamedTemporaryFile() as scratch, reaching(self.root):
             scratch.write(data)
             scratch.flush()
             self.session.upload_file(scratch.name, path)
@@ -50,7 +93,8 @@ class Store:
         """The file's bytes, or None if there is no such file."""
         with tempfile.TemporaryDirectory() as folder:
             try:
-                self.session.download_file(path, scratch := Path(folder, "file"))
+                with reaching(self.root):
+                    self.session.download_file(path, scratch := Path(folder, "file"))
             except OSError as error:
                 if _is_missing(error):
                     return None
@@ -70,7 +114,8 @@ class Store:
             raise
 
     def list(self, folder: str | None = None) -> list[str]:
-        return sorted(self.session.list(folder))
+        with reaching(self.root):
+            return sorted(self.session.list(folder))
 
     def delete(self, path: str) -> None:
         try:

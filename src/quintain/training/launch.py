@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from quintain.engine import cluster
+from quintain.engine import cluster, sharing
 from quintain.errors import QuintainError, cause
 from quintain.progress import say
 from quintain.training.folder import RunFolder
@@ -24,6 +24,7 @@ _MOST_RESTARTS = 3
 def _on_worker(config: dict[str, Any]) -> None:
     import ray.train.torch
 
+    sharing.require_seen(config["signs"])
     if config["on_gpu"] and not torch.cuda.is_available():
         raise QuintainError(
             "Ray gave a worker a GPU, but torch finds none there. Check its driver and its build of torch."
@@ -85,11 +86,12 @@ def _fit(ray: Any, job: Job, chosen: Any) -> None:
     private = cluster.is_private()
     trainer_class, backend = _trainer_classes() if private else (TorchTrainer, TorchConfig)
     interrupt = signal.getsignal(signal.SIGINT)
-    with tempfile.TemporaryDirectory() as scratch:
+    tables = [source["table"] for source in job.settings.sources]
+    with tempfile.TemporaryDirectory() as scratch, sharing.signs([job.folder], tables) as signs:
         rendezvous = os.path.join(scratch, "rendezvous") if private else None
         trainer = trainer_class(
             _on_worker,
-            train_loop_config={"job": job, "on_gpu": chosen.use_gpu, "rendezvous": rendezvous},
+            train_loop_config={"job": job, "on_gpu": chosen.use_gpu, "rendezvous": rendezvous, "signs": signs},
             torch_config=backend(),
             scaling_config=chosen,
             # Under a name that it has seen, Ray Train would resume by itself.

@@ -1,0 +1,95 @@
+"""`prepare` at the published scale: 2.4 M distinct documents and 11 GB of text, killed once on the way.
+
+The text is 39 copies of the corpus. In each, every word but the 64 commonest is swapped for another that is about as
+common, so lengths and tokens stay like the corpus's and no two copies share 5-grams. In each copy but the first, 1% of
+the documents are taken from the one before: half as they were, and half with a sentence added.
+"""
+
+import re
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import lance
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+import quintain as qt
+from benchmarks.measure import against, figure
+from quintain.table.history import versions
+
+COPIES, BAND, PLANTED = 39, 64, 620
+
+
+def generate(corpus: Path, folder: Path) -> tuple[int, int]:
+    """Returns the numbers of documents and of bytes."""
+    words = pc.split_pattern(pq.read_table(corpus, columns=["text"])[0].combine_chunks(), " ")
+    coded, random = words.values.dictionary_encode(), np.random.default_rng(0)
+    codes, ranked = coded.indices.to_numpy(), np.argsort(-np.bincount(coded.indices), kind="stable")
+    long, previous, size = np.flatnonzero(words.value_lengths().to_numpy() > 200), None, 0
+    for copy in range(COPIES):
+        places, swaps = np.arange(len(ranked)), np.empty(len(ranked), np.int32)
+        swaps[ranked] = ranked[
+            np.argsort(np.where(places < BAND, places / BAND, places // BAND + random.random(len(places))))
+        ]
+        texts = pc.binary_join(pa.ListArray.from_arrays(words.offsets, coded.dictionary.take(swaps[codes])), " ")
+        if previous is not None:
+            chosen = np.sort(random.choice(long, PLANTED, replace=False))
+            endings = pa.array(["", " And one more sentence."] * (PLANTED // 2))
+            sources = np.arange(len(texts))
+            sources[chosen] = len(texts) + np.arange(PLANTED)
+            texts = pa.concat_arrays([texts, pc.binary_join_element_wise(previous.take(chosen), endings, "")]).take(
+                sources
+            )
+        rows = pa.table({"id": copy * len(texts) + np.arange(len(texts)), "text": texts})
+        pq.write_table(rows, folder / f"{copy:02}.parquet", row_group_size=1000, use_dictionary=False)
+        previous, size = texts, size + pc.sum(pc.binary_length(texts)).as_py()
+    return COPIES * len(words), size
+
+
+def watch(command: list[str], log: Path, kill_at: str | None) -> list[tuple[float, int]]:
+    """Runs it, and returns the time and the memory of all its processes together, about every second."""
+    with open(log, "w") as file:
+        process, samples = subprocess.Popen(command, stdout=file, stderr=file), []
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            family = [root := psutil.Process(process.pid), *root.children(recursive=True)]
+            samples.append((time.time(), sum(each.memory_full_info().pss for each in family)))
+            if kill_at and re.search(kill_at, log.read_text()):
+                for each in family:
+                    with suppress(psutil.Error):
+                        each.kill()
+                process.wait()
+                return samples
+        time.sleep(2)
+    if process.returncode or kill_at:
+        sys.exit(f"prepare failed, or ended before it was killed:\n{log.read_text()}")
+    return samples
+
+
+def run(corpus: Path, scratch: Path) -> None:
+    (folder := scratch / "raw").mkdir()
+    documents, size = generate(corpus, folder)
+    figure("generated", f"{documents:,} documents, {size / 1e9:.1f} GB of text, {(COPIES - 1) * PLANTED:,} planted")
+    command = [sys.executable, "-m", "quintain", "prepare", str(table := scratch / "t.lance"), str(folder)]
+    began = time.time()
+    samples = watch(command, scratch / "log", r"more: [4-9]\d% of") + watch(command, scratch / "log", None)
+    whole = time.time() - began
+    ends = [began, *(each.time.timestamp() for each in versions(table))]
+    for name, start, stop in zip(
+        ("ingest", "the pass over the text, with the kill", "matching"), ends, ends[1:], strict=False
+    ):
+        figure(name, f"{stop - start:.0f} s, {max(used for at, used in samples if start <= at <= stop) / 1e9:.1f} GB")
+    stored: dict[str, int] = {}
+    for column in qt.status(table)["columns"]:
+        stored[column["made_by"] or "ingest"] = stored.get(column["made_by"] or "ingest", 0) + column["bytes"]
+    figure("stored, in MB", ", ".join(f"{name} {count / 1e6:,.0f}" for name, count in stored.items()))
+    tokens = qt.sql(table, "SELECT sum(n_tokens) FROM corpus")[0][0].as_py()
+    figure("tokens, and duplicates flagged", f"{tokens:,}, {lance.dataset(table).count_rows('is_dup'):,}")
+    against("both runs together, whole", whole / 60, " minutes", most=25)
+    against("the most memory, all processes together", max(used for _, used in samples) / 1e9, " GB", most=8)

@@ -1,0 +1,22 @@
+# One image for CPU and GPU nodes: PyPI's torch brings its own CUDA libraries. From the project's root:
+#
+#   docker build -f infra/Dockerfile -t YOUR_REGISTRY/quintain:0.1.0 .
+
+FROM python:3.11-slim
+
+# torch.compile needs a compiler, Ray's launcher rsync and ssh, and KubeRay's health checks wget.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ openssh-client procps rsync wget \
+    && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /opt/quintain
+COPY pyproject.toml constraints.txt README.md ./
+COPY src src
+# boto3 is for the autoscaler on AWS.
+RUN pip install --no-cache-dir --constraint constraints.txt . "ray[default]" boto3
+COPY jobs jobs
+
+RUN useradd --create-home --uid 1000 ray
+USER ray
+WORKDIR /home/ray
+ENV LANCE_LOG=error PYTHONUNBUFFERED=1 RAY_USAGE_STATS_ENABLED=0

@@ -1,0 +1,31 @@
+"""Ingests files, flags near-duplicates and poor text, and tokenizes. Submitted again, it carries on.
+
+ray job submit --working-dir jobs -- python prepare.py s3://bucket/corpus.lance s3://bucket/raw
+"""
+
+import argparse
+
+import quintain as qt
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("table")
+parser.add_argument("sources", nargs="+", help="files, folders and globs: s3:// or hf://datasets/...")
+parser.add_argument("--tokenizer", default="gpt2")
+parser.add_argument("--limit", type=int, help="take only the first so many rows")
+parser.add_argument("--workers", type=int, help="the most tasks to run at once")
+
+
+def main() -> None:
+    given = parser.parse_args()
+    done = qt.prepare(given.table, given.sources, tokenizer=given.tokenizer, limit=given.limit, workers=given.workers)
+    print(f"Added {done.ingested.rows:,} rows. The table is at version {done.version}.")
+    print(
+        f"Of {done.quality.rows:,} rows, {done.duplicates.flagged:,} are duplicates and {done.quality.flagged:,} fail a rule."
+    )
+    print(f"{done.rows:,} documents and {done.tokens:,} tokens are left by: {done.filter}")
+
+
+try:
+    main()
+except qt.QuintainError as error:
+    parser.exit(2, f"Error: {error}\n")

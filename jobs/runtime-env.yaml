@@ -1,0 +1,7 @@
+# For a cluster that does not have Quintain installed. `make wheel` puts the wheel in this folder:
+#
+#   ray job submit --working-dir jobs --runtime-env jobs/runtime-env.yaml -- python prepare.py TABLE SOURCE...
+pip:
+  - ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/quintain-0.1.0-py3-none-any.whl
+config:
+  setup_timeout_seconds: 1800  # torch is large

@@ -1,0 +1,65 @@
+"""Stands between a client and the S3 server on loopback, to count, delay or refuse requests."""
+
+import asyncio
+import os
+import random
+import re
+import threading
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+_SLOW_DOWN = b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"
+
+
+class Proxy:
+    """`delay` is in seconds, `refused` is the share that is answered 503, and while `down` connections are cut."""
+
+    def __init__(self, delay=0.0, refused=0.0):
+        self.delay, self.refused, self.down, self.requests, self.refusals = delay, refused, False, 0, 0
+        self._server, self._random = urlsplit(os.environ["AWS_ENDPOINT_URL"]), random.Random(0)
+
+    def __enter__(self):
+        started = threading.Event()
+
+        async def serve():
+            async with await asyncio.start_server(self._talk, "127.0.0.1", 0, backlog=1024) as server:
+                self.endpoint = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+                self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
+                started.set()
+                await self._stop.wait()
+
+        threading.Thread(target=asyncio.run, args=[serve()], daemon=True).start()
+        started.wait()
+        return self
+
+    def __exit__(self, *error):
+        self._loop.call_soon_threadsafe(self._stop.set)
+
+    async def _talk(self, reader, writer):
+        answers, asks = await asyncio.open_connection(self._server.hostname, self._server.port, limit=1 << 20)
+        relay = asyncio.create_task(self._relay(answers, writer))
+        with suppress(OSError, EOFError, asyncio.CancelledError):
+            while (head := await reader.readuntil(b"\r\n\r\n")) and not self.down:
+                if head.startswith(b"MARK"):  # a client in another process notes how far the count is
+                    self.marked = self.requests
+                    break
+                length = re.search(rb"(?i)\r\ncontent-length: *(\d+)", head)
+                body = await reader.readexactly(int(length[1]) if length else 0)
+                self.requests += 1
+                await asyncio.sleep(self.delay)
+                if self._random.random() < self.refused:
+                    self.refusals += 1
+                    writer.write(b"HTTP/1.1 503 Slow Down\r\nContent-Length: %d\r\n\r\n" % len(_SLOW_DOWN))
+                    writer.write(b"" if head.startswith(b"HEAD") else _SLOW_DOWN)
+                else:
+                    asks.write(head + body)
+        relay.cancel()
+        asks.close()
+        writer.close()
+
+    async def _relay(self, answers, writer):
+        with suppress(OSError):
+            while data := await answers.read(1 << 20):
+                writer.write(data)
+                await writer.drain()
+        writer.close()
