@@ -51,6 +51,8 @@ available_node_types:
       BlockDeviceMappings: *disk
 
 # The image has everything.
+cluster_synced_files: []
+file_mounts: {}
 setup_commands: []
 head_setup_commands: []
 worker_setup_commands: []

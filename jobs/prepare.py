@@ -19,9 +19,8 @@ def main() -> None:
     given = parser.parse_args()
     done = qt.prepare(given.table, given.sources, tokenizer=given.tokenizer, limit=given.limit, workers=given.workers)
     print(f"Added {done.ingested.rows:,} rows. The table is at version {done.version}.")
-    print(
-        f"Of {done.quality.rows:,} rows, {done.duplicates.flagged:,} are duplicates and {done.quality.flagged:,} fail a rule."
-    )
+    duplicates, poor = done.duplicates.flagged, done.quality.flagged
+    print(f"Of {done.quality.rows:,} rows, {duplicates:,} are duplicates and {poor:,} fail a rule.")
     print(f"{done.rows:,} documents and {done.tokens:,} tokens are left by: {done.filter}")
 
 

@@ -103,13 +103,11 @@ def test_a_node_that_joins_in_mid_run_is_waited_for_and_used(cluster, table, tmp
     assert set(lance.dataset(table).to_table(["node"])[0].to_pylist()) == {"late"}
 
 
-def test_a_path_that_other_nodes_cannot_see_is_refused_before_any_work(cluster, tmp_path):
+def test_a_path_that_other_nodes_cannot_see_is_refused_before_any_work(cluster, table, tmp_path):
     (tmp_path / "a.txt").write_text("A document.")
     # Like a disk of its own, this path is another folder for each process.
     private = "/proc/self/cwd"
-    for table, source in ((f"{private}/t", tmp_path / "a.txt"), (tmp_path / "u", f"{private}/a.txt")):
-        err = quintain(
-            "ingest", table, source, "--on-error", "skip", status=2, env=cluster.environment, cwd=tmp_path
-        ).stderr
+    for command in (["ingest", f"{private}/new", "a.txt", "--on-error", "skip"], ["dedup", f"{private}/t.lance"]):
+        err = quintain(*command, status=2, env=cluster.environment, cwd=tmp_path).stderr
         assert "a local path that another node of the cluster cannot see" in err
-    assert not [*cluster.servers.folder.glob("t"), *tmp_path.glob("*/_quintain/*")]
+    assert not [*cluster.servers.folder.glob("new"), *tmp_path.glob("*/_quintain/*")]
