@@ -6,7 +6,20 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-SUITES = ("pipeline", "stream", "backfill", "ingest", "curation", "packing", "explore", "far", "scale", "learning")
+SUITES = (
+    "pipeline",
+    "stream",
+    "backfill",
+    "ingest",
+    "curation",
+    "packing",
+    "explore",
+    "crawl",
+    "export",
+    "far",
+    "scale",
+    "learning",
+)
 
 
 def main() -> None:

@@ -1,12 +1,10 @@
 """Signatures beside datasketch, the quality rules beside datatrove, `prepare`, and how dedup scales."""
 
 import json
-import os
 import re
 import shutil
 import statistics
 import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -16,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasketch import MinHash
 
-from benchmarks.measure import ROUNDS, against, figure, median, quintain, seconds
+from benchmarks.measure import ROUNDS, against, figure, median, peer_python, quintain, seconds
 from benchmarks.pipeline import tiktoken_loop, twenty_rows
 from quintain.columns.quality import judge
 from quintain.columns.signatures import SHINGLE_WORDS, SIGNATURE_SIZE, sign
@@ -40,11 +38,9 @@ def with_datasketch(texts: list[str]) -> None:
 
 
 def with_datatrove(texts: pa.Array, scratch: Path) -> float:
-    if not (venv := os.environ.get("QUINTAIN_DATATROVE_VENV")):
-        subprocess.run([sys.executable, "-m", "venv", venv := scratch / "venv"], check=True)
-        subprocess.run([f"{venv}/bin/pip", "install", "--quiet", "datatrove==0.10.1", "spacy", "regex"], check=True)
+    peer = peer_python(scratch, "datatrove==0.10.1", "spacy", "regex")
     (scratch / "texts.json").write_text(json.dumps(texts.to_pylist()))
-    command = [f"{venv}/bin/python", Path(__file__).with_name("datatrove_peer.py"), scratch / "texts.json"]
+    command = [peer, Path(__file__).with_name("datatrove_peer.py"), scratch / "texts.json"]
     return float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 

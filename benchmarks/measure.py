@@ -61,6 +61,14 @@ def quintain(*arguments: object) -> Run:
     return python("-m", "quintain", *arguments)
 
 
+def peer_python(scratch: Path, *packages: str) -> str:
+    """The Python of a venv with these peers. QUINTAIN_PEERS names a folder in which to keep it for the next run."""
+    venv = Path(os.environ.get("QUINTAIN_PEERS") or scratch / "peers")
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    subprocess.run([venv / "bin/pip", "install", "--quiet", *packages], check=True)
+    return str(venv / "bin/python")
+
+
 def seconds(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from quintain.columns.contamination import decontaminate
     from quintain.columns.derived import derive
     from quintain.columns.embeddings import embed
+    from quintain.columns.languages import language
     from quintain.columns.quality import quality
     from quintain.columns.tokens import tokenize
     from quintain.duplicates.dedup import dedup
@@ -20,7 +21,9 @@ if TYPE_CHECKING:
     from quintain.errors import QuintainError
     from quintain.explore.search import search
     from quintain.explore.sql import sql
+    from quintain.files.export.export import export
     from quintain.files.ingest import ingest
+    from quintain.pipelines.clean import clean
     from quintain.pipelines.prepare import prepare
     from quintain.streaming.attention import cu_seqlens, document_mask
     from quintain.streaming.source import Source
@@ -35,13 +38,16 @@ __all__ = [
     "Source",
     "Stream",
     "backfill",
+    "clean",
     "cu_seqlens",
     "decontaminate",
     "dedup",
     "derive",
     "document_mask",
     "embed",
+    "export",
     "ingest",
+    "language",
     "prepare",
     "quality",
     "search",
@@ -57,13 +63,16 @@ _MODULES = {
     "Source": "streaming.source",
     "Stream": "streaming.stream",
     "backfill": "engine.backfill",
+    "clean": "pipelines.clean",
     "cu_seqlens": "streaming.attention",
     "decontaminate": "columns.contamination",
     "dedup": "duplicates.dedup",
     "derive": "columns.derived",
     "document_mask": "streaming.attention",
     "embed": "columns.embeddings",
+    "export": "files.export.export",
     "ingest": "files.ingest",
+    "language": "columns.languages",
     "prepare": "pipelines.prepare",
     "quality": "columns.quality",
     "search": "explore.search",

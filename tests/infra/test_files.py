@@ -41,5 +41,5 @@ def test_the_rayjob_uses_documented_fields_and_the_images_ray():
 
 def test_the_runtime_environment_names_this_versions_wheel():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    (wheel,) = yaml.safe_load((ROOT / "jobs/runtime-env.yaml").read_text())["pip"]
+    wheel, *_ = yaml.safe_load((ROOT / "jobs/runtime-env.yaml").read_text())["pip"]
     assert wheel.endswith(f"/quintain-{version}-py3-none-any.whl")

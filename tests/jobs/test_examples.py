@@ -6,9 +6,11 @@ import zlib
 from pathlib import Path
 
 import lance
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import quintain as qt
 from tests.support import read, rows
 
 JOBS = Path(__file__).parents[2] / "jobs"
@@ -38,3 +40,20 @@ def test_pretrain_goes_from_files_to_a_model_and_carries_on(job, tmp_path):
             "pretrain.py", tmp_path / "t", "--out", tmp_path / "run", *flags, "--device", "cpu"
         )
     assert lance.dataset(tmp_path / "t").count_rows() == 200
+
+
+def test_fineweb_narrows_step_by_step_and_dedups_within_each_crawl(job, data, tmp_path):
+    texts = pq.read_table(data / "web")["text"].to_pylist()[:60]
+    german = "Die alte Brücke war wegen Bauarbeiten gesperrt, also nahmen wir jeden Morgen die Fähre. " * 9
+    texts += [f"Home\n{texts[1]}", texts[1], german, None, "This is English, but there is not enough of it here."]
+    dumps = ["a"] * 61 + ["b"] * 4
+    pq.write_table(pa.table({"text": texts, "dump": dumps, "language": ["en"] * 65}), tmp_path / "a.parquet")
+    *funnel, last = job("fineweb.py", table := tmp_path / "t", tmp_path / "a.parquet").splitlines()
+    counts = [int(line.split()[-2]) for line in funnel]
+    assert counts == sorted(counts, reverse=True)
+    assert (counts[:2], counts[-2] - counts[-1]) == ([65, 63], 1)
+    assert read(table, "is_dup")[60:] == [True, False, None, None, None]
+    version = lance.dataset(table).version
+    assert qt.Stream(table, where=last.partition("left by: ")[2]).stats.documents == counts[-1] > 50
+    assert job("fineweb.py", table, tmp_path / "a.parquet").splitlines() == [*funnel, last]
+    assert lance.dataset(table).version == version

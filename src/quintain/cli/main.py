@@ -5,7 +5,7 @@ import sys
 
 from typer import Typer
 
-from quintain.cli import care, curation, data, explore, model, training
+from quintain.cli import care, crawl, curation, data, explore, model, training
 from quintain.errors import QuintainError, cause
 from quintain.progress import say
 
@@ -16,7 +16,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (data, curation, explore, training, model, care):
+for commands in (data, curation, crawl, explore, training, model, care):
     app.add_typer(commands.app)
 
 

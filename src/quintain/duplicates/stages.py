@@ -73,6 +73,8 @@ class Stages:
     # Its name must cover all that decides the stages' results.
     folder: str
     pool: Workers
+    # For the progress.
+    command: str = "dedup"
 
     def run(self, name: str, produce: Produce, tasks: int, partitions: int) -> list[Spill]:
         """Each task's spill. Only those without an intact checkpoint run."""
@@ -83,7 +85,7 @@ class Stages:
         spills = {number: spill for number, spill in enumerate(found) if spill}
         if queue := deque(number for number in range(tasks) if number not in spills):
             task = _Task(self.table.uri, self.table.version, folder, produce, partitions)
-            with Progress(f"dedup, {name}", len(queue), "tasks", announce=False) as progress:
+            with Progress(f"{self.command}, {name}", len(queue), "tasks", announce=False) as progress:
                 for number, spill in self.pool.run(task, queue):
                     spills[number] = spill
                     progress.advance(1)

@@ -23,7 +23,7 @@ FORMATS = {
 _COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
 _BESIDE_THE_DATA = re.compile(
     r"(readme|licen[cs]e|copying|notice|(md5|sha\d*|check)sums?)([._-].*)?\.(txt|md|markdown|text)"
-    r"|.*\.(md5|sha\d+)\.txt|(dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f]{16}.*\.arrow|~\$.*",
+    r"|.*\.(md5|sha\d+)\.txt|(dataset_infos?|dataset_dict|state|_manifest)\.json|cache-[0-9a-f]{16}.*\.arrow|~\$.*",
     re.IGNORECASE,
 )
 _WILDCARD = re.compile(r"[*?[]")

@@ -8,14 +8,14 @@ from quintain.columns.buffers import text_buffers
 from quintain.columns.kernels.repeats import repeated, repeated_grams
 from quintain.columns.kernels.tokens import BREAK, DOT, LETTER, PUNCTUATION, TERMINAL, classes, hash_of, read, split
 from quintain.columns.kernels.unicode import BASE, mix
+from quintain.columns.lines import C4_NOTICES
 
 _STOP_WORDS = np.array([hash_of(word) for word in ["the", "be", "to", "of", "and", "that", "have", "with"]], np.uint64)
 _HASH, _CURLY, _SQUARE, _HYPHEN, _BULLET, _ELLIPSIS, _RETURN, _NEWLINE = map(ord, "#{[-\u2022\u2026\r\n")
 
 # What C4 looks for in a line, as bits.
 _LOREM, _SCRIPT, _POLICY, _BRACE = 1, 2, 4, 8
-_NOTICES = ["terms of use", "privacy policy", "cookie policy", "uses cookies", "use of cookies", "use cookies"]
-_PHRASES = {"lorem ipsum": _LOREM, "javascript": _SCRIPT, **dict.fromkeys(_NOTICES, _POLICY)}
+_PHRASES = {"lorem ipsum": _LOREM, "javascript": _SCRIPT, **dict.fromkeys(C4_NOTICES, _POLICY)}
 _BACKWARDS = np.array([[*map(ord, phrase[::-1].ljust(16, "\0"))] for phrase in _PHRASES], np.int32)
 _MEANINGS = np.array(list(_PHRASES.values()))
 # By the low five bits of three characters, whether a phrase ends with them.

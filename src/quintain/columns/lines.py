@@ -1,0 +1,65 @@
+"""A batch of texts as lines: their hashes, those that C4 sets aside, and the texts without some of them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from quintain.columns.buffers import text_buffers
+
+C4_NOTICES = ("terms of use", "privacy policy", "cookie policy", "uses cookies", "use of cookies", "use cookies")
+
+_SPACES = r"\s\x0b\x1c-\x1f\x85\pZ"
+_THREE_WORDS = f"[^{_SPACES}][{_SPACES}]+[^{_SPACES}]+[{_SPACES}]+[^{_SPACES}]"
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]{3}"
+_LONGEST_WORD = 1000
+
+
+def _mask(values: pa.Array) -> np.ndarray:
+    return values.to_numpy(zero_copy_only=False)
+
+
+@dataclass(frozen=True)
+class Lines:
+    # Text i has the lines from `offsets[i]` to `offsets[i + 1]`. A null has one empty line.
+    offsets: np.ndarray
+    values: pa.Array
+
+    @classmethod
+    def of(cls, texts: pa.Array) -> "Lines":
+        split = pc.split_pattern(texts.cast(pa.string()).fill_null(""), "\n")
+        return cls(split.offsets.to_numpy(), split.values)
+
+    def hashes(self) -> np.ndarray:
+        """Spaces at a line's ends don't count, and a blank line's hash is 0."""
+        from quintain.columns.kernels.hashing import hash_each
+
+        return hash_each(*text_buffers(pc.utf8_trim_whitespace(self.values)))
+
+    def blank(self) -> np.ndarray:
+        return _mask(pc.utf8_is_space(self.values)) | (_mask(pc.binary_length(self.values)) == 0)
+
+    def set_aside_by_c4(self) -> np.ndarray:
+        """Words are not counted or measured in a script that has no spaces between them."""
+        odd = ~_mask(pc.match_substring_regex(self.values, _THREE_WORDS))
+        long = np.flatnonzero(_mask(pc.binary_length(self.values)) > _LONGEST_WORD)
+        words = pc.utf8_split_whitespace(self.values.take(long))
+        odd[long[_mask(pc.list_parent_indices(words))[_mask(pc.utf8_length(words.values)) > _LONGEST_WORD]]] = True
+        odd[odd] = ~_mask(pc.match_substring_regex(self.values.filter(odd), _UNSPACED))
+        return odd | _mask(
+            pc.match_substring_regex(self.values, "|".join(["javascript", *C4_NOTICES]), ignore_case=True)
+        )
+
+    def running(self, amounts: np.ndarray) -> np.ndarray:
+        """The sum of the lines' amounts before each text, and of all."""
+        return np.append(0, np.cumsum(amounts))[self.offsets].astype(np.int32)
+
+    def join(self, kept: np.ndarray) -> pa.Array:
+        return pc.binary_join(pa.ListArray.from_arrays(self.running(kept), self.values.filter(kept)), "\n")
+
+
+def line_hashes(texts: pa.Array) -> pa.Array:
+    """Of each text's lines that are not blank."""
+    hashes = (lines := Lines.of(texts)).hashes()
+    return pa.ListArray.from_arrays(lines.running(hashes != 0), hashes[hashes != 0])

@@ -1,0 +1,99 @@
+"""What an export takes from a table: which columns, which rows in which order, and how many to a shard."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from quintain.errors import QuintainError, require_at_least
+from quintain.files.export.shards import Framing
+from quintain.table import filters
+from quintain.table.provenance import ROW_ADDRESS, digest
+from quintain.table.snapshot import Snapshot
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([kmg])(i?)b", re.IGNORECASE)
+_SAMPLED_ROWS, _MOST_SHARDS = 1024, 100_000
+
+
+def default_columns(table: Snapshot) -> list[str]:
+    """All but the hashes and signatures that `dedup` and `clean` make on the way to their own columns."""
+    steps = [made for made in table.provenance.values() if made.command[:1] in (["dedup"], ["clean"])]
+    working = {made.outputs[0] for made in steps if made.udf != made.command[0]}
+    return [name for name in table.schema.names if name not in working]
+
+
+def framing_of(table: Snapshot, columns: Sequence[str], eos_id: int | None) -> Framing:
+    fix = f"To make tokens, run: quintain tokenize {table.name}"
+    if len(columns) != 1:
+        raise QuintainError("Megatron's files hold one column of tokens. Name just that with --columns.")
+    kind = table.field(column := columns[0], fix).type
+    if not (isinstance(kind, pa.ListType | pa.LargeListType) and pa.types.is_integer(kind.value_type)):
+        raise QuintainError(f'Column "{column}" holds {kind}, not lists of token ids. {fix}')
+    details = table.provenance[column].details if column in table.provenance else {}
+    if details.get("chat"):
+        raise QuintainError(
+            f'Column "{column}" holds conversations, and Megatron\'s files have no place for their masks or images. '
+            "Export them as Parquet."
+        )
+    if (eos_id := details.get("eos_id") if eos_id is None else eos_id) is None:
+        raise QuintainError(f'Column "{column}" does not record its end-of-text token. Give it with --eos-id.')
+    if not 0 <= eos_id < 2**31:
+        raise QuintainError(f"eos_id must be a token's id, not {eos_id}.")
+    small = max(details.get("vocab_size", 2**31), eos_id) < 65_500  # where Megatron draws the line
+    return Framing("uint16" if small else "int32", eos_id, details.get("bos_id"))
+
+
+def addresses(table: Snapshot, where: str | None, tokens: str | None, seed: int | None) -> np.ndarray:
+    """In the table's order, or with a seed in one that no library's release can change. Null `tokens` are left out."""
+    with filters.blaming(table, where):
+        narrowed = filters.all_of([where, tokens and _has_tokens(table, tokens)])
+        scanner = table.dataset.scanner([], narrowed, with_row_address=True, fragment_readahead=256, batch_size=65_536)
+        found = np.asarray(scanner.to_table()[ROW_ADDRESS])
+    if not len(found):
+        raise QuintainError(
+            f'The filter "{where}" matches no row. Loosen it.' if where else f"{table.name} has no rows."
+        )
+    found = found[np.argsort(table.positions_of(found), kind="stable")]
+    if seed is None:
+        return found
+    keys = np.arange(len(found), dtype=np.uint64) + np.uint64(int(digest(seed)[:16], 16))
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):  # SplitMix64, a bijection
+        keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
+    return found[np.argsort(keys)]
+
+
+def _has_tokens(table: Snapshot, column: str) -> str:
+    """The counts, where there are some, are far quicker to read than the tokens."""
+    made = table.provenance.get(column)
+    twin = table.provenance.get(made.outputs[1]) if made and made.udf == "tokenize" else None
+    return f"{filters.quote(made.outputs[1] if made and twin == made else column)} IS NOT NULL"
+
+
+def parse_size(size: int | str) -> tuple[int, str]:
+    """An amount, and "rows" or "bytes"."""
+    if found := _SIZE.fullmatch(text := str(size).strip()):
+        amount, unit = (
+            int(float(found[1]) * (1024 if found[3] else 1000) ** ("kmg".index(found[2].lower()) + 1)),
+            "bytes",
+        )
+    elif text.isdecimal():
+        amount, unit = int(text), "rows"
+    else:
+        raise QuintainError(f'Cannot read the shard size "{size}". Give a number of rows, or a size such as 500MB.')
+    require_at_least(1, shard_size=amount)
+    return amount, unit
+
+
+def rows_a_shard(table: Snapshot, columns: list[str], rows: np.ndarray, size: tuple[int, str]) -> int:
+    amount, unit = size
+    if unit == "bytes":
+        sample = table.positions_of(np.sort(rows[:: -(-len(rows) // _SAMPLED_ROWS)]))
+        weight = sum(
+            table.dataset.take(some, columns).nbytes for some in np.array_split(sample, -(-len(sample) // 128))
+        )
+        count = max(1, -(-weight * len(rows) // (len(sample) * amount)))
+        amount = -(-len(rows) // count)
+    if len(rows) > amount * _MOST_SHARDS:
+        raise QuintainError(f"That shard size would make over {_MOST_SHARDS:,} shards. Give a larger one, such as 1GB.")
+    return amount

@@ -1,0 +1,79 @@
+"""Writes one shard: reads its rows in bounded batches, fills a local file, and puts that in place whole."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from quintain.engine.rows import BATCH_BYTES, read_span
+from quintain.files.export import shards
+from quintain.files.export.folder import Shard
+from quintain.table.snapshot import Snapshot, offsets_of
+from quintain.table.store import Store, reaching
+
+_MOST_ROWS_A_TAKE = 65_536
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    number: int
+    # The rows' addresses, in the order to write them.
+    addresses: np.ndarray
+
+    def __str__(self) -> str:
+        return f"shard {self.number}"
+
+
+@dataclass(frozen=True)
+class Writing:
+    uri: str
+    version: int
+    out: str
+    format: str
+    schema: pa.Schema
+    framing: shards.Framing | None
+    shuffled: bool
+    parts: int
+
+    def __call__(self, part: Part) -> Shard:
+        table, store, tokens = Snapshot(self.uri, self.version), Store(self.out), None
+        batches = self._anywhere(table, part.addresses) if self.shuffled else self._in_order(table, part.addresses)
+        with tempfile.TemporaryDirectory(prefix="quintain-export-") as scratch:
+            # `datasets` takes files named so as the split "train", and no other file with them.
+            stem = Path(scratch, f"train-{part.number:05}-of-{self.parts:05}")
+            if self.framing:
+                tokens = shards.write_megatron(stem, batches, self.framing)
+            elif self.format == "parquet":
+                shards.write_parquet(stem, batches, self.schema)
+            else:
+                shards.write_jsonl(stem, batches)
+            files = {path.name: path.stat().st_size for path in sorted(Path(scratch).iterdir())}
+            with reaching(self.out):
+                for name in files:
+                    store.session.upload_file(Path(scratch, name), name)
+        (shard := Shard(part.number, len(part.addresses), tokens, files)).mark_done(store)
+        return shard
+
+    def _in_order(self, table: Snapshot, addresses: np.ndarray) -> Iterator[pa.RecordBatch]:
+        fragments = addresses >> np.uint64(32)
+        for some in np.split(addresses, np.flatnonzero(fragments[1:] != fragments[:-1]) + 1):
+            wanted = np.zeros((own := offsets_of(some))[-1] + 1, bool)
+            wanted[own] = True
+            for offsets, values in read_span(table, int(some[0]) >> 32, own[0], len(wanted), self.schema.names, {}):
+                batch, kept = (
+                    pa.record_batch([values[name] for name in self.schema.names], self.schema),
+                    wanted[offsets],
+                )
+                if kept.any():
+                    yield batch if kept.all() else batch.filter(kept)
+
+    def _anywhere(self, table: Snapshot, addresses: np.ndarray) -> Iterator[pa.RecordBatch]:
+        positions, start, count = table.positions_of(addresses), 0, 16
+        while start < len(positions):
+            rows = table.dataset.take(positions[start : start + count], self.schema.names)
+            yield from (pa.record_batch(each.columns, self.schema) for each in rows.to_batches() if len(each))
+            fitting = 2 * BATCH_BYTES * len(rows) // max(rows.nbytes, 1)
+            start, count = start + count, max(1, min(fitting, 4 * count, _MOST_ROWS_A_TAKE))
