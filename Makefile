@@ -1,20 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test check bench soak cluster wheel
+.PHONY: install demo test test-all check bench soak cluster wheel
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 demo: install
 	$(BIN)/quintain demo
 
 test: install
-	$(BIN)/pytest
+	$(PYTEST) -m "not slow"
+
+test-all: install
+	$(PYTEST)
 
 check: install
 	$(BIN)/ruff check .

@@ -64,7 +64,7 @@ def test_importing_loads_no_other_package_and_help_loads_nothing_heavy():
         ("train t.lance --out run --workers 3", "cannot be shared evenly"),
         ("train t.lance --out run --column tokens", "run: quintain tokenize t.lance"),
         ("train t.lance --out udfs.py", "udfs.py"),
-        ("generate run hello", "no checkpoint in run"),
+        ("generate run hello", "no run and no Hugging Face model at run"),
         ("drop t.lance text", "input_ids, n_tokens would be stale"),
     ],
 )

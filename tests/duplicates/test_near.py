@@ -137,6 +137,7 @@ def test_survivors_are_the_same_however_the_work_is_cut(tmp_path, ray_address, m
     assert read(cut, "dup_of") == read(whole, "dup_of")
 
 
+@pytest.mark.slow
 def test_matching_on_s3(s3, small_chunks, tmp_path):
     assert near(many(f"{s3}/near.lance", per_fragment=50)) == near(many(tmp_path / "t", per_fragment=50))
 

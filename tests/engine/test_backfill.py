@@ -232,6 +232,7 @@ def test_a_dry_run_and_a_sample_write_nothing(table, size, calls, capsys):
     assert set(Path(table).rglob("*")) == files
 
 
+@pytest.mark.slow
 def test_one_huge_fragment_is_shared_among_the_workers(tmp_path, ray_address):
     table = make_table(tmp_path / "t", 2000, 2000)
     lance.dataset(table).delete("n % 9 = 0 OR n BETWEEN 500 AND 1100")

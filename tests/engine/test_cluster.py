@@ -63,6 +63,7 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_the_command(table, udfs, 
     assert interrupt or set(read(table, "home")) == {os.path.expanduser("~")}
 
 
+@pytest.mark.slow
 def test_a_ray_that_is_running_is_used_and_left_running(table, udfs, ray_address):
     import ray
 

@@ -65,6 +65,7 @@ def test_on_error_null_records_the_rows_and_a_later_run_retries_only_those(table
     assert states(table) == {"same": "complete", "twice": "complete"}
 
 
+@pytest.mark.slow
 def test_a_row_that_kills_its_worker_is_named_or_left_null(table, ray_address):
     @qt.udf(pa.int64())
     def deadly(n):

@@ -106,6 +106,7 @@ def test_after_sigkill_finished_fragments_are_not_redone(scene, victim):
     assert scene.rerun() == set(range(60))
 
 
+@pytest.mark.slow
 def test_killed_workers_cost_only_their_own_fragments(scene):
     (scene.folder / "pause").touch()
     command = scene.start()
@@ -183,6 +184,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(tmp_path, ray_address):
         subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments(tmp_path, ray_address):
     """`make soak` runs this with 100 kills."""
     kills, chance = int(os.environ.get("QUINTAIN_SOAK_KILLS", 3)), random.Random(0)

@@ -200,6 +200,7 @@ def test_udfs_reach_workers_that_lack_their_files(table, tmp_path, ray_address):
         assert read(table, column) == [2 * n for n in range(40)]
 
 
+@pytest.mark.slow
 def test_a_gpu_udf_keeps_its_model_on_one_gpu_and_gets_what_it_asked_for(table, tmp_path):
     """On Ray's logical GPUs. One worker dies on the way."""
     (tmp_path / "main.py").write_text(f"""

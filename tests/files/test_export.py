@@ -75,9 +75,11 @@ def test_every_row_comes_once_in_an_order_that_the_shard_size_does_not_change(
 
 
 def test_a_seeds_order_never_changes(table, tmp_path):
-    for seed, first in ((0, [0]), (1, [0])):
-        qt.export(table, tmp_path / str(seed), shuffle=True, seed=seed, workers=0)
-        assert pq.read_table(tmp_path / str(seed))["n"].to_pylist()[:6] == first
+    firsts = []
+    for seed in (0, 1):
+        qt.export(table, out := tmp_path / str(seed), shuffle=True, seed=seed, workers=0)
+        firsts.append(pq.read_table(out)["n"].to_pylist()[:6])
+    assert firsts[0] == [3, 37, 13, 35, 20, 1] != firsts[1]
 
 
 def test_megatron_files_hold_each_document_and_its_end(table, tmp_path):

@@ -3,6 +3,7 @@
 import os
 
 import pyarrow.fs
+import pytest
 
 from tests.files import hub
 from tests.files.writing import COMPRESSORS, encode, jsonl, stored
@@ -29,6 +30,7 @@ def test_the_hub_is_paged_waited_for_and_given_the_token(tmp_path):
         assert "has changed" in quintain("ingest", table, f"{root}/sample/more.json.gz", status=2, env=known).stderr
 
 
+@pytest.mark.slow
 def test_everything_works_on_s3(s3):
     files, bucket = pyarrow.fs.FileSystem.from_uri(s3)
     for name, content in {"a b+%.parquet": encode(ROWS[:300], "parquet"), "b/c.csv": encode(ROWS[300:], "csv")}.items():

@@ -92,6 +92,7 @@ def node(text):
 """
 
 
+@pytest.mark.slow
 def test_a_node_that_joins_in_mid_run_is_waited_for_and_used(cluster, table, tmp_path):
     (udfs := tmp_path / "udfs.py").write_text(LATE)
     err = quintain("backfill", table, udfs, "--wait", 1, status=2, env=cluster.environment).stderr
@@ -103,6 +104,7 @@ def test_a_node_that_joins_in_mid_run_is_waited_for_and_used(cluster, table, tmp
     assert set(lance.dataset(table).to_table(["node"])[0].to_pylist()) == {"late"}
 
 
+@pytest.mark.slow
 def test_a_path_that_other_nodes_cannot_see_is_refused_before_any_work(cluster, table, tmp_path):
     (tmp_path / "a.txt").write_text("A document.")
     # Like a disk of its own, this path is another folder for each process.

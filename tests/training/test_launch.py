@@ -10,6 +10,7 @@ from tests.support import family, kill, quintain, start, wait_until
 from tests.training.runs import FLAGS, SMALL, curve, metrics
 
 
+@pytest.mark.slow
 def test_a_run_follows_one_curve_through_a_lost_worker_a_kill_and_fewer_workers(counting, tmp_path):
     # Padding gives the ranks and the passes different numbers of targets.
     options = {"steps": 600, "packing": "greedy", "learning_rate": 0.001}
@@ -37,6 +38,7 @@ def test_a_run_follows_one_curve_through_a_lost_worker_a_kill_and_fewer_workers(
     assert max(map(abs, on_two)) < 0.2
 
 
+@pytest.mark.slow
 def test_a_workers_error_reaches_the_user_of_a_shared_cluster_as_one_message(counting, tmp_path, ray_address):
     flags = ["--vocab-size", 10, "--eos-id", 0, "--address", ray_address]
     err = quintain("train", counting, "--out", tmp_path / "run", *flags, status=2).stderr
@@ -73,6 +75,7 @@ for group in ray.util.placement_group_table().values():
 """
 
 
+@pytest.mark.slow
 def test_eight_gpus_get_a_worker_each(counting, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(100, 108))))
     done = subprocess.run(

@@ -63,6 +63,7 @@ def test_a_step_equals_a_textbook_one_however_it_is_split(micro_batch, clip):
         optimizer.zero_grad()
 
 
+@pytest.mark.slow
 def test_the_compiled_step_is_one_graph_that_is_made_once():
     from torch._dynamo.utils import counters
 

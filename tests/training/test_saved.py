@@ -77,6 +77,7 @@ def test_a_tiktoken_encoding_converts_to_the_same_tokenizer(gpt2_twice, text):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_openais_weights_give_transformers_logits_and_scores():
     saved, theirs = load("gpt2"), AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
     model, ids = saved.model(), torch.tensor([saved.tokenizer.encode(TEXT)])

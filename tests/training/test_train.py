@@ -93,9 +93,9 @@ def test_a_run_on_s3_carries_on_too(counting, tmp_path, s3, seen):
     options, seen.stop = {"steps": 9, "checkpoint_every": 2, "workers": 0, **SMALL}, 9 + 6
     qt.train(counting, tmp_path / "whole", **options)
     with pytest.raises(KeyboardInterrupt):
-        qt.train(counting, f"{s3}/run", **options)
-    qt.train(counting, f"{s3}/run", **options)
-    folder = RunFolder(f"{s3}/run")
+        qt.train(counting, f"{s3}/counting-run", **options)
+    qt.train(counting, f"{s3}/counting-run", **options)
+    folder = RunFolder(f"{s3}/counting-run")
     assert [(line["step"], line["loss"]) for line in folder.metrics()] == list(curve(tmp_path / "whole").items())
     assert folder.checkpoints() == [6, 8, 9]
     assert len(seen) == 9 + 6 + 5

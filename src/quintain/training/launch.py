@@ -40,8 +40,9 @@ def _on_worker(config: dict[str, Any]) -> None:
     run_rank(config["job"], rank, world_size, device)
 
 
-def _trainer_classes() -> tuple[Any, Any]:
-    """For a private Ray: a trainer that needs no dashboard, and a backend that opens no port."""
+def _trainer_classes(private: bool) -> tuple[Any, Any]:
+    """A trainer that needs no dashboard where there is none, and for a private Ray a backend that opens no port."""
+    from ray._private.worker import get_dashboard_url
     from ray.train.backend import Backend
     from ray.train.torch import TorchConfig, TorchTrainer
 
@@ -49,13 +50,13 @@ def _trainer_classes() -> tuple[Any, Any]:
         # torch's usual rendezvous listens on every interface, so the ranks meet through a file instead.
         backend_cls = Backend
 
-    class PrivateTrainer(TorchTrainer):
+    class PlainTrainer(TorchTrainer):
         def _create_default_callbacks(self) -> list[Any]:
-            # This one asks the dashboard whether to free a dead driver's resources. Ours die with it.
+            # This one asks the dashboard whether to free a dead driver's resources, which its job's end frees too.
             callbacks = super()._create_default_callbacks()  # type: ignore[misc]
             return [each for each in callbacks if type(each).__name__ != "PlacementGroupCleanerCallback"]
 
-    return PrivateTrainer, LoopbackConfig
+    return TorchTrainer if get_dashboard_url() else PlainTrainer, LoopbackConfig if private else TorchConfig
 
 
 def launch(job: Job, device: str, workers: int | None, address: str | None, wait: float) -> None:
@@ -81,10 +82,8 @@ def launch(job: Job, device: str, workers: int | None, address: str | None, wait
 
 
 def _fit(ray: Any, job: Job, chosen: Any) -> None:
-    from ray.train.torch import TorchConfig, TorchTrainer
-
     private = cluster.is_private()
-    trainer_class, backend = _trainer_classes() if private else (TorchTrainer, TorchConfig)
+    trainer_class, backend = _trainer_classes(private)
     interrupt = signal.getsignal(signal.SIGINT)
     tables = [source["table"] for source in job.settings.sources]
     with tempfile.TemporaryDirectory() as scratch, sharing.signs([job.folder], tables) as signs:

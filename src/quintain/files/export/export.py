@@ -87,7 +87,7 @@ def export(
     framing = selection.framing_of(snapshot, names, eos_id) if format == "megatron" else None
     schema = _schema(snapshot, names, where, shuffle)
     rows = selection.addresses(snapshot, where, names[0] if framing else None, asked["seed"])
-    plan = {
+    plan: dict[str, Any] = {
         "table": snapshot.uri,
         "version": snapshot.version,
         "asked": asked,
