@@ -16,6 +16,8 @@ from infra.local_cluster import BUCKET, Servers
 from tests.s3_proxy import Proxy
 
 FRAGMENTS, FRAGMENT_TOKENS, STREAMED, PEER_SECONDS, SEQ_LEN = 2000, 300_000, 200_000_000, 40, 1024
+# The peer's rows a read, and reads in flight.
+PEER_SETTINGS = ((2048, 4), (2048, 16))
 
 
 def make_table(uri: str, length: int) -> None:
@@ -39,28 +41,22 @@ def ours(uri: str) -> Iterator[int]:
         yield batch["input_ids"].numel()
 
 
-def peer(uri: str, **settings: int) -> Iterator[int]:
+def peer(uri: str, rows: int, in_flight: int) -> Iterator[int]:
+    os.environ["LANCEDB_PERM_BUILDER_MEMORY_LIMIT"] = "2000000000"  # by default it cannot shuffle 6 M rows
     import lancedb
     from lancedb.streaming import StreamingDataset
 
     yield 0
     folder, _, name = uri.removesuffix(".lance").rpartition("/")
     packing = {"pack_sequences": SEQ_LEN, "eos_id": 50256, "pad_id": 50257, "blocks_per_epoch": 500_000}
+    settings = {"num_splits": 1, "read_batch_size": rows, "io_queue_depth": in_flight, "transform_parallelism": 1}
     for _ in StreamingDataset(lancedb.connect(folder).open_table(name), columns=["input_ids"], **packing, **settings):
         yield SEQ_LEN
 
 
-READERS = {
-    "Stream": ours,
-    "StreamingDataset": lambda uri: peer(
-        uri, num_splits=1, read_batch_size=2048, io_queue_depth=4, transform_parallelism=1
-    ),
-}
-
-
-def read(name: str, uri: str) -> None:
-    """Prints the seconds to the first batch, and tokens a second from the start. Halfway, it tells the proxy."""
-    batches = READERS[name](uri)
+def read(uri: str, *settings: str) -> None:
+    """Prints the seconds to the first batch, and tokens a second: ours from the start, the peer's from that batch."""
+    batches = peer(uri, *map(int, settings)) if settings else ours(uri)
     next(batches)  # imports
     began, first, tokens = time.perf_counter(), 0.0, 0
     for count in batches:
@@ -71,10 +67,14 @@ def read(name: str, uri: str) -> None:
             ) as proxy:
                 proxy.sendall(b"MARK\r\n\r\n")
         tokens += count
-        if tokens >= STREAMED or (name != "Stream" and time.perf_counter() - began > first + PEER_SECONDS):
+        if tokens >= STREAMED or (settings and time.perf_counter() - began > first + PEER_SECONDS):
             break
-    print(first, tokens / (time.perf_counter() - began), flush=True)
+    print(first, tokens / (time.perf_counter() - began - first * bool(settings)), flush=True)
     os._exit(0)  # without waiting for what was read ahead
+
+
+def reading(*arguments: object) -> list[float]:
+    return [float(word) for word in python("-m", __name__, *arguments).output.split()[-2:]]
 
 
 def run(corpus: Path, scratch: Path) -> None:
@@ -84,18 +84,14 @@ def run(corpus: Path, scratch: Path) -> None:
             os.environ.update(servers.variables)
             make_table(uri := f"s3://{BUCKET}/{length}.lance", length)
             with Proxy(delay=0.1) as proxy:
-                os.environ["AWS_ENDPOINT_URL"], rates = proxy.endpoint, {}
-                for name in READERS:
-                    first, rates[name] = map(float, python("-m", __name__, name, uri).output.split()[-2:])
-                    figure(
-                        f"documents of {length}: {name}",
-                        f"{rates[name] / 1e6:.2f} M tokens/s, the first after {first:.0f} s",
-                    )
-                    if name == "Stream":
-                        against("over its first 200 M tokens", rates[name] / 1e6, " M tokens/s", least=2)
-                        warm = (proxy.requests - proxy.marked) / (STREAMED / 2e6)
-                        against("requests a million tokens, in the second 100 M", warm, "", most=300)
-                figure("Stream to StreamingDataset", f"{rates['Stream'] / rates['StreamingDataset']:.1f}x")
+                os.environ["AWS_ENDPOINT_URL"] = proxy.endpoint
+                first, rate = reading(uri)
+                figure(f"documents of {length} tokens: the first batch", f"{first:.0f} s")
+                against("the first 200 M tokens, that wait included", rate / 1e6, " M tokens/s", least=2)
+                warm = (proxy.requests - proxy.marked) / (STREAMED / 2e6)
+                against("requests a million tokens, in the second 100 M", warm, "", most=300)
+                best = max(reading(uri, *settings)[1] for settings in PEER_SETTINGS)
+                figure("StreamingDataset at its best, and Stream to that", f"{best / 1e6:.2f} M, {rate / best:.1f}x")
 
 
 if __name__ == "__main__":
