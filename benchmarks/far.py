@@ -69,12 +69,12 @@ def read(uri: str, *settings: str) -> None:
         tokens += count
         if tokens >= STREAMED or (settings and time.perf_counter() - began > first + PEER_SECONDS):
             break
-    print(first, tokens / (time.perf_counter() - began - first * bool(settings)), flush=True)
+    print("RESULT", first, tokens / (time.perf_counter() - began - first * bool(settings)), flush=True)
     os._exit(0)  # without waiting for what was read ahead
 
 
 def reading(*arguments: object) -> list[float]:
-    return [float(word) for word in python("-m", __name__, *arguments).output.split()[-2:]]
+    return [float(word) for word in python("-m", __name__, *arguments).output.split("RESULT")[1].split()[:2]]
 
 
 def run(corpus: Path, scratch: Path) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -29,7 +30,7 @@ class Shard:
 
 def _is_draft(path: str) -> bool:
     """What a kill leaves of an atomic write to a local disk."""
-    return os.path.basename(path).startswith(".tmp")
+    return bool(re.fullmatch(rf"({_WORK}/)?\.tmp[A-Za-z0-9]{{6}}", path))
 
 
 class Folder:
@@ -38,7 +39,9 @@ class Folder:
         if os.path.isfile(self.uri):
             raise QuintainError(f"{self.name} is a file. An export needs a new or empty folder.")
         self._store = Store(self.uri)
-        self._paths = self._store.list()
+        # A wrong folder may be huge, so a local one is walked only if it looks like an export.
+        top = sorted(os.listdir(self.uri)) if os.path.isdir(self.uri) else []
+        self._paths = top if top and not {MANIFEST, _WORK} & set(top) else self._store.list()
         self._manifest = self._record(MANIFEST)
         # What an earlier run set out to write, if there was one.
         self.plan: dict[str, Any] | None = (self._manifest or self._record(_PLAN) or {}).get("export")
@@ -63,7 +66,7 @@ class Folder:
 
     def finished(self) -> dict[int, Shard]:
         """The shards whose files are all there, at their right sizes."""
-        markers = in_threads(self._record, [path for path in self._paths if path.startswith(_WORK) and path != _PLAN])
+        markers = in_threads(self._record, [path for path in self._paths if re.fullmatch(rf"{_WORK}/\d+\.json", path)])
         shards = [Shard(**each) for each in [*(self._manifest or {}).get("shards", []), *markers] if each]
         intact = in_threads(lambda shard: shard.files == {name: self._store.size(name) for name in shard.files}, shards)
         return {shard.number: shard for shard, whole in zip(shards, intact, strict=True) if whole}

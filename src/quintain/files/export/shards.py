@@ -56,7 +56,7 @@ def write_megatron(stem: Path, batches: Iterable[pa.RecordBatch], framing: Frami
             except pa.ArrowInvalid:
                 raise QuintainError(
                     f'Column "{batch.schema.names[0]}" has a null id, or one that {framing.dtype} cannot hold. '
-                    "Tokenize the text again."
+                    "Tokenize the text again, and export to a new folder."
                 ) from None
             lengths = lengths + 1 + (framing.bos_id is not None)
             ends = np.cumsum(lengths)
