@@ -181,3 +181,16 @@ def test_names_and_types_that_lance_refuses_are_mended_with_a_note(tmp_path, cap
     err = capsys.readouterr().err
     assert '"meta.url" is stored as "meta_url"' in err
     assert '"either" is stored as string' in err
+
+
+@pytest.mark.parametrize("format", ["jsonl", "json"])
+def test_pythons_nan_is_null_and_its_infinities_are_kept(tmp_path, format):
+    def rows(missing):
+        return [
+            {"id": "a", "text": "NaN and Infinity", "score": 1.5, "meta": {"losses": [1, 2.5]}},
+            {"id": "b", "text": missing, "score": missing, "meta": {"losses": [missing]}},
+            {"id": "c", "text": "x", "score": float("inf"), "meta": {"losses": [float("-inf"), 3]}},
+            {"id": "d", "text": "y", "score": 2, "meta": None},
+        ]
+
+    assert ingested(tmp_path, {f"a.{format}": encode(rows(float("nan")), format)}) == rows(None)

@@ -20,6 +20,8 @@ _SAMPLE_BYTES = 30_000
 _LONG_LINE_BYTES = 900_000
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
 _CONTENT_IN_PARTS = re.compile(rb'"content"\s*:\s*\[\s*\{')
+# Python writes these though JSON has none of them. pandas puts NaN for any missing value, in text columns too.
+_CONSTANTS = {"NaN": None, "Infinity": float("inf"), "-Infinity": float("-inf")}
 _KINDS = {
     bool: "true or false",
     int: "a number",
@@ -82,7 +84,7 @@ class BlockParser:
         return table
 
     def _line_by_line(self, block: bytes, line: Callable[[int], int]) -> Iterator[bytes | pa.Table | BadInput]:
-        """Each good line (a long one as a table), and what is wrong with each bad one, in order."""
+        """Each good line (as a table, if Arrow would refuse it), and what is wrong with each bad one, in order."""
         kinds: dict[str, str] = {}
         in_parts = bool(_CONTENT_IN_PARTS.search(block))
         for place, data in enumerate(block.split(b"\n")):
@@ -96,7 +98,7 @@ class BlockParser:
 
     def _checked(self, text: str, kinds: dict[str, str], in_parts: bool) -> bytes | pa.Table:
         try:
-            value = json.loads(text, object_pairs_hook=_without_repeats)
+            value = json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_CONSTANTS.get)
         except RecursionError:
             raise Unfit(TOO_DEEP) from None
         except ValueError as error:
@@ -116,7 +118,9 @@ class BlockParser:
         except UnicodeEncodeError:
             raise Unfit("it has half of a surrogate pair, which is no character. Mend the line") from None
         kinds.update(found)
-        return line if len(line) < _LONG_LINE_BYTES else pa.Table.from_pylist([value], pa.schema(_type_of([value])))
+        if len(line) >= _LONG_LINE_BYTES or (b"Infinity" in line and b"Infinity" in _STRING.sub(b"", line)):
+            return pa.Table.from_pylist([value], pa.schema(_type_of([value])))
+        return line
 
 
 def _put_content_in_parts(row: dict[str, Any]) -> None:
