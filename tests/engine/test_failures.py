@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import sys
+import time
 
 import lance
 import pyarrow as pa
@@ -77,6 +78,20 @@ def test_a_row_that_kills_its_worker_is_named_or_left_null(table, ray_address):
         qt.backfill(table, deadly)
     assert qt.backfill(table, deadly, on_error="null").failed == 1
     assert read(table, "deadly") == [None if n == 17 else n for n in range(40)]
+
+
+def test_converting_results_does_not_count_against_the_timeout(table, ray_address):
+    class SlowToConvert:
+        def __index__(self):
+            time.sleep(2)
+            return 7
+
+    @qt.udf(pa.int64())
+    def quick(n):
+        return SlowToConvert() if n == 7 else n
+
+    qt.backfill(table, quick, timeout=1)
+    assert lance.dataset(table).to_table(["quick"])[0].to_pylist() == list(range(40))
 
 
 def test_a_row_that_hangs_its_worker_is_named(table, ray_address):

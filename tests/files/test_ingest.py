@@ -175,10 +175,11 @@ def test_what_lies_past_the_limit_is_not_a_fault(tmp_path):
 
 def test_two_ingests_at_once_add_each_file_once(tmp_path):
     folder = save(tmp_path / "in", {"a.jsonl": documents(0, 5)})
-    with ThreadPoolExecutor(4) as threads:
-        added = list(threads.map(lambda _: qt.ingest(tmp_path / "t", folder, workers=0).rows, range(4)))
-    assert sorted(added) == [0, 0, 0, 5]
-    assert len(stored(tmp_path / "t")) == 5
+    for table in (tmp_path / f"t{n}" for n in range(20)):  # the race can be lost in several ways
+        with ThreadPoolExecutor(4) as threads:
+            added = list(threads.map(lambda each: qt.ingest(each, folder, workers=0).rows, [table] * 4))
+        assert sorted(added) == [0, 0, 0, 5]
+        assert len(stored(table)) == 5
 
 
 def test_data_in_python_goes_in_once(tmp_path):

@@ -120,6 +120,7 @@ class Caller:
                     results[row] = function(*arguments)
                 except (Exception, SystemExit) as error:
                     errors[row] = self._failed(error, row)
+        self._watchdog.rest()  # converting is no row's time, and Arrow may import pandas for it
         return Outcome(values.from_rows(self._udf, results), errors)
 
     def _batch(self, inputs: list[pa.Array]) -> Outcome:
@@ -134,6 +135,7 @@ class Caller:
                 return Outcome(nulls(self._udf, 1), {0: self._failed(error, 0)})
             failure = error
         else:
+            self._watchdog.rest()
             return Outcome(values.from_batch(self._udf, result, rows))
         outcome = in_slices(self._batch, inputs, 1)
         if not self._lenient:  # no row fails alone, yet the user must hear of it

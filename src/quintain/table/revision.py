@@ -143,8 +143,9 @@ class Revision:
         except CommitConflictError:
             return None
         except OSError as error:
-            # Lance finds a table where we expected none, and looks for the version 0 that we built on.
-            if not self._base and "0.manifest" in str(error):
+            # Another writer made the table. Lance says so if it loses the race to write version 1. If it saw the
+            # table before that, it looks for the version 0 that we built on.
+            if not self._base and ("Dataset already exists" in str(error) or "0.manifest" in str(error)):
                 return None
             raise
 
