@@ -82,7 +82,7 @@ def test_a_row_that_kills_its_worker_is_named_or_left_null(table, ray_address):
 
 def test_converting_results_does_not_count_against_the_timeout(table, ray_address):
     class SlowToConvert:
-        def __index__(self):
+        def tolist(self):
             time.sleep(2)
             return 7
 
