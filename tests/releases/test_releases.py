@@ -1,0 +1,145 @@
+"""What each release stored opens whole and carries on, and programs written against it still run."""
+
+import fcntl
+import json
+import os
+import shutil
+import tarfile
+from itertools import islice
+from pathlib import Path
+
+import lance
+import pyarrow.parquet as pq
+import pytest
+
+import quintain as qt
+from tests.releases import scenario
+from tests.releases.scenario import CHATS, HERE, HOME, TABLE
+from tests.releases.surface import surface
+from tests.support import cli, data_files, read, states
+
+ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
+# Defaults that have changed, and still do what they did wherever that was right.
+NEW_DEFAULTS = {}
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
+def expected(request):
+    """Unpacks a release's fixtures, and gives what that release read from them."""
+    with open(f"{HOME}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        shutil.rmtree(HOME, ignore_errors=True)
+        with tarfile.open(request.param) as archive:
+            archive.extractall(HOME, filter="data")
+        for name, time in json.loads((HOME / "times.json").read_text()).items():
+            os.utime(HOME / name, ns=(time, time))
+        yield json.loads((HOME / "expected.json").read_text())
+        shutil.rmtree(HOME)
+
+
+def as_json(value):
+    return json.loads(json.dumps(value, default=repr))
+
+
+def files_in_use(table):
+    return {str(file.path) for each in lance.dataset(table).get_fragments() for file in each.data_files()}
+
+
+def test_every_released_name_argument_and_flag_is_still_there(expected):
+    then, now = json.loads((HOME / "surface.json").read_text()), surface()
+    assert set(then["names"]) <= set(now["names"])
+    for name, fields in then["results"].items():
+        assert now["results"][name][: len(fields)] == fields
+    for call, arguments in then["arguments"].items():
+        for name, argument in arguments.items():
+            default = NEW_DEFAULTS.get((name, argument["default"]), argument["default"])
+            assert now["arguments"][call][name] == {**argument, "default": default}, (call, name)
+        added = [each for name, each in now["arguments"][call].items() if name not in arguments]
+        assert "required" not in [each["default"] for each in added], call
+
+
+def test_the_table_opens_with_the_same_rows_and_states(expected):
+    assert as_json(lance.dataset(TABLE).to_table().to_pylist()) == expected["rows"]
+    assert set(states(TABLE).values()) == {"complete"}
+    for now, then in zip(qt.status(TABLE)["columns"], expected["status"]["columns"], strict=True):
+        assert {key: now[key] for key in then} == then
+    assert "d8" in cli("show", TABLE, "d8")
+    cli("report", TABLE, "-o", HOME / "report.html", "--run", HOME / "run")
+    assert "d17" in (HOME / "report.html").read_text()
+
+
+def test_running_every_step_again_computes_nothing(expected):
+    tables = TABLE, CHATS, HOME / "prepared.lance"
+    before = list(map(files_in_use, tables))
+    for name, step in scenario.COLUMNS.items():
+        step()
+        assert list(map(files_in_use, tables)) == before, name
+    assert qt.ingest(TABLE, f"{HOME}/?0.jsonl", HOME / "0.jsonl", **HERE).rows == 0
+    assert all(set(states(table).values()) == {"complete"} for table in tables)
+
+
+def test_after_an_append_only_the_new_rows_are_computed_and_as_before(expected):
+    steps = {name: step for name, step in scenario.COLUMNS.items() if name != "embed"}
+    cli("drop", TABLE, "embedding")
+    old = lance.dataset(TABLE).to_table()
+    qt.ingest(TABLE, scenario.save("new.jsonl", [{"id": "new", "n": 50, "text": scenario.text(0)}]), **HERE)
+    qt.ingest(CHATS, scenario.save("new chats.jsonl", scenario.conversations(0, 1)), **HERE)
+    done = {name: step() for name, step in steps.items()}
+    assert [done[name].rows for name in ("tokenize", "tokenize clean", "bound", "from a file", "chat")] == [1] * 5
+    assert set(states(TABLE).values()) == {"complete"}
+    rows = lance.dataset(TABLE).to_table()
+    assert rows.slice(1, len(old) - 1).to_pylist() == old.slice(1).to_pylist()
+    for column in ("minhash", "c4", "clean_text", "input_ids", "language_score", "n_words", "n_colours"):
+        assert rows[column][-1] == rows[column][0], column
+    assert read(CHATS, "assistant_mask")[-1] == read(CHATS, "assistant_mask")[0]
+
+
+def test_a_killed_ingest_carries_on(expected, capsys):
+    saved = set(data_files(table := HOME / "killed-ingest.lance"))
+    assert scenario.KILLED["ingest"]().rows == 51
+    assert "Resuming: 2 of 3 tasks" in capsys.readouterr().err
+    assert saved <= files_in_use(table)
+    assert read(table, "text") == pq.read_table(HOME / "large")["text"].to_pylist()
+
+
+def test_a_killed_backfill_carries_on(expected):
+    assert qt.status(table := HOME / "killed-backfill.lance")["backfills"][0]["rows_done"] == 20
+    assert scenario.KILLED["backfill"]().rows == 30
+    assert read(table, "n_colours")[6:] == read(TABLE, "n_colours")[5:]
+
+
+def test_a_killed_dedup_carries_on(expected):
+    table = HOME / "killed-dedup.lance"
+    saved, (bands,) = files_in_use(table), table.glob("_quintain/scratch/*/*/bands/*.lance")
+    with pytest.MonkeyPatch.context() as patch:  # keeps the scratch files, to see which were written
+        patch.setattr("quintain.table.store.Store.delete", lambda store, path: None)
+        assert scenario.KILLED["dedup"]().flagged == 10
+    assert list(table.glob("_quintain/scratch/*/*/bands/*.lance")) == [bands]
+    assert saved <= files_in_use(table)
+    assert read(table, "dup_of")[6:] == read(TABLE, "dup_of")[5:]
+
+
+def test_a_killed_export_carries_on_and_a_finished_one_stands(expected, capsys):
+    done = scenario.KILLED["export"]()
+    assert "Resuming: 2 of 4 shards" in capsys.readouterr().err
+    assert pq.read_table(HOME / "killed-export") == pq.read_table(HOME / "export")
+    times = [path.stat().st_mtime_ns for path in (HOME / "export").iterdir()]
+    assert scenario.export("export").rows == done.rows
+    assert [path.stat().st_mtime_ns for path in (HOME / "export").iterdir()] == times
+
+
+def test_stream_states_give_the_same_steps(expected):
+    for name, stream in scenario.streams().items():
+        state, labels = expected["streams"][name]
+        stream.load_state_dict(state)
+        assert [batch["labels"].tolist() for batch in islice(stream, 3)] == labels, name
+
+
+def test_a_killed_run_carries_on_and_a_finished_one_is_usable(expected, capsys):
+    assert scenario.KILLED["train"]().loss == pytest.approx(expected["loss"], rel=1e-4)
+    assert "has a checkpoint at step 3 of 6" in capsys.readouterr().err
+    assert cli("generate", HOME / "run", "The red").startswith("The red")
+    assert "Validation loss at step 6" in cli("eval", HOME / "run")
+    assert len(json.loads(cli("trace", HOME / "run", 2, "--json"))) >= 2
+    assert "model.safetensors" in cli("export-model", HOME / "run", "-o", HOME / "model")
+    assert qt.train(TABLE, HOME / "longer", from_run=HOME / "run", steps=8, **HERE).steps == 8
