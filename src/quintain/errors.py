@@ -30,8 +30,8 @@ def require_at_least(least: int, **values: float | None) -> None:
 
 
 def require_format(record: Mapping[str, Any], supported: int, what: str) -> None:
-    """Refuse a stored record whose format this release does not know."""
-    if record.get("format") != supported:
+    """Refuse a stored record whose format is newer than `supported`, the latest that this release knows."""
+    if record.get("format") not in range(1, supported + 1):
         raise QuintainError(
             f"{what} has format version {record.get('format')}, and this Quintain reads version "
             f"{supported}. Upgrade Quintain."

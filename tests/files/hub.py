@@ -52,6 +52,7 @@ def serve(files):
 
         def do_GET(self):
             url = urlsplit(self.path)
+            url = url._replace(path=url.path.replace("0" * 40, "main"))  # the only commit
             path, query = unquote(url.path), parse_qs(url.query)
             if path.startswith("/store/"):
                 data = files[path.removeprefix("/store/")]

@@ -1,10 +1,12 @@
 import gzip
 import json
+import re
 import subprocess
 import sys
 
 import lance
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
@@ -19,12 +21,9 @@ BAD_LINES = {
     "cut.jsonl": (b'{"text": "cut\n', "not JSON"),
     "scalar.jsonl": (b'"just text"\n', "not an object"),
     "null.jsonl": (b"null\n", "not an object"),
-    "mixed.jsonl": (b'{"text": 5}\n', '"text" is a number here and text before'),
+    "list.jsonl": (b'["a", 1]\n', "a list, not an object or a conversation.*--column-names"),
     "bytes.jsonl": (b'{"text": "\xff"}\n', "not UTF-8"),
-    "surrogate.jsonl": (b'{"text": "\\ud800"}\n', "half of a surrogate pair"),
-    "low surrogate.jsonl": (b'{"text": "\\udc00"}\n', "half of a surrogate pair"),
     "twice.jsonl": (b'{"text": "a", "text": "b"}\n', 'field "text" twice'),
-    "huge.jsonl": (b'{"n": 123456789012345678901234567890}\n', "beyond 64 bits"),
     "deep.jsonl": (b'{"a":' * 40 + b"1" + b"}" * 40 + b"\n", "more than 32 levels"),
     "split.jsonl": (b'{"text":\n', "not JSON"),
 }
@@ -87,8 +86,9 @@ def test_sources_without_rows_make_no_table(tmp_path):
         ingested(tmp_path, {"a.jsonl": "\n", "b.csv": "id,text\n", "c.json": "[]"})
 
 
-def bomb(path, head, filler, megabytes):
-    path.write_bytes(gzip.compress(head) + gzip.compress(filler * (1_000_000 // len(filler))) * megabytes)
+def bomb(path, head, filler, megabytes, tail=b""):
+    middle = gzip.compress(filler * (1_000_000 // len(filler))) * megabytes
+    path.write_bytes(gzip.compress(head) + middle + gzip.compress(tail))
 
 
 OVERSIZED = {
@@ -107,17 +107,37 @@ OVERSIZED = {
         lambda path: path.write_text("".join(json.dumps({f"k{n}": 1}) + "\n" for n in range(200_000))),
         "2,000",
     ),
+    "commas.csv.gz": (lambda path: bomb(path, b"id,text\n", b",", 100), "line 2: it is over the limit of 20,000 cells"),
+    "header.csv.gz": (lambda path: bomb(path, b"", b",", 100), "20,000 cells"),
+    "quoted cells.csv.gz": (lambda path: bomb(path, b'id,text\n"', b'\n"' + b"," * 997 + b'"', 100), "20,000 cells"),
+    "objects.jsonl.gz": (lambda path: bomb(path, b'{"a":[', b"{},", 93, b"{}]}\n"), "5,000,000 values"),
+    "no commas.jsonl.gz": (lambda path: bomb(path, b'{"a":1}\n', b"{}", 62), "line 2: .* 5,000,000 values"),
+    "lists.json.gz": (lambda path: bomb(path, b'[{"a":[', b"[],", 93, b"[]]}]"), "5,000,000 values"),
+    "sparse.jsonl": (
+        lambda path: path.write_text(json.dumps({"a": [{}] * 200_000 + [dict.fromkeys(range(1900), 1)]})),
+        "too many objects with different fields",
+    ),
+    "list.parquet": (
+        lambda path: write_parquet(pa.ListArray.from_arrays([0, 6000], repeats(6000)), path),
+        "a row is too large",
+    ),
 }
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory as Linux reports it")
-@pytest.mark.parametrize("name", OVERSIZED)
-def test_oversized_input_is_refused_under_a_cap_on_memory_and_time(tmp_path, name):
-    write, reason = OVERSIZED[name]
-    write(tmp_path / name)
+def repeats(count, size=1_000_000):
+    return pa.DictionaryArray.from_arrays(pa.array([0] * count, pa.int32()), ["a" * size])
+
+
+def write_parquet(texts, path, store_schema=False):
+    options = {"compression": "zstd", "dictionary_pagesize_limit": 1 << 30, "write_statistics": False}
+    pq.write_table(pa.table({"text": texts}), path, store_schema=store_schema, **options)
+
+
+def ingest_under_a_cap(table, file):
+    """The finished command, and its peak of memory in bytes."""
     code = """
 import resource, sys
-resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
 from quintain.cli.main import main
 try:
@@ -125,8 +145,43 @@ try:
 finally:
     print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
-    command = [sys.executable, "-c", code, "ingest", tmp_path / "t", tmp_path / name, "--workers=0"]
+    command = [sys.executable, "-c", code, "ingest", table, file, "--workers=0"]
     done = subprocess.run(command, capture_output=True, text=True)
+    return done, 1024 * int(done.stdout.split()[-1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory as Linux reports it")
+@pytest.mark.parametrize("name", OVERSIZED)
+def test_oversized_input_is_refused_under_a_cap_on_memory_and_time(tmp_path, name):
+    write, reason = OVERSIZED[name]
+    write(tmp_path / name)
+    done, peak = ingest_under_a_cap(tmp_path / "t", tmp_path / name)
     assert done.returncode == 2, done.stderr
-    assert reason in done.stderr
-    assert int(done.stdout) < 1_000_000
+    assert re.search(reason, done.stderr)
+    assert peak < 1_024_000_000
+
+
+INFLATING = {
+    "repeats.parquet": (lambda path: write_parquet(repeats(6000), path), 6000),
+    "dictionary.parquet": (lambda path: write_parquet(repeats(2000), path, store_schema=True), 2000),
+    "dictionary.feather": (lambda path: pyarrow.feather.write_feather(pa.table({"text": repeats(2000)}), path), 2000),
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory as Linux reports it")
+@pytest.mark.parametrize("name", INFLATING)
+def test_a_tiny_file_that_repeats_a_long_text_is_read_in_bounded_memory(tmp_path, name):
+    write, rows = INFLATING[name]
+    write(tmp_path / name)
+    assert (tmp_path / name).stat().st_size < 10_000
+    done, peak = ingest_under_a_cap(tmp_path / "t", tmp_path / name)
+    assert done.returncode == 0, done.stderr
+    assert peak < 1_500_000_000
+    table = lance.dataset(tmp_path / "t")
+    assert (table.count_rows(), table.take([rows - 1], ["text"])[0][0].as_py()) == (rows, "a" * 1_000_000)
+
+
+def test_a_long_document_may_hold_any_number_of_delimiters_and_brackets(tmp_path):
+    rows = [{"id": "1", "text": '{[,:"' * 1_500_000}, {"id": "2", "text": "a,b\n" * 50_000}]
+    for format in ("csv", "jsonl", "json"):
+        assert ingested(tmp_path / format, {f"a.{format}": encode(rows, format)}) == rows

@@ -1,6 +1,7 @@
 """Sources, columns, and running again."""
 
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -111,14 +112,14 @@ def test_later_files_may_widen_the_tables_columns(tmp_path):
 
 
 @pytest.mark.parametrize("padding", [1, 80])
-def test_a_conflict_of_types_names_both_files(tmp_path, small_pieces, padding):
+def test_a_conflict_of_types_is_kept_as_text_and_names_both_files(tmp_path, small_pieces, padding, capsys):
     files = {
         "a.jsonl": documents(0, 1, meta={"year": 2020}),
         "b.jsonl": documents(0, padding),
         "c.jsonl": documents(0, 1, meta={"year": "?"}),
     }
-    with pytest.raises(qt.QuintainError, match=r'"meta.year" is int64 in \S+a.jsonl and string in \S+c.jsonl'):
-        ingested(tmp_path, files)
+    assert [row["meta"]["year"] for row in ingested(tmp_path, files) if row["meta"]] == ["2020", "?"]
+    assert re.search(r'"meta.year" is int64 in \S+a.jsonl and string in \S+c.jsonl', capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("stable", [False, True])

@@ -20,7 +20,7 @@ from tests.support import cli, data_files, read, states
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
 # Defaults that have changed, and still do what they did wherever that was right.
-NEW_DEFAULTS = {}
+NEW_DEFAULTS = {(name, "True"): "None" for name in ("quotes", "--quotes", "--no-quotes")}
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)

@@ -23,8 +23,10 @@ def ingest(
     format: o.Format = None,
     encoding: o.Encoding = "utf-8",
     delimiter: o.Delimiter = None,
-    quotes: o.Quotes = True,
+    quotes: o.Quotes = None,
     skip_lines: o.SkipLines = 0,
+    column_names: o.ColumnNames = None,
+    types: o.Types = None,
     workers: o.Workers = None,
     address: o.Address = None,
 ) -> None:
@@ -42,6 +44,8 @@ def ingest(
         delimiter=delimiter,
         quotes=quotes,
         skip_lines=skip_lines,
+        column_names=o.names(column_names),
+        types=o.types(types),
         workers=workers,
         address=address,
     )

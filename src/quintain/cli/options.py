@@ -4,6 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from quintain.errors import QuintainError
+
 Table = Annotated[str, Argument(metavar="TABLE", help="The Lance table: a path or s3://...", show_default=False)]
 Workers = Annotated[int | None, Option(help="The most tasks to run at once. 0 runs them in this process.")]
 Address = Annotated[str | None, Option(help="The Ray cluster to use, if not RAY_ADDRESS or a private one.")]
@@ -26,7 +28,9 @@ OnBadInput = Annotated[str, Option(help="raise, or skip broken lines and files a
 Format = Annotated[str | None, Option(help="parquet, arrow, json, csv, tsv or text, if the names don't say.")]
 Encoding = Annotated[str, Option(help="Of JSON, CSV and text files.")]
 Delimiter = Annotated[str | None, Option(help="What parts the cells of CSV. Found from the header.")]
-Quotes = Annotated[bool, Option(help="Whether double quotes enclose the cells of CSV and TSV.")]
+Quotes = Annotated[bool | None, Option(help="Whether double quotes enclose the cells of CSV and TSV, as is usual.")]
+ColumnNames = Annotated[str | None, Option(help="For CSV and TSV with no header: the columns' names, such as id,text.")]
+Types = Annotated[str | None, Option(help="Types for some columns, such as score=float64,year=int64.")]
 SkipLines = Annotated[int, Option(help="The lines above the header of CSV and TSV.")]
 
 
@@ -36,3 +40,10 @@ def version(text: str | None) -> int | str | None:
 
 def names(listed: str | None) -> list[str] | None:
     return None if listed is None else [name.strip() for name in listed.split(",") if name.strip()]
+
+
+def types(listed: str | None) -> dict[str, str]:
+    pairs = [each.rpartition("=") for each in names(listed) or []]
+    if not all(name for name, _, _ in pairs):
+        raise QuintainError(f'Cannot read --types "{listed}". Write it like score=float64,year=int64.')
+    return {name: kind for name, _, kind in pairs}

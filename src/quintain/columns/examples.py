@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from quintain.errors import QuintainError, choices
 from quintain.files import formats
-from quintain.files.options import BadInput, Options
+from quintain.files.options import BadInput, Note, Options
 from quintain.files.pieces import Piece
 from quintain.files.sources import Source
 from quintain.progress import counted, say
@@ -76,7 +76,10 @@ def read_rows(source: Source, options: Options) -> Iterator[dict[str, Any]]:
         for item in formats.read(Piece(source), options):
             if isinstance(item, BadInput):
                 raise item
-            yield from item.to_pylist()
+            if isinstance(item, Note):
+                say(item)
+            else:
+                yield from item.to_pylist()
     except BadInput as bad:
         lacking = re.search(r"--(?!encoding|delimiter|no-quotes|skip-lines)\w", bad.reason)
         note = " That flag is ingest's: here, mend the file." if lacking else ""

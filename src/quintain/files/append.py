@@ -5,12 +5,14 @@ from collections import deque
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from quintain import commands
 from quintain.engine.workers import Workers
 from quintain.errors import QuintainError
 from quintain.files import ledger
 from quintain.files.ledger import Entry
 from quintain.files.mending import Mend, Placed, Widened
 from quintain.files.naming import SOURCE_FILE, likely_text
+from quintain.files.options import Options
 from quintain.files.shapes import Shape, Unfit, require_within_limits
 from quintain.files.staging import Stage
 from quintain.progress import counted, say
@@ -23,10 +25,17 @@ _MOST_IDS_CHECKED = 10_000_000
 
 
 def append(
-    stage: Stage, base: Snapshot | None, placed: list[Placed], entries: dict[str, Entry], pool: Workers
+    stage: Stage,
+    base: Snapshot | None,
+    placed: list[Placed],
+    entries: dict[str, Entry],
+    formats: dict[str, str],
+    pool: Workers,
 ) -> int | None:
-    """The new version, or None if another writer committed first."""
-    schema = _settle(base, placed)
+    """The new version, or None if another writer committed first. `formats` has each source's, by its URI."""
+    schema = (shape := _settle(base, placed)).schema
+    if base:
+        _require_declared_types(base, shape, formats, stage.options)
     revision = Revision(stage.uri, base, stage.version)
     old = {field.name: field for field in base.schema} if base else {}
     widened = [field.name for field in schema if field.name in old and old[field.name].type != field.type]
@@ -53,13 +62,15 @@ def append(
             revision.attach(fragment, mended[id(each)].path, mended[id(each)].size, to_mend)
     revision.set_metadata(ledger.METADATA_KEY, ledger.save(Store(stage.uri), entries))
     if (version := revision.commit("quintain: ingest")) is not None:
+        for note in shape.notes.values():
+            say(note)
         for column in widened:
             say(f'Column "{column}" is now {schema.field(column).type}, to hold the new rows too.')
         _report_text(schema, placed)
     return version
 
 
-def _settle(base: Snapshot | None, placed: list[Placed]) -> pa.Schema:
+def _settle(base: Snapshot | None, placed: list[Placed]) -> Shape:
     """The columns that the table will have."""
     shape = Shape.of(base.schema, f"the table {base.name}") if base else Shape()
     if not base and not all("id" in each.fragment.shape.columns for each in placed):
@@ -74,7 +85,7 @@ def _settle(base: Snapshot | None, placed: list[Placed]) -> pa.Schema:
         raise QuintainError(f"The files do not fit together: {error}. Nothing was added.") from None
     if not base:
         shape.columns[SOURCE_FILE] = shape.columns.pop(SOURCE_FILE)  # to stand last
-        return shape.schema
+        return shape
     for field in base.schema:
         have = [each for each in placed if field.name.lower() in each.fragment.shape.columns]
         if have and field.name in base.provenance:
@@ -87,14 +98,31 @@ def _settle(base: Snapshot | None, placed: list[Placed]) -> pa.Schema:
                 f'Column "{field.name}" of {base.name} allows no nulls, and some files lack it. Make it '
                 f"nullable with Lance's alter_columns."
             )
-    return shape.schema
+    return shape
+
+
+def _require_declared_types(base: Snapshot, shape: Shape, formats: dict[str, str], options: Options) -> None:
+    """Cells of CSV are text only for want of a type, which is no reason to turn a column of numbers into text."""
+    if {"csv", "tsv"}.isdisjoint(formats.values()):
+        return
+    for field in base.schema:
+        name = field.name.lower()
+        if name in shape.notes and name not in ("id", *options.types) and shape.columns[name].type != field.type:
+            own = f"{commands.flags(types={field.name: str(field.type)})} to convert the new cells, or "
+            raise QuintainError(
+                f'Column "{field.name}" of {base.name} holds {field.type}, and cells of CSV and TSV are text. Pass '
+                f"{own * (not pa.types.is_nested(field.type))}{commands.flags(types={field.name: 'string'})} to turn "
+                "the whole column into text. Nothing was added."
+            )
 
 
 def _report_text(schema: pa.Schema, placed: list[Placed]) -> None:
     without = [each for each in placed if "text" not in each.fragment.shape.columns]
     if "text" not in schema.names:
         if likely := likely_text(schema.names):
-            say(f'There is no "text" column. Give later commands --text-column {likely[0]}.')
+            say(f'There is no "text" column. Give later commands {commands.flags(text_column=likely[0])}.')
+    elif (kind := schema.field("text").type) not in (pa.string(), pa.large_string(), pa.null()):
+        say(f'Column "text" holds {kind}, not text. Check that the rows are the documents that you meant.')
     elif without:
         say(f'{without[0]} has no "text" column, so its rows have a null text. --text-column names another.')
 

@@ -3,25 +3,26 @@
 import os
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from quintain import commands
 from quintain.engine.workers import Workers
 from quintain.errors import QuintainError, choices, require_at_least, require_choice
-from quintain.files import ledger, memory
+from quintain.files import ledger, memory, reruns
 from quintain.files.append import append, report_ids
-from quintain.files.ledger import Entry
-from quintain.files.options import Options
+from quintain.files.declared_types import parse_types
+from quintain.files.options import Options, as_names
 from quintain.files.reading import read_sources
 from quintain.files.sources import Source, find_sources
 from quintain.files.staging import Stage
-from quintain.progress import counted, say
+from quintain.progress import say
 from quintain.table.revision import NEW_TABLE_VERSION, attempts, storage_version
 from quintain.table.snapshot import NoTable, Snapshot
 from quintain.table.store import Location, Store, absolute, in_threads
 
-_SKIPS_SHOWN = 20
+_LINES_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,10 @@ def ingest(
     format: str | None = None,
     encoding: str = "utf-8",
     delimiter: str | None = None,
-    quotes: bool = True,
+    quotes: bool | None = None,
     skip_lines: int = 0,
+    column_names: Sequence[str] | None = None,
+    types: Mapping[str, Any] | None = None,
     workers: int | None = None,
     address: str | None = None,
 ) -> Ingested:
@@ -64,7 +67,9 @@ def ingest(
         format: The files' format, if their names do not give it.
         encoding: The encoding of JSON, CSV and text files.
         delimiter, quotes, skip_lines: For CSV and TSV: what parts the cells, whether double quotes enclose
-            them, and how many lines stand above the header.
+            them, and how many lines stand above the header. Quotes do, but where a TSV file leaves a doubt, say so.
+        column_names: The names of all columns, for CSV and TSV without a header and for JSON rows that are lists.
+        types: Types for some columns, such as {"score": "float64"}. Cells of CSV and TSV are otherwise text.
         workers: The most tasks to run at once; 0 runs them in this process.
         address: The Ray cluster to use.
     """
@@ -72,8 +77,18 @@ def ingest(
     require_choice("on_error policy", on_error, ["raise", "skip"])
     require_at_least(1, limit=limit)
     require_at_least(0, skip_lines=skip_lines)
-    kept = None if columns is None else (columns,) if isinstance(columns, str) else tuple(columns)
-    options = Options(text_column, id_column, kept, encoding, delimiter, quotes, skip_lines, on_error == "skip")
+    options = Options(
+        text_column,
+        id_column,
+        as_names(columns),
+        encoding,
+        delimiter,
+        quotes,
+        skip_lines,
+        on_error == "skip",
+        as_names(column_names),
+        parse_types(types),
+    )
     pool = Workers(workers, address, written=(absolute(table),))
     given = [each for source in sources for each in (source if isinstance(source, list | tuple) else [source])]
     if not given:
@@ -97,9 +112,8 @@ def _require_free_place(table: Location) -> None:
     if "://" not in uri and os.path.exists(uri):
         inside = set(os.listdir(uri)) if os.path.isdir(uri) else {uri}
         if inside and not inside & {"_versions", "_quintain"} and not (uri.endswith(".lance") and inside == {"data"}):
-            raise QuintainError(
-                f"{table} exists and is not a Lance table. The table comes first: quintain ingest TABLE SOURCE..."
-            )
+            usage = commands.shell("ingest", "TABLE", "SOURCE...")
+            raise QuintainError(f"{table} exists and is not a Lance table. The table comes first: {usage}")
 
 
 def _open(table: Location) -> Snapshot | None:
@@ -113,18 +127,23 @@ def _try(table: Location, sources: list[Source], options: Options, limit: int | 
     """None if another writer committed first."""
     base = _open(table)
     entries = ledger.load(base)
-    sources, changed = _unchanged(base, sources, entries, options) if base else (sources, [])
+    sources, changed = reruns.compare(base, sources, entries, options) if base else (sources, [])
     stage = Stage(absolute(table), storage_version(base) if base else NEW_TABLE_VERSION, options, limit)
     intake, results = read_sources(stage, sources, entries, pool)
     rows, skipped = sum(each.rows for each in intake.placed), changed + intake.skipped
     if rows:
         if entries.keys().isdisjoint(source.uri for source in sources):  # otherwise an earlier run has checked
             _require_columns(options, [name for _, staged in results for name in staged.seen])
-        version = append(stage, base, intake.placed, entries | intake.entries, pool)
+        formats = {source.uri: source.format for source in sources}
+        added = {uri: replace(each, options=options.given(formats[uri])) for uri, each in intake.entries.items()}
+        version = append(stage, base, intake.placed, entries | added, formats, pool)
         if version is None:
             return None
-        for note in dict.fromkeys(note for _, staged in results for note in staged.notes):
+        notes = list(dict.fromkeys(note for _, staged in results for note in staged.notes))
+        for note in notes[:_LINES_SHOWN]:
             say(note)
+        if len(notes) > _LINES_SHOWN:
+            say(f"There are {len(notes) - _LINES_SHOWN:,} more such notes.")
         report_ids(Snapshot(table, version))
     elif base:
         version = base.version
@@ -136,29 +155,8 @@ def _try(table: Location, sources: list[Source], options: Options, limit: int | 
     return Ingested(version, rows, len(intake.entries) if rows else 0, skipped, 0)
 
 
-def _unchanged(
-    table: Snapshot, sources: list[Source], entries: dict[str, Entry], options: Options
-) -> tuple[list[Source], list[str]]:
-    """The sources less those that changed since they went in, and a message for each of those."""
-    changed = {}
-    for source in sources:
-        if source.uri in entries and not entries[source.uri].matches(source):
-            where = ledger.rows_filter(source.uri)
-            if entries[source.uri].rows and table.dataset.count_rows(where):
-                changed[source.uri] = (
-                    f"{source.uri} has changed since it was ingested. To replace its rows, delete them with "
-                    f"lance.dataset({table.name!r}).delete({where!r}) and ingest it again."
-                )
-            else:
-                del entries[source.uri]
-    if changed and not options.skip_errors:
-        more = f" So have {counted(len(changed) - 1, 'other file')}." if len(changed) > 1 else ""
-        raise QuintainError(f"{next(iter(changed.values()))}{more} To go on without it, pass --on-error skip.")
-    return [source for source in sources if source.uri not in changed], list(changed.values())
-
-
 def _require_columns(options: Options, seen: list[str]) -> None:
-    for name in (*(options.columns or ()), options.text_column, options.id_column):
+    for name in (*(options.columns or ()), *options.types, options.text_column, options.id_column):
         if name and name.lower() not in {*seen, "id", "text", "source_file"}:
             raise QuintainError(f'No source has the column "{name}". {choices(name, seen)}')
 
@@ -167,5 +165,5 @@ def _report_skipped(store: Store, uri: str, version: int, skipped: list[str]) ->
     if skipped:
         store.write(path := f"_quintain/skipped/{version}.txt", "".join(f"{line}\n" for line in skipped).encode())
         say(f"Skipped {len(skipped):,} of the files and lines, all listed in {uri}/{path}:")
-        for line in skipped[:_SKIPS_SHOWN]:
+        for line in skipped[:_LINES_SHOWN]:
             say(f"  {line}")

@@ -6,6 +6,7 @@ the same commit as the rows, and a restored version has the ledger that it had.
 
 import secrets
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from quintain.errors import QuintainError, require_format
 from quintain.files.naming import SOURCE_FILE
@@ -14,7 +15,8 @@ from quintain.files.sources import Source
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Store
 
-FORMAT = 1
+# Version 1 has no `options`, and no `checksum` for a remote file.
+FORMAT = 2
 FOLDER = "_quintain/sources"
 METADATA_KEY = "quintain:sources"
 
@@ -29,11 +31,14 @@ class Entry:
     # How many of the file's rows were taken, from its start, and whether that was all.
     rows: int
     complete: bool
+    # As `Options.given` has them. None if the ledger does not say.
+    options: dict[str, Any] | None = None
 
     def matches(self, source: Source) -> bool:
         if source.size != self.size:
             return False
-        return source.stamp == self.stamp or (self.checksum is not None and checksum(source) == self.checksum)
+        # The checksum of a remote file would miss a change before its end.
+        return source.stamp == self.stamp or ("://" not in source.uri and checksum(source) == self.checksum)
 
 
 def path_of(table: Snapshot) -> str | None:

@@ -9,12 +9,31 @@ from typing import Any
 import pyarrow as pa
 
 from quintain.errors import QuintainError, cause
+from quintain.files.formats.json_values import HALF_SURROGATE, whole_characters
+from quintain.files.shapes import as_text, kept_as_text
 from quintain.files.sources import Source
+from quintain.progress import say
+
+
+def _storable(column: Any) -> Any:
+    """A pandas column as text, if Arrow has no type for its values or they have half a surrogate pair."""
+    try:
+        pa.array(column)
+    except UnicodeError:
+        say(HALF_SURROGATE)
+    except pa.ArrowException:
+        say(kept_as_text(column.name, "of several types"))
+    else:
+        return column
+    return column.map(lambda each: whole_characters(each if isinstance(each, str) else as_text(each)), "ignore")
 
 
 def _batches(data: Any) -> pa.RecordBatchReader:
     if hasattr(data, "iloc"):  # pandas, whose index is a column only if it has a name
-        return pa.Table.from_pandas(data, preserve_index=any(data.index.names)).to_reader()
+        try:
+            return pa.Table.from_pandas(data, preserve_index=any(data.index.names)).to_reader()
+        except (pa.ArrowException, UnicodeError):
+            return pa.Table.from_pandas(data.apply(_storable), preserve_index=any(data.index.names)).to_reader()
     if hasattr(data, "__arrow_c_stream__"):
         return pa.RecordBatchReader.from_stream(data)
     if hasattr(data, "with_format") and hasattr(data, "iter"):  # datasets; this way follows its selection

@@ -7,11 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from quintain.errors import choices
+from quintain.files.declared_types import convert_declared
 from quintain.files.options import MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput, NeedsFlag, Options
 from quintain.files.shapes import Unfit, convert, map_leaves, require_within_limits, storable_leaf
 
 SOURCE_FILE = "source_file"
 _LIKELY_TEXT = ("content", "contents", "raw_content", "body", "document", "article")
+_LIKELY_CONVERSATIONS = ("messages", "texts", "conversations", "conversation", "instruction", "prompt")
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,16 @@ class Fitting:
     notes: list[str]
     # The file's own names for all its columns, in lower case.
     originals: list[str]
+    # The places of the columns whose types the user gave.
+    declared: set[int]
 
     def apply(self, table: pa.Table) -> pa.Table:
         columns = []
         for place, wanted in zip(self.places, self.schema, strict=True):
             column = table.column(place)
-            if column.type != wanted.type:
+            if place in self.declared:
+                column = pa.chunked_array([convert_declared(chunk, wanted) for chunk in column.chunks], wanted.type)
+            elif column.type != wanted.type:
                 column = pa.chunked_array([convert(chunk, wanted.type) for chunk in column.chunks], wanted.type)
             is_flat = wanted.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
             if is_flat and column.nbytes > MAX_DOCUMENT_BYTES < pc.max(pc.binary_length(column)).as_py():
@@ -41,7 +47,8 @@ def fit(schema: pa.Schema, options: Options, first: bool) -> Fitting:
     """`first` is whether these are a file's first rows, which must have the columns that the user named."""
     places = [place for place, name in enumerate(schema.names) if options.keeps(name)]
     try:
-        require_within_limits(pa.schema([schema.field(place) for place in places]))
+        kept = [schema.field(place) for place in places]
+        require_within_limits(pa.schema(each for each in kept if each.name.strip().lower() not in options.types))
     except Unfit as error:
         raise BadInput(str(error)) from None
     roles = {}
@@ -55,17 +62,20 @@ def fit(schema: pa.Schema, options: Options, first: bool) -> Fitting:
     places = sorted({*places, *roles})
     if first and "text" not in roles.values():
         _require_one_likely_text([schema.names[place] for place in places])
-    fields, notes, taken = [], [], {"text", "id", SOURCE_FILE}
+    fields, notes, declared, taken = [], [], set(), {"text", "id", SOURCE_FILE}
     for place in places:
         old = schema.field(place)
         name = roles.get(place) or _free_name(old.name, place, taken)
         if place not in roles and name != old.name:
             notes.append(f'Column "{old.name}" is stored as "{name}": its own name is taken, or not allowed.')
         kind = map_leaves(old.type, storable_leaf)
-        if kind != map_leaves(old.type, lambda leaf: leaf):
+        if given := options.types.get(old.name.strip().lower()) or options.types.get(name.lower()):
+            kind = pa.type_for_alias(given)
+            declared.add(place)
+        elif kind != map_leaves(old.type, lambda leaf: leaf):
             notes.append(f'Column "{name}" is stored as {kind}, since Lance cannot store {old.type}.')
         fields.append(pa.field(name, kind))
-    return Fitting(places, pa.schema(fields), notes, [name.strip().lower() for name in schema.names])
+    return Fitting(places, pa.schema(fields), notes, [name.strip().lower() for name in schema.names], declared)
 
 
 def _find(names: list[str], wanted: str, role: str) -> int | None:
@@ -79,6 +89,11 @@ def _find(names: list[str], wanted: str, role: str) -> int | None:
 
 def likely_text(names: list[str]) -> list[str]:
     return [name for name in names if name.lower() in _LIKELY_TEXT]
+
+
+def text_names(options: Options) -> set[str]:
+    """The names, in lower case, by which a file's column is known to hold documents or conversations."""
+    return {(options.text_column or "text").lower(), "text", *_LIKELY_TEXT, *_LIKELY_CONVERSATIONS}
 
 
 def _require_one_likely_text(names: list[str]) -> None:

@@ -1,7 +1,9 @@
 """How to read the files, the limits on what is in them, and the error for a file that breaks either."""
 
 import codecs
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from quintain.errors import QuintainError
 
@@ -9,6 +11,11 @@ from quintain.errors import QuintainError
 MAX_DOCUMENT_BYTES = 128_000_000
 MAX_NESTING = 32
 MAX_FIELDS = 2_000
+# In one row of CSV, where a spreadsheet may leave up to 16,384 empty ones; and in one line of JSON, keys included.
+MAX_CELLS = 20_000
+MAX_JSON_VALUES = 5_000_000
+# For one task. Their messages are held in memory.
+MAX_SKIPPED_LINES = 1_000_000
 
 # What a task reads and a fragment holds: enough to be worth a task, little to lose to a kill.
 FRAGMENT_BYTES = 32_000_000
@@ -16,6 +23,10 @@ FRAGMENT_ROWS = 65_536
 
 TOO_LARGE = f"it is over the limit of {MAX_DOCUMENT_BYTES // 1_000_000} MB for one document. Split it"
 TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep. Store that field as text"
+TOO_WIDE = (
+    f"it has more than {MAX_FIELDS:,} different fields. Choose some with --columns, or keep a nested one as JSON "
+    "with --types NAME=string"
+)
 NOT_UTF8 = "it is not UTF-8. Name the file's encoding with --encoding, such as cp1252 or utf-16"
 
 
@@ -26,9 +37,13 @@ class Options:
     columns: tuple[str, ...] | None = None
     encoding: str = "utf-8"
     delimiter: str | None = None
-    quotes: bool = True
+    # None is like True, but stops at a TSV file whose quotes may be plain text.
+    quotes: bool | None = None
     skip_lines: int = 0
     skip_errors: bool = False
+    column_names: tuple[str, ...] | None = None
+    # By a column's name in lower case, the name of its Arrow type.
+    types: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         try:
@@ -48,9 +63,34 @@ class Options:
         kept = [*self.columns, self.text_column or "text", self.id_column or "id"]
         return column.strip().lower() in (name.lower() for name in kept)
 
+    def given(self, format: str) -> dict[str, Any]:
+        """The options that decide the rows of a file in this format and are not at their defaults, as JSON."""
+        given = {
+            "text_column": self.text_column and self.text_column.lower(),
+            "id_column": self.id_column and self.id_column.lower(),
+            "columns": None if self.columns is None else sorted({name.lower() for name in self.columns}),
+            "types": self.types or None,
+        }
+        if format not in ("parquet", "arrow") and self.encoding != "utf-8":
+            given["encoding"] = self.encoding
+        if format in ("csv", "tsv", "json") and self.column_names:
+            given["column_names"] = list(self.column_names)
+        if format in ("csv", "tsv"):
+            given |= {"delimiter": self.delimiter, "skip_lines": self.skip_lines or None}
+            given["quotes"] = False if self.quotes is False else None
+        return {name: value for name, value in given.items() if value is not None}
+
     @property
     def undecodable(self) -> str:
         return NOT_UTF8 if self.encoding == "utf-8" else f"it is not {self.encoding}. Check --encoding"
+
+
+def as_names(names: str | Sequence[str] | None) -> tuple[str, ...] | None:
+    return None if names is None else (names,) if isinstance(names, str) else tuple(names)
+
+
+class Note(str):
+    """Tells the user how a file was read, where that is not as it was written."""
 
 
 class BadInput(Exception):

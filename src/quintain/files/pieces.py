@@ -18,6 +18,7 @@ from quintain.files.sources import Source, locate
 _FILES_A_TASK = 4_000
 # About how much a compressed corpus grows.
 _INFLATION = 3
+_TAIL_BYTES = 65_536
 
 
 @dataclass(frozen=True)
@@ -85,11 +86,13 @@ def open_bytes(source: Source) -> BinaryIO:
 
 
 def checksum(source: Source) -> int | None:
-    """Tells a local file that was only touched or copied from one that changed. Others cost too much to reread."""
-    if "://" in source.uri:
+    """The CRC of a local file, and of the end of a remote one, which would cost too much to read twice."""
+    if source.uri.startswith("memory://"):
         return None
     total = 0
-    with open(source.uri, "rb") as file:
+    with open_raw(source) as file:
+        if "://" in source.uri:
+            file.seek(max(source.size - _TAIL_BYTES, 0))
         while block := file.read(1 << 20):
             total = zlib.crc32(block, total)
     return total

@@ -3,12 +3,14 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import pyarrow as pa
 from pyarrow import types
 
-from quintain.files.options import MAX_FIELDS, MAX_NESTING, TOO_DEEP
+from quintain.files.options import MAX_FIELDS, MAX_NESTING, TOO_DEEP, TOO_WIDE
 
+_TEXT, _BYTES = (pa.string(), pa.large_string()), (pa.binary(), pa.large_binary())
 # OpenAI-style messages give their content now as text, now as a list of parts. Where both occur, text becomes a part.
 _TEXT_PARTS = pa.list_(pa.struct({"type": pa.string(), "text": pa.string()}))
 
@@ -45,7 +47,7 @@ def require_within_limits(schema: pa.Schema) -> None:
     for _ in range(MAX_NESTING):
         count += len(level)
         if count > MAX_FIELDS:
-            raise Unfit(f"it has more than {MAX_FIELDS:,} different fields. Choose some with --columns")
+            raise Unfit(TOO_WIDE)
         level = [each.type.field(place) for each in level for place in range(each.type.num_fields)]
     if level:
         raise Unfit(TOO_DEEP)
@@ -78,21 +80,42 @@ def convert(values: pa.Array, kind: pa.DataType) -> pa.Array:
         absent = pa.nulls(len(values))
         arrays = [convert(members.get(member.name, absent), member.type) for member in kind]
         return pa.StructArray.from_arrays(arrays, fields=list(kind), mask=mask)
-    if is_list(kind) and values.type in (pa.string(), pa.large_string()):
+    if is_list(kind) and values.type in _TEXT:
         parts = pa.StructArray.from_arrays([pa.repeat("text", len(values)), values], ["type", "text"])
         return convert(pa.ListArray.from_arrays(pa.arange(0, len(values) + 1), parts, mask=mask), kind)
     if is_list(kind) and not types.is_fixed_size_list(kind):
         lengths = pa.concat_arrays([pa.array([0]), values.value_lengths().fill_null(0).cast(pa.int64())])
         offsets, items = pa.array(lengths.to_numpy().cumsum()), convert(values.flatten(), kind.value_type)
         return pa.LargeListArray.from_arrays(offsets, items, mask=mask).cast(kind)
-    if types.is_string(kind) and (values.type.num_fields or types.is_interval(values.type)):
-        texts = [None if each is None else json.dumps(each, default=str) for each in values.to_pylist()]
-        return pa.array(texts, kind)
+    if kind in _TEXT and (types.is_nested(values.type) or types.is_interval(values.type)):
+        return pa.array([None if each is None else as_text(without_nulls(each)) for each in values.to_pylist()], kind)
     return values.cast(kind)
 
 
+def as_text(value: Any) -> str:
+    """A value as JSON."""
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def without_nulls(value: Any) -> Any:
+    """Undoes Arrow's giving every struct each field that any struct of the column has."""
+    if isinstance(value, dict):
+        return {key: without_nulls(each) for key, each in value.items() if each is not None}
+    return [without_nulls(each) for each in value] if isinstance(value, list) else value
+
+
+def kept_as_text(path: str, found: str) -> str:
+    """The note for a field whose values have no other type in common."""
+    return f'"{path}" is {found}, so it is stored as text, with any lists and objects as JSON.'
+
+
+def _has_bytes(kind: pa.DataType) -> bool:
+    is_bytes = kind in _BYTES or types.is_fixed_size_binary(kind)
+    return is_bytes or any(_has_bytes(kind.field(place).type) for place in range(kind.num_fields))
+
+
 def _common_leaf(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
-    for family in ((pa.string(), pa.large_string()), (pa.binary(), pa.large_binary())):
+    for family in (_TEXT, _BYTES):
         if a in family and b in family:
             return a
     if types.is_integer(a) and types.is_integer(b):
@@ -112,6 +135,8 @@ class Shape:
     columns: dict[str, pa.Field] = field(default_factory=dict)
     # The first file that gave each column, or part of one, a type.
     origins: dict[str, str] = field(default_factory=dict)
+    # By path, the note on each field that became text because its types had nothing else in common.
+    notes: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, schema: pa.Schema, origin: str) -> "Shape":
@@ -154,14 +179,14 @@ class Shape:
             item = self._common(f"{path}[]", a.value_type, b.value_type, other)
             return pa.large_list(item) if types.is_large_list(a) else pa.list_(item)
         if path.endswith("[].content") and any(is_list(each) and types.is_struct(each.value_type) for each in (a, b)):
-            parts = [_TEXT_PARTS if each in (pa.string(), pa.large_string()) else each for each in (a, b)]
+            parts = [_TEXT_PARTS if each in _TEXT else each for each in (a, b)]
             if _TEXT_PARTS in parts and all(map(is_list, parts)):
                 return self._common(path, parts[0], parts[1], other)
-        # One id may be a number and the next a name. Both are ids.
-        if path == "id" and any(map(types.is_integer, (a, b))) and {a, b} & {pa.string(), pa.large_string()}:
-            return b if types.is_integer(a) else a
         if common := _common_leaf(a, b):
             return common
         first, second = (shape.origins.get(path, "another file") for shape in (self, other))
-        places = f"in {first} and {b} {'further on' if first == second else f'in {second}'}"
-        raise Unfit(f'"{path}" is {a} {places}. Give it one type, or leave it out with --columns')
+        found = f"{a} in {first} and {b} {'further on' if first == second else f'in {second}'}"
+        if _has_bytes(a) or _has_bytes(b):
+            raise Unfit(f'"{path}" is {found}. Give it one type with --types, or leave it out with --columns')
+        self.notes.setdefault(path, kept_as_text(path, found))
+        return a if a in _TEXT else pa.string()

@@ -10,6 +10,7 @@ import pyarrow.fs as pafs
 from fsspec.utils import glob_translate
 
 from quintain.errors import QuintainError, cause, require_choice
+from quintain.files.partitions import Partition, partition_of
 from quintain.progress import counted, say
 
 FORMATS = {
@@ -40,6 +41,9 @@ class Source:
     compression: str | None
     # Where to read it, if not at `uri`.
     spooled: str | None = None
+    partition: Partition = ()
+    # Whether its name, or --format, says JSON Lines and not just JSON.
+    json_lines: bool = False
 
     @property
     def location(self) -> str:
@@ -63,6 +67,11 @@ def locate(uri: str) -> tuple[pafs.FileSystem, str]:
     return _filesystem(f"{scheme}://{path.partition('/')[0]}"), path
 
 
+def one_spelling(uri: str, revision: str = "main") -> str:
+    """The Hub ignores the letter case of a dataset's name, and reads @main unless it is given another revision."""
+    return re.sub(rf"^(hf://datasets/[^/@]+/[^/@]+)(@{revision})?(?=/)", lambda found: found[1].lower(), uri)
+
+
 def kind_of(name: str) -> tuple[str | None, str | None]:
     """The format and the compression that a file's name gives."""
     endings = name.lower().rpartition("/")[2].split(".")[1:]
@@ -75,9 +84,9 @@ def kind_of(name: str) -> tuple[str | None, str | None]:
 def find_sources(specs: Sequence[str], format: str | None, table: str) -> list[Source]:
     """The files in the order given; those of a folder or a glob in the order of their paths."""
     if format is not None:
-        require_choice("format", format := format.replace("jsonl", "json"), FORMATS)
+        require_choice("format", format.replace("jsonl", "json"), FORMATS)
     _filesystem.cache_clear()  # the Hub's remembers its listings
-    found: dict[str, Source] = {}
+    found: dict[tuple[str, str], Source] = {}
     skipped: list[str] = []
     for spec in specs:
         try:
@@ -92,7 +101,8 @@ def find_sources(specs: Sequence[str], format: str | None, table: str) -> list[S
                 if passed
                 else f"There is no file at {spec}. {_access_advice(spec)}"
             )
-        found.update({source.uri: source for source in sources})
+        for source in sources:  # a file that several revisions of a Hub dataset share is one file
+            found.setdefault((one_spelling(source.uri, revision="[^/]+"), source.stamp), source)
         skipped = list(dict.fromkeys([*skipped, *passed]))
     if skipped:
         say(f"Skipped {counted(len(skipped), 'file')} beside the data: {_some(skipped)}.")
@@ -119,7 +129,7 @@ def _expand(spec: str, format: str | None, table: str) -> tuple[list[Source], li
     # Locally, a name such as "part[1].csv" is first taken as it stands.
     literal = not _WILDCARD.search(path) or (not scheme and os.path.exists(path))
     if literal and (info := filesystem.get_file_info(path)).type == pafs.FileType.File:
-        if not (source := _source(scheme, filesystem, info, format)):
+        if not (source := _source(scheme, filesystem, info, format, os.path.dirname(path))):
             raise QuintainError(
                 f"Cannot tell the format of {spec} from its name. Name it with --format: {', '.join(FORMATS)}."
             )
@@ -134,7 +144,7 @@ def _expand(spec: str, format: str | None, table: str) -> tuple[list[Source], li
         hidden += [part for part in folders if part.endswith(".lance")]
         if hidden:
             skipped.append(relative[: relative.index(hidden[0]) + len(hidden[0])])
-        elif not _BESIDE_THE_DATA.fullmatch(name) and (source := _source(scheme, filesystem, info, format)):
+        elif not _BESIDE_THE_DATA.fullmatch(name) and (source := _source(scheme, filesystem, info, format, folder)):
             sources.append(source)
         else:
             skipped.append(relative)
@@ -157,23 +167,20 @@ def _matches(filesystem: pafs.FileSystem, folder: str, pattern: str) -> Iterator
     for info in filesystem.get_file_info(pafs.FileSelector(folder, allow_not_found=True, recursive=recursive)):
         relative = info.path.removeprefix(folder).lstrip("/")
         if info.type == pafs.FileType.NotFound and wanted.match(relative) and kind_of(relative)[0]:
-            raise QuintainError(f"{info.path} is a link to a file that is not there. Mend or remove it.")
+            raise QuintainError(f"{info.path} is a link to a file that is not there. Fix or remove it.")
         if info.type == pafs.FileType.File and wanted.match(relative):
             yield relative, info
 
 
-def _source(scheme: str, filesystem: pafs.FileSystem, info: pafs.FileInfo, format: str | None) -> Source | None:
+def _source(
+    scheme: str, filesystem: pafs.FileSystem, info: pafs.FileInfo, format: str | None, root: str
+) -> Source | None:
     named, compression = kind_of(info.path)
-    if not (format := format or named):
+    says_lines = named == "json" and re.search(r"\.(jsonl|ndjson)(\.\w+)?$", info.path, re.IGNORECASE)
+    json_lines = format == "jsonl" or bool(says_lines and not format)
+    if not (format := "json" if json_lines else format or named):
         return None
-    if scheme == "hf://":
-        return Source(
-            scheme + info.path,
-            info.size,
-            filesystem.handler.fs.info(info.path)["blob_id"],
-            format,
-            compression,
-        )
     # One file is one source, through whichever links its folder was reached.
     path = info.path if scheme else os.path.join(os.path.realpath(os.path.dirname(info.path)), info.base_name)
-    return Source(scheme + path, info.size, str(info.mtime_ns), format, compression)
+    stamp = filesystem.handler.fs.info(info.path)["blob_id"] if scheme == "hf://" else str(info.mtime_ns)
+    return Source(scheme + path, info.size, stamp, format, compression, None, partition_of(info.path, root), json_lines)

@@ -16,7 +16,8 @@ import pyarrow.compute as pc
 from quintain.errors import QuintainError, require_format
 from quintain.files import formats
 from quintain.files.naming import SOURCE_FILE, Fitting, fit
-from quintain.files.options import FRAGMENT_BYTES, FRAGMENT_ROWS, BadInput, NeedsFlag, Options
+from quintain.files.options import FRAGMENT_BYTES, FRAGMENT_ROWS, MAX_SKIPPED_LINES, BadInput, NeedsFlag, Note, Options
+from quintain.files.partitions import with_partition
 from quintain.files.pieces import Bundle, Piece, checksum
 from quintain.files.shapes import Shape, Unfit, convert
 from quintain.table.provenance import digest
@@ -124,6 +125,10 @@ class Stage:
         ]
         # What was read without an error serves either policy, so that is not part of the name.
         options = {name: value for name, value in asdict(self.options).items() if name != "skip_errors"}
+        options["quotes"] = self.options.quotes is not False
+        options["partitions"] = [piece.source.partition for piece in bundle.pieces if piece.source.partition]
+        # These count only where they are set, so that the first release's checkpoints keep their names.
+        options = {k: v for k, v in options.items() if v or k not in ("column_names", "types", "partitions")}
         return f"{FOLDER}/{digest(pieces, options, self.version)}.json"
 
     def can_use(self, staged: Staged) -> bool:
@@ -159,13 +164,18 @@ class _Writer:
         uri, staged, first, before = piece.source.uri, self.staged, piece.start == 0, self._kept
         try:
             for item in formats.read(piece, self._options):
-                if not isinstance(item, BadInput):
-                    self._add(uri, self._fitted(item, first))
+                if isinstance(item, Note):
+                    self._note(item)
+                elif not isinstance(item, BadInput):
+                    self._add(uri, self._fitted(with_partition(item, piece.source.partition), first))
                     first = False
-                elif self._options.skip_errors:
-                    staged.skipped.setdefault(uri, []).append(item.describe(uri))
-                else:
+                elif not self._options.skip_errors:
                     raise item
+                elif len(skipped := staged.skipped.setdefault(uri, [])) < MAX_SKIPPED_LINES:
+                    skipped.append(item.describe(uri))
+                else:
+                    del staged.skipped[uri]
+                    raise BadInput(f"it has over {MAX_SKIPPED_LINES:,} broken lines. Check its format")
                 if limit is not None and self._kept >= limit:
                     staged.stopped_in = uri
                     break
@@ -182,10 +192,13 @@ class _Writer:
                 staged.failed_in = uri
                 staged.error = f"{bad.describe(uri)} To go on without it, pass --on-error skip."
 
+    def _note(self, *notes: str) -> None:
+        self.staged.notes += [str(note) for note in dict.fromkeys(notes) if note not in self.staged.notes]
+
     def _fitted(self, table: pa.Table, first: bool) -> pa.Table:
         if (key := (table.schema.remove_metadata(), first)) not in self._fittings:
             fitting = self._fittings[key] = fit(table.schema, self._options, first)
-            self.staged.notes = list(dict.fromkeys([*self.staged.notes, *fitting.notes]))
+            self._note(*fitting.notes)
             self.staged.seen = list(dict.fromkeys([*self.staged.seen, *fitting.originals]))
         if not self._fittings[key].places:  # rows with none of the wanted columns are still rows
             return pa.table({"id": pa.nulls(table.num_rows)})
@@ -219,6 +232,7 @@ class _Writer:
         lacks_ids = "id" not in schema.names or pc.any(is_blank(table["id"])).as_py()
         self._shape.add(Shape.of(table.schema, runs[0][0]))
         file = write_data_file(self._store, table, self._version)
+        self._note(*self._shape.notes.values())
         self.staged.fragments.append(StagedFragment(file, self._shape, runs, lacks_ids))
         self._tables, self._shape, self._rows, self._bytes = [], Shape(), 0, 0
 
@@ -236,6 +250,6 @@ def conform(table: pa.Table, schema: pa.Schema, origin: str) -> pa.Table:
         except pa.ArrowException as error:
             raise QuintainError(
                 f'"{wanted.name}" must become {wanted.type} to fit the other rows, but that would change its '
-                f"values in {origin} ({error}). Give it one type, or leave it out with --columns."
+                f"values in {origin} ({error}). Keep it as text with --types, or leave it out with --columns."
             ) from None
     return pa.Table.from_arrays(columns, schema=schema)

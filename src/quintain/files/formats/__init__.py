@@ -1,4 +1,4 @@
-"""One reader for each file format. A reader yields Arrow tables of bounded size, and the lines it cannot read."""
+"""One reader for each file format. A reader yields Arrow tables of bounded size, notes, and its bad lines."""
 
 import lzma
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from quintain.errors import cause
 from quintain.files.formats import columnar, delimited, jsonl, plain
-from quintain.files.options import BadInput, NeedsFlag, Options
+from quintain.files.options import BadInput, NeedsFlag, Note, Options
 from quintain.files.pieces import Piece, open_raw
 from quintain.files.sources import Source
 
@@ -34,7 +34,7 @@ def split(source: Source, options: Options) -> Iterator[Piece]:
         return iter([Piece(source)])
 
 
-def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput]:
+def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput | Note]:
     """Raises `BadInput` if the file as a whole cannot be read."""
     source = piece.source
     try:

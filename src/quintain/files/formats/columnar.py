@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from quintain.files.formats.decoded_size import decoded_sizes, slices
 from quintain.files.options import (
     FRAGMENT_BYTES,
     FRAGMENT_ROWS,
@@ -21,6 +22,10 @@ from quintain.files.pieces import Piece, open_bytes, open_raw
 from quintain.files.sources import Source
 
 _BATCH_BYTES = 4_000_000
+# What a batch may take if every one of its rows repeats the longest value.
+_WORST_BATCH_BYTES = 256_000_000
+# Text seldom compresses by more than this.
+_MOST_COMPRESSION = 20
 
 
 def split_parquet(source: Source, options: Options) -> list[Piece]:
@@ -67,12 +72,58 @@ def read_parquet(piece: Piece, options: Options) -> Iterator[pa.Table]:
             raise BadInput(f"a row is too large: {TOO_LARGE}")
         names = reader.schema_arrow.names
         columns = [name for name in names if options.keeps(name)] or names[:1]
-        # The footer counts a repeated value once, so the rows are bounded as well as the bytes.
-        rows = max(1, min(2048, _BATCH_BYTES // max(row_bytes, 1)))
         wanted = None if columns == names else columns
         yield reader.schema_arrow.empty_table()
+        worst = [_worst_row(file, reader.metadata, place, columns) for place in places]
+        rows = max(1, min(2048, _BATCH_BYTES // max(row_bytes, 1), _WORST_BATCH_BYTES // max([1, *worst])))
+        held, size = [], 0
         for batch in reader.iter_batches(rows, list(places), wanted, use_threads=False) if groups else ():
-            yield pa.Table.from_batches([batch])
+            for part in slices(batch, _BATCH_BYTES):  # a column may come as a dictionary
+                held.append(part)
+                size += _BATCH_BYTES if len(part) < len(batch) else part.nbytes
+                if size >= _BATCH_BYTES // 2:
+                    yield pa.Table.from_batches(held)
+                    held, size = [], 0
+        if held:
+            yield pa.Table.from_batches(held)
+
+
+def _longest_repeat(chunk: Any) -> int:
+    """The most bytes that a value can have which the file stores once, however many rows have it."""
+    if chunk.physical_type not in ("BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY"):
+        return 8
+    size, stored = chunk.total_uncompressed_size, max(chunk.total_compressed_size, 1)
+    if "DELTA_BYTE_ARRAY" in chunk.encodings:
+        return size
+    if not chunk.has_dictionary_page:
+        return size if any("DICTIONARY" in each for each in chunk.encodings) else 8
+    dictionary = min(chunk.data_page_offset - chunk.dictionary_page_offset, stored)
+    return max(dictionary * size // stored, size - _MOST_COMPRESSION * (stored - dictionary))
+
+
+def _worst_row(file: Any, footer: Any, place: int, columns: list[str]) -> int:
+    """The most bytes that repeated values can give a row of this row group. The footer counts each of them once."""
+    group, worst, roots = footer.row_group(place), 0, tuple(f"{name}." for name in columns)
+    for chunk in map(group.column, range(group.num_columns)):
+        if not f"{chunk.path_in_schema}.".startswith(roots):
+            continue
+        values = -(-chunk.num_values // max(group.num_rows, 1))
+        if 8 * values > MAX_DOCUMENT_BYTES:
+            raise BadInput(f"a row is too large: {TOO_LARGE}")
+        size = values * _longest_repeat(chunk)
+        if values > 1 and size > _WORST_BATCH_BYTES and chunk.has_dictionary_page:
+            size = _longest_list(file, footer, place, chunk.path_in_schema)
+        worst += size
+    return worst
+
+
+def _longest_list(file: Any, footer: Any, place: int, path: str) -> int:
+    """Measures a column of lists of text, which it reads as a dictionary and so without the repeats."""
+    reader = pq.ParquetFile(file, metadata=footer, read_dictionary=[path])
+    batches = reader.iter_batches(2048, [place], [path], use_threads=False)
+    if (longest := max(int(decoded_sizes(batch[0]).max(initial=0)) for batch in batches)) > MAX_DOCUMENT_BYTES:
+        raise BadInput(f"a row is too large: {TOO_LARGE}")
+    return longest
 
 
 def read_arrow(piece: Piece, options: Options) -> Iterator[pa.Table]:
@@ -86,6 +137,4 @@ def read_arrow(piece: Piece, options: Options) -> Iterator[pa.Table]:
         yield pa.Table.from_batches([], reader.schema)
         for batch in batches:
             batch.validate(full=True)  # unlike the other formats, nothing has checked these bytes
-            rows = max(1, _BATCH_BYTES * batch.num_rows // max(batch.get_total_buffer_size(), 1))
-            for start in range(0, batch.num_rows, rows):
-                yield pa.Table.from_batches([batch.slice(start, rows)])
+            yield from (pa.Table.from_batches([part]) for part in slices(batch, _BATCH_BYTES))

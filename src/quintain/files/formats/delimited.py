@@ -13,28 +13,45 @@ from typing import Any, TextIO
 
 import pyarrow as pa
 
-from quintain.files.options import MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput, NeedsFlag, Options
+from quintain.files.formats.quoting import RecordLines
+from quintain.files.naming import text_names
+from quintain.files.options import MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput, NeedsFlag, Note, Options
 from quintain.files.pieces import Piece, open_bytes
 
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
 _BATCH_CHARACTERS = 4_000_000
-_LINES_LOOKED_AT = 12
+_LINES_LOOKED_AT, _CHARACTERS_LOOKED_AT = 12, 100_000
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_NO_HEADER = "If the file has no header, name its columns with --column-names, such as id,text"
+
+Record = tuple[int, list[str]]
 
 
-def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput]:
+def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput | Note]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_BYTES))
     with io.TextIOWrapper(open_bytes(piece.source), options.encoding, "surrogateescape", newline="") as file:
         lines = itertools.islice(_lines(file), options.skip_lines, None)
-        head, above = list(itertools.islice(lines, _LINES_LOOKED_AT)), options.skip_lines
-        delimiter = options.delimiter
+        head, above = _head(lines), options.skip_lines
+        delimiter, candidates = options.delimiter, _DELIMITERS[piece.source.format]
         if head and (declared := re.fullmatch(r"sep=(.)\s*", head[0])):  # Excel's way to say it
             delimiter, head, above = delimiter or declared[1], head[1:], above + 1
-        delimiter = delimiter or _delimiter(head, _DELIMITERS[piece.source.format])
-        _require_header_first(head, above, piece.source.format, options)
-        quoting: Any = csv.QUOTE_MINIMAL if options.quotes else csv.QUOTE_NONE
-        reader = csv.reader(itertools.chain(head, lines), delimiter=delimiter, quoting=quoting, strict=True)
-        yield from _tables(_records(reader, above, options), options)
+        if options.column_names:
+            delimiter = delimiter or _delimiter_for(head, candidates, len(options.column_names))
+        else:
+            delimiter = delimiter or _delimiter(head, candidates)
+            _require_header_first(head, above, piece.source.format, options)
+        feed = RecordLines(itertools.chain(head, lines), delimiter, options.quotes, above)
+        yield from _tables(_records(feed, options), options)
+        yield from feed.notes
+
+
+def _head(lines: Iterator[str]) -> list[str]:
+    head = []
+    for line in itertools.islice(lines, _LINES_LOOKED_AT):
+        head.append(line)
+        if len(line) > _BATCH_CHARACTERS:
+            break
+    return head
 
 
 def _lines(file: TextIO) -> Iterator[str]:
@@ -50,10 +67,23 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return [cell.strip().lower() for cell in next(csv.reader([line[:10_000]], delimiter=delimiter), []) if cell.strip()]
 
 
+def _widths(lines: list[str], candidates: str) -> dict[str, int]:
+    """How many cells each delimiter cuts the first row into."""
+    starts = (line[:_CHARACTERS_LOOKED_AT] for line in lines)
+    first = next((line for line in starts if line.strip(candidates + ' "\r\n')), "")
+    return {each: len(next(csv.reader([first], delimiter=each), [])) for each in candidates}
+
+
 def _delimiter(lines: list[str], candidates: str) -> str:
-    """The one that cuts the header into the most cells."""
-    header = next((line for line in lines if line.strip(candidates + ' "\r\n')), "")
-    return max(candidates, key=lambda delimiter: len(next(csv.reader([header], delimiter=delimiter), [])))
+    """The one that cuts the header into the most cells. A tab in a TSV file is never plain text, so that wins."""
+    widths = _widths(lines, candidates)
+    return "\t" if candidates[0] == "\t" and widths["\t"] > 1 else max(widths, key=widths.__getitem__)
+
+
+def _delimiter_for(lines: list[str], candidates: str, columns: int) -> str:
+    """Without a header, the first that gives a cell for each column. A row's text may hold any of the others."""
+    fitting = (each for each, width in _widths(lines, candidates).items() if width == columns > 1)
+    return next(fitting, candidates[0])
 
 
 def _require_header_first(head: list[str], above: int, format: str, options: Options) -> None:
@@ -73,14 +103,31 @@ def _require_header_first(head: list[str], above: int, format: str, options: Opt
             f"this looks like a title, with the header on line {header + 1}. Pass --skip-lines {header}",
             rows[0][0] + 1,
         )
-    if any(len(cell) > 200 for cell in rows[0][1]):
-        raise NeedsFlag("this looks like a row, not a header. Put the columns' names above it", rows[0][0] + 1)
 
 
-def _records(reader: Any, above: int, options: Options) -> Iterator[tuple[int, list[str]] | BadInput]:
+def _looks_like_a_row(cells: list[str]) -> bool:
+    """Names of columns are seldom sentences or links, and the first is seldom a number."""
+    return bool(re.fullmatch(r"[-+]?[\d.]+", cells[0])) or any(
+        len(cell) > 200 or len(cell.split()) > 3 or "://" in cell for cell in cells
+    )
+
+
+def _header(line: int, cells: list[str], options: Options) -> Iterator[Note]:
+    """A header names the text or the id. Any other first line may be a row, which must not be lost unnoticed."""
+    names = [cell.strip() for cell in cells]
+    if {"id", (options.id_column or "id").lower(), *text_names(options)}.isdisjoint(map(str.lower, names)):
+        if _looks_like_a_row(names) and not options.text_column:
+            fix = "If it is the header, name the text with --text-column"
+            raise NeedsFlag(f"this looks like a row, not a header. {_NO_HEADER}. {fix}", line)
+        yield Note(f"A file's first line was read as its header: {', '.join(names)[:200]}. {_NO_HEADER}.")
+
+
+def _records(feed: RecordLines, options: Options) -> Iterator[Record | BadInput]:
     """Each row that has anything in it, with the line that it starts on."""
+    quoting: Any = csv.QUOTE_NONE if options.quotes is False else csv.QUOTE_MINIMAL
+    reader = csv.reader(feed, delimiter=feed.delimiter, quoting=quoting, strict=True)
     while True:
-        line = above + reader.line_num + 1
+        line = feed.begin_record()
         try:
             cells = next(reader, None)
         except csv.Error as error:
@@ -95,18 +142,22 @@ def _records(reader: Any, above: int, options: Options) -> Iterator[tuple[int, l
             continue
         if cells is None:
             return
+        feed.end_record(cells)
         # In a file of one column, a pair of quotes is an empty document. Elsewhere it is an empty row.
         if cells == [""] or any(cell and not cell.isspace() for cell in cells):
             undecoded = any(not cell.isascii() and _UNDECODED.search(cell) for cell in cells)
             yield BadInput(options.undecodable, line) if undecoded else (line, cells)
 
 
-def _tables(records: Iterator[tuple[int, list[str]] | BadInput], options: Options) -> Iterator[pa.Table | BadInput]:
-    if (first := next(records, None)) is None:
+def _tables(records: Iterator[Record | BadInput], options: Options) -> Iterator[pa.Table | BadInput | Note]:
+    if (first := (0, list(options.column_names)) if options.column_names else next(records, None)) is None:
         return
     if isinstance(first, BadInput):
         raise first
+    if not options.column_names:
+        yield from _header(*first, options)
     names, rows, size = [name.strip() for name in first[1]], [], 0
+    header = "--column-names" if options.column_names else "the header"
     for record in records:
         if isinstance(record, BadInput):
             yield record
@@ -115,10 +166,10 @@ def _tables(records: Iterator[tuple[int, list[str]] | BadInput], options: Option
         # Spreadsheets leave delimiters after the last cell.
         if any(cells[len(names) :]) or any(names[len(cells) :]):
             fix = "Quote cells that hold the delimiter, or pass --delimiter or --skip-lines"
-            yield BadInput(f"it has {len(cells)} cells and the header has {len(names)}. {fix}", line)
+            yield BadInput(f"it has {len(cells)} cells and {header} has {len(names)}. {fix}", line)
             continue
         rows.append((cells + [""] * len(names))[: len(names)])
-        size += sum(map(len, cells)) + 100
+        size += sum(map(len, cells)) + 100 + 8 * len(names)
         if size >= _BATCH_CHARACTERS:
             yield _table(names, rows)
             rows, size = [], 0

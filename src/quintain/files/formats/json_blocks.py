@@ -12,54 +12,65 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from quintain.errors import cause
-from quintain.files.options import MAX_FIELDS, MAX_NESTING, TOO_DEEP, BadInput, Options
-from quintain.files.shapes import Unfit, map_leaves, require_within_limits
+from quintain.files.formats import json_values
+from quintain.files.formats.json_layouts import as_row
+from quintain.files.options import BadInput, Note, Options
+from quintain.files.shapes import Unfit, as_text, map_leaves, require_within_limits
+
+Parsed = pa.Table | BadInput | Note
 
 _SAMPLE_BYTES = 30_000
-# Arrow's parser takes no line of a megabyte or more.
-_LONG_LINE_BYTES = 900_000
-_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
+# Arrow gives every object a cell for every key that any has, at about 12 bytes each.
+_MOST_CELLS = 40_000_000
+_STRING = re.compile(json_values.STRING)
 _CONTENT_IN_PARTS = re.compile(rb'"content"\s*:\s*\[\s*\{')
-# Python writes these though JSON has none of them. pandas puts NaN for any missing value, in text columns too.
-_CONSTANTS = {"NaN": None, "Infinity": float("inf"), "-Infinity": float("-inf")}
-_KINDS = {
-    bool: "true or false",
-    int: "a number",
-    float: "a number",
-    str: "text",
-    list: "a list",
-    dict: "an object",
-}
+_CONVERSATION = re.compile(rb'^[ \t]*\[[ \t]*\{(?=.*?"(?:role|from)"[ \t]*:).*', re.MULTILINE)
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 class BlockParser:
     def __init__(self, options: Options) -> None:
         self._options = options
+        self._declared_text = {name for name, kind in options.types.items() if kind in ("string", "large_string")}
         # Set once Arrow has taken some text for a time, to save parsing every later block twice.
         self._schema: pa.Schema | None = None
         self._sampled = False
 
-    def parse(self, block: bytes, line: Callable[[int], int]) -> Iterator[pa.Table | BadInput]:
+    def parse(self, block: bytes, line: Callable[[int], int]) -> Iterator[Parsed]:
         """`line` gives the number in the file of each line of the block."""
         if not block or block.isspace():
             return
-        try:
-            if _may_be_deep(block):
-                raise Unfit(TOO_DEEP)
-            yield self._by_arrow(block)
-        except (pa.ArrowException, Unfit, UnicodeError):
-            for kind, run in groupby(self._line_by_line(block, line), type):
-                lines: list[Any] = list(run)
-                try:
-                    yield from [self._by_arrow(b"\n".join(lines), exact=True)] if kind is bytes else lines
-                except (pa.ArrowException, Unfit) as error:
-                    raise BadInput(cause(error)) from None
+        data = np.frombuffer(block, np.uint8)
+        sparse = np.count_nonzero(data == ord("{")) * np.count_nonzero(data == ord(":")) > _MOST_CELLS
+        if (sparse or json_values.has_too_many_values(block)) and (cut := _middle_line(block)):
+            yield from self.parse(block[:cut], line)
+            yield from self.parse(block[cut:], lambda place: line(place + block.count(b"\n", 0, cut)))
+        elif json_values.has_too_many_values(block):
+            yield BadInput(json_values.TOO_MANY_VALUES, line(0))
+        elif not sparse and (table := self._quickly(block)) is not None:
+            yield table
+        else:
+            yield from self._line_by_line(block, line)
 
-    def _by_arrow(self, block: bytes, exact: bool = False) -> pa.Table:
+    def _quickly(self, block: bytes) -> pa.Table | None:
+        if _CONVERSATION.match(block):
+            block = _CONVERSATION.sub(rb'{"messages":\g<0>}', block)
+        try:
+            table = None if _may_be_deep(block) else self._by_arrow(block)
+        except (pa.ArrowException, Unfit, UnicodeError):
+            return None
+        # Text made from Arrow's values would not be the JSON that the file has.
+        declared = [each.type for each in table.schema if self._is_declared_text(each.name)] if table else []
+        return table if set(declared) <= {pa.string(), pa.null()} else None
+
+    def _is_declared_text(self, name: str) -> bool:
+        return name.strip().lower() in self._declared_text
+
+    def _by_arrow(self, block: bytes) -> pa.Table:
         if not self._sampled and (end := block.find(b"\n", _SAMPLE_BYTES)) > 0:
             # Objects whose keys are data would take rows times keys of memory. Better to learn that early.
             self._sampled = True
-            self._by_arrow(block[:end], exact)
+            self._by_arrow(block[:end])
         try:
             table = _read(block, self._schema)
         except pa.ArrowInvalid:
@@ -75,72 +86,62 @@ class BlockParser:
         for path in [
             path for name in table.column_names for path in _huge_floats(table[name].combine_chunks(), (name,))
         ]:
-            try:
-                table = _read(block, pa.schema(_unsigned(pa.struct(table.schema), path)))
-            except pa.ArrowInvalid:
-                if not exact:  # otherwise each line was checked, so these were floats in the file too
-                    raise
+            table = _read(block, pa.schema(_unsigned(pa.struct(table.schema), path)))
         table.validate(full=True)
         return table
 
-    def _line_by_line(self, block: bytes, line: Callable[[int], int]) -> Iterator[bytes | pa.Table | BadInput]:
-        """Each good line (as a table, if Arrow would refuse it), and what is wrong with each bad one, in order."""
-        kinds: dict[str, str] = {}
+    def _line_by_line(self, block: bytes, line: Callable[[int], int]) -> Iterator[Parsed]:
+        """Tables of the good lines, and what is wrong with each bad one, in order."""
+        notes: dict[Note, None] = {}
+        for good, run in groupby(self._rows(block, line, notes), lambda each: isinstance(each, dict)):
+            lines = list(run)
+            yield from [self._table(lines, notes)] if good else lines
+        yield from notes
+
+    def _rows(self, block: bytes, line: Callable[[int], int], notes: dict[Note, None]) -> Iterator[Any]:
         in_parts = bool(_CONTENT_IN_PARTS.search(block))
         for place, data in enumerate(block.split(b"\n")):
             try:
                 if text := data.decode().removeprefix("\ufeff").strip():
-                    yield self._checked(text, kinds, in_parts)
+                    yield self._row(text, in_parts, notes)
             except UnicodeDecodeError:
                 yield BadInput(self._options.undecodable, line(place))
-            except (Unfit, pa.ArrowInvalid, OverflowError) as error:
+            except Unfit as error:
                 yield BadInput(str(error), line(place))
 
-    def _checked(self, text: str, kinds: dict[str, str], in_parts: bool) -> bytes | pa.Table:
-        try:
-            value = json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_CONSTANTS.get)
-        except RecursionError:
-            raise Unfit(TOO_DEEP) from None
-        except ValueError as error:
-            where = f"{error.msg}, at character {error.pos + 1:,}" if isinstance(error, json.JSONDecodeError) else error
-            raise Unfit(f"it is not JSON ({where}). Mend the line") from None
-        if not isinstance(value, dict):
-            raise Unfit('it is not an object. Write each document like {"text": "..."}')
-        value = {name: each for name, each in value.items() if self._options.keeps(name)}
+    def _row(self, text: str, in_parts: bool, notes: dict[Note, None]) -> dict[str, Any]:
+        row = as_row(json_values.load(text), self._options)
+        row = {name: each for name, each in row.items() if self._options.keeps(name)}
+        for name in filter(self._is_declared_text, row):
+            row[name] = row[name] if isinstance(row[name], str | None) else as_text(row[name])
+        json_values.require_shallow(row)
+        if _SURROGATE_ESCAPE.search(text) and (whole := json_values.whole_characters(plain := as_text(row))) != plain:
+            row, notes[json_values.HALF_SURROGATE] = json.loads(whole), None
         if in_parts:
-            _put_content_in_parts(value)
-        found: dict[str, str] = {}
-        _collect_kinds(value, "", 0, kinds, found)
-        if len(kinds) + len(found) > 2 * MAX_FIELDS:
-            raise BadInput(f"it has more than {MAX_FIELDS:,} different fields. Choose some with --columns")
+            _put_content_in_parts(row)
+        return row
+
+    def _table(self, rows: list[Any], notes: dict[Note, None]) -> pa.Table:
+        found = json_values.Inference(_MOST_CELLS).field(rows)
+        for name, field in found.conflicted.items():
+            if name is not None and name.strip().lower() not in self._options.types:
+                notes.update(dict.fromkeys(field.notes(name)))
         try:
-            line = json.dumps(value, ensure_ascii=False).encode()
-        except UnicodeEncodeError:
-            raise Unfit("it has half of a surrogate pair, which is no character. Mend the line") from None
-        kinds.update(found)
-        if len(line) >= _LONG_LINE_BYTES or (b"Infinity" in line and b"Infinity" in _STRING.sub(b"", line)):
-            return pa.Table.from_pylist([value], pa.schema(_type_of([value])))
-        return line
+            return pa.Table.from_struct_array(pa.array(map(found.fit, rows), found.type, size=len(rows)))
+        except pa.ArrowException as error:
+            raise BadInput(cause(error)) from None
+
+
+def _middle_line(block: bytes) -> int:
+    """Where a line near the middle of the block begins; 0 if it has only one."""
+    middle, last = len(block) // 2, len(block) - 1
+    return block.find(b"\n", middle, last) + 1 or block.rfind(b"\n", 0, middle) + 1
 
 
 def _put_content_in_parts(row: dict[str, Any]) -> None:
     for message in (item for value in row.values() if isinstance(value, list) for item in value):
         if isinstance(message, dict) and "role" in message and isinstance(text := message.get("content"), str):
             message["content"] = [{"type": "text", "text": text}]
-
-
-def _type_of(values: list[Any]) -> pa.DataType:
-    """The type that Arrow's parser would give values of one JSON kind."""
-    present = [value for value in values if value is not None]
-    if not present:
-        return pa.null()
-    if isinstance(present[0], dict):
-        names = dict.fromkeys(name for value in present for name in value)
-        return pa.struct((name, _type_of([value.get(name) for value in present])) for name in names)
-    if isinstance(present[0], list):
-        return pa.list_(_type_of([item for value in present for item in value]))
-    unsigned = all(type(value) is int for value in present) and max(present) >= 2**63
-    return pa.uint64() if unsigned else pa.infer_type(present)
 
 
 def _read(block: bytes, schema: pa.Schema | None) -> pa.Table:
@@ -184,29 +185,3 @@ def _may_be_deep(block: bytes) -> bool:
             if np.cumsum(np.where(brackets == ord("{"), 1, -1), dtype=np.int32).max(initial=0) > stride:
                 return True
     return False
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(members := dict(pairs)) < len(pairs):
-        names = [name for name, _ in pairs]
-        repeated = next(a for a, b in pairwise(sorted(names)) if a == b)
-        raise Unfit(f'it has the field "{repeated}" twice. Remove one')
-    return members
-
-
-def _collect_kinds(value: Any, path: str, depth: int, known: dict[str, str], found: dict[str, str]) -> None:
-    if value is None:
-        return
-    if depth > MAX_NESTING:
-        raise Unfit(TOO_DEEP)
-    kind, name = _KINDS[type(value)], path.lstrip(".")
-    if (other := known.get(path) or found.setdefault(path, kind)) != kind:
-        raise Unfit(f'"{name}" is {kind} here and {other} before. Give it one type, or leave it out with --columns')
-    if type(value) is int and not -(2**63) <= value < 2**64:
-        raise Unfit(f'"{name}" is an integer beyond 64 bits. Put it in quotes, or leave it out with --columns')
-    if isinstance(value, dict):
-        for member, each in value.items():
-            _collect_kinds(each, f"{path}.{member}", depth + 1, known, found)
-    elif isinstance(value, list):
-        for each in value:
-            _collect_kinds(each, f"{path}[]", depth + 1, known, found)

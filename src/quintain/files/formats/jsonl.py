@@ -5,21 +5,30 @@ import io
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import pyarrow as pa
 
-from quintain.files.formats.json_blocks import BlockParser
+from quintain.files.formats import json_layouts, json_values
+from quintain.files.formats.json_blocks import BlockParser, Parsed
 from quintain.files.options import FRAGMENT_BYTES, MAX_DOCUMENT_BYTES, TOO_DEEP, TOO_LARGE, BadInput, Options
 from quintain.files.pieces import Piece, open_bytes
+from quintain.files.shapes import Unfit
 from quintain.files.sources import Source
 
 _BLOCK_BYTES = 4_000_000
-# An array, or an object that goes on in the next line.
-_NOT_LINES = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*[{\]]|\{[ \t]*[\r\n]|\{"[^"\r\n]*": ?\[[ \t]*[\r\n])')
+_START = re.compile(
+    rb"(?:\xef\xbb\xbf)?\s*(?:(?P<array>\[)\s*(?P<first>.)|\{[ \t]*[\r\n]|\{\"[^\"\r\n]*\": ?[\[{][ \t]*[\r\n])"
+)
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
+_TOO_LARGE = f"{TOO_LARGE}. {json_values.AS_LINES}"
+
+# Where a file's rows are: one in each line, in values that take several lines, or in the items of its arrays.
+Framing = Literal["lines", "values", "items"]
+# Some lines, each a JSON value; the number in the file of each; and whether that is the file's only value.
+Block = tuple[bytes, Callable[[int], int], bool]
 
 
 def _open(source: Source, options: Options) -> io.BufferedReader:
@@ -29,27 +38,86 @@ def _open(source: Source, options: Options) -> io.BufferedReader:
     return file if isinstance(file, io.BufferedReader) else io.BufferedReader(file, 1 << 16)
 
 
+def _text(file: BinaryIO) -> io.TextIOWrapper:
+    return io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
+
+
+def _framing(head: bytes, source: Source, options: Options) -> Framing:
+    if not (start := _START.match(head)):
+        return "lines"
+    if not start["array"]:
+        return "values"
+    if start["first"] in b"[]":
+        return "items"
+    first = None
+    if start["first"] == b"{":
+        with _open(source, options) as file:
+            try:
+                first = json_values.load(next(_values(_text(file), "items", 1))[0].decode())
+            except (BadInput, Unfit, UnicodeError):  # reading will come to it again, and say so
+                return "items"
+        if not json_layouts.is_message(first):
+            return "items"
+    with _open(source, options) as file:
+        file.read(start.start("array"))
+        whole_line = file.readline(MAX_DOCUMENT_BYTES).rstrip().endswith(b"]")
+        several = whole_line and file.read(4096).lstrip().startswith(b"[")
+    if first is None or several or json_layouts.opens_conversation(first, source.json_lines):
+        return "lines" if whole_line else "values"
+    return "items"
+
+
 def split(source: Source, options: Options) -> list[Piece]:
     count = math.ceil(source.size / FRAGMENT_BYTES)
     if count < 2 or options.encoding != "utf-8":
         return []
     with _open(source, options) as file:
-        if _NOT_LINES.match(file.peek()):
+        if _framing(file.peek(), source, options) != "lines":
             return []
     cuts = [source.size * place // count for place in range(count + 1)]
     return [Piece(source, a, b, b - a, share=1 / count, last=b == source.size) for a, b in pairwise(cuts)]
 
 
-def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput]:
-    parser = BlockParser(options)
-    with _open(piece.source, options) as file:
+def read(piece: Piece, options: Options) -> Iterator[Parsed]:
+    parser, source = BlockParser(options), piece.source
+    with _open(source, options) as file:
         if piece.start == 0 and b"\0" in file.peek()[:4]:
             raise UnicodeError
-        if piece.stop is None and _NOT_LINES.match(file.peek()):
-            for block, numbers in _values(io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")):
-                yield from parser.parse(block, numbers.__getitem__)
+        framing = _framing(file.peek(), source, options) if piece.stop is None else "lines"
+        blocks: Iterator[Block | BadInput]
+        if framing == "lines":
+            blocks = _lines(file, piece, _LineCounter(source, options))
         else:
-            yield from _lines(file, piece, parser, _LineCounter(piece.source, options))
+            blocks = _values(_text(file), framing, _BLOCK_BYTES)
+        for block in blocks:
+            if isinstance(block, BadInput):
+                yield block
+            elif block[2] and (table := _table_in(block[0], source, options)):
+                yield table[1]
+                for lines in _as_lines(table[0]):
+                    yield from parser.parse(lines, lambda place, numbers=block[1]: numbers(0))  # type: ignore[misc]
+            else:
+                yield from parser.parse(*block[:2])
+
+
+def _table_in(data: bytes, source: Source, options: Options) -> Any:
+    if json_values.has_too_many_values(data):
+        return None
+    try:
+        value = json_values.load(data.decode())
+    except (Unfit, UnicodeError):  # the parser will say what is wrong
+        return None
+    return json_layouts.table_in(value, options, source.json_lines)
+
+
+def _as_lines(rows: Iterable[Any]) -> Iterator[bytes]:
+    lines = bytearray()
+    for row in rows:
+        lines += json.dumps(row).encode() + b"\n"
+        if len(lines) >= _BLOCK_BYTES:
+            yield bytes(lines)
+            lines.clear()
+    yield bytes(lines)
 
 
 class _LineCounter:
@@ -83,7 +151,7 @@ def _skip_line(file: BinaryIO, most: float) -> int:
     return skipped
 
 
-def _lines(file: BinaryIO, piece: Piece, parser: BlockParser, lines: _LineCounter) -> Iterator[pa.Table | BadInput]:
+def _lines(file: io.BufferedReader, piece: Piece, lines: _LineCounter) -> Iterator[Block | BadInput]:
     position, stop = piece.start, math.inf if piece.stop is None else piece.stop
     if position:  # the line that crosses the cut belongs to the piece before
         position = file.seek(position - 1)
@@ -93,21 +161,25 @@ def _lines(file: BinaryIO, piece: Piece, parser: BlockParser, lines: _LineCounte
         if last < len(block):
             block += file.readline(MAX_DOCUMENT_BYTES + 2 - (len(block) - last))
         numbers, oversized = lines.at(position), len(block) - last > MAX_DOCUMENT_BYTES + 1
+        alone = not position and not file.peek().strip() and b"\n" not in block.strip()
         position += len(block)
         ended, block = block.endswith(b"\n"), block[:last] if oversized else block
-        yield from parser.parse(block.removeprefix(codecs.BOM_UTF8), numbers)
+        yield block.removeprefix(codecs.BOM_UTF8), numbers, alone
         if oversized:
-            yield BadInput(TOO_LARGE, numbers(block.count(b"\n")))
+            yield BadInput(_TOO_LARGE, numbers(block.count(b"\n")))
             position += 0 if ended else _skip_line(file, math.inf)
 
 
-def _values(file: io.TextIOWrapper) -> Iterator[tuple[bytes, list[int]]]:
-    """The items of an array, or objects one after another, as blocks of lines with the lines they came from."""
-    decoder = json.JSONDecoder(parse_int=len)  # only the ends of values matter here
+def _values(file: io.TextIOWrapper, framing: Framing, block_bytes: int) -> Iterator[Block]:
+    """The values that follow one another, or the items of those that are arrays, each made into one line."""
+    decoder = json.JSONDecoder(parse_int=len, object_pairs_hook=len)  # only the ends of values matter here
     text, at, line = "", 0, 1
     gathered: list[str] = []
     numbers: list[int] = []
-    size, expected = 0, "start"
+    size, count, expected = 0, 0, "start"
+
+    def block(alone: bool) -> Block:
+        return "\n".join(gathered).encode("utf-8", "surrogateescape"), numbers.__getitem__, alone
 
     def refill() -> bool:
         nonlocal text, at
@@ -122,11 +194,11 @@ def _values(file: io.TextIOWrapper) -> Iterator[tuple[bytes, list[int]]]:
             if refill():
                 continue
             break
-        if step := _PUNCTUATION.get((expected, text[at])):
+        if framing == "items" and (step := _PUNCTUATION.get((expected, text[at]))):
             expected, at = step, at + 1
             continue
         if expected == "comma":
-            raise BadInput("a comma or a ] is missing. Mend the JSON", line)
+            raise BadInput("a comma or a ] is missing. Correct the JSON", line)
         try:
             end = decoder.raw_decode(text, at)[1]
         except RecursionError:
@@ -135,20 +207,22 @@ def _values(file: io.TextIOWrapper) -> Iterator[tuple[bytes, list[int]]]:
             unfinished = error.msg.startswith("Unterminated") or error.pos >= len(text) - 10
             where = line + text.count("\n", at, error.pos)
             if unfinished and len(text) - at > MAX_DOCUMENT_BYTES:
-                raise BadInput(TOO_LARGE, line) from None
+                raise BadInput(_TOO_LARGE, line) from None
+            if unfinished and json_values.has_too_many_values(text[at:].encode("utf-8", "surrogateescape")):
+                raise BadInput(json_values.TOO_MANY_VALUES, line) from None
             if unfinished and refill():
                 continue
-            raise BadInput(f"it is cut off or not JSON ({error.msg}). Mend it", where) from None
+            raise BadInput(f"it is cut off or not JSON ({error.msg}). Correct it", where) from None
+        if size >= block_bytes:
+            yield block(False)
+            gathered, numbers, size = [], [], 0
         gathered.append(text[at:end].replace("\n", " "))
         numbers.append(line)
-        size, line, at = size + end - at, line + text.count("\n", at, end), end
+        size, count, line, at = size + end - at, count + 1, line + text.count("\n", at, end), end
         expected = "comma" if expected in ("first", "item") else "start"
-        if size >= _BLOCK_BYTES:
-            yield "\n".join(gathered).encode("utf-8", "surrogateescape"), numbers
-            gathered, numbers, size = [], [], 0
     if expected != "start":
         raise BadInput("the array never closes, so the file may be cut off. Fetch it again", line)
-    yield "\n".join(gathered).encode("utf-8", "surrogateescape"), numbers
+    yield block(framing == "values" and count == 1)
 
 
 # What may come next within an array, by what was expected and what came.

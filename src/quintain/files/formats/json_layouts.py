@@ -1,0 +1,155 @@
+"""What counts as a row in JSON: an object, a conversation, or a part of one value that holds a whole table."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from quintain.files.naming import text_names
+from quintain.files.options import NeedsFlag, Note, Options
+from quintain.files.shapes import Unfit
+
+Row = dict[str, Any]
+
+_ROLES = ("system", "developer", "user", "assistant", "human", "gpt")
+_MESSAGE_KEYS = {"role", "content", "from", "value", "name", "weight", "tool_calls", "tool_call_id", "function_call"}
+# The names under which APIs and exports put their list of rows.
+_WRAPPERS = ("data", "rows", "records", "items", "results", "documents", "examples", "instances", "train")
+
+
+def is_message(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    return ("role" in value and bool(value.keys() & {"content", "tool_calls"})) or value.keys() >= {"from", "value"}
+
+
+def opens_conversation(first: Any, json_lines: bool) -> bool:
+    """Whether a file's only array is one conversation, by its first item, and not a table with a row a message."""
+    if not is_message(first) or str(first.get("role", first.get("from"))).lower() not in _ROLES:
+        return False
+    return json_lines or first.keys() <= _MESSAGE_KEYS
+
+
+def as_row(value: Any, options: Options) -> Row:
+    if isinstance(value, dict):
+        return value
+    if not isinstance(value, list):
+        raise Unfit('it is not an object. Write each document like {"text": "..."}')
+    if options.column_names:
+        if len(value) != len(options.column_names):
+            raise Unfit(f"it has {len(value):,} values, and --column-names has {len(options.column_names)}")
+        return dict(zip(options.column_names, value, strict=True))
+    if value and not is_message(value[0]):
+        raise Unfit("it is a list, not an object or a conversation. Name its values with --column-names")
+    return {"messages": value}
+
+
+def table_in(value: Any, options: Options, json_lines: bool) -> tuple[Iterable[Any], Note] | None:
+    """The rows of a file's only value, with a note, if that is a table. Otherwise it is one row.
+
+    The last shard of a JSON Lines dataset may have a single row, so there only pandas' own layouts count.
+    """
+    if isinstance(value, list) and not json_lines and not options.column_names and _all(value, str):
+        return ({"text": each} for each in value), _note("a list of texts")
+    if not isinstance(value, dict) or not value:
+        return None
+    named = {name.strip().lower(): each for name, each in value.items()}
+    texts = [named[name] for name in text_names(options) & named.keys()]
+    if any(isinstance(each, str) for each in texts) or isinstance(named.get("id"), str | int):
+        return None
+    if found := _from_pandas(value):
+        return found
+    return None if json_lines else _keyed(value, options) or _listed(value, texts) or _wrapped(value, options)
+
+
+def _note(layout: str, more: str = "") -> Note:
+    return Note(f"A JSON file that holds {layout} was read as a table of rows.{more}")
+
+
+def _all(values: Iterable[Any], kind: Any) -> bool:
+    return (values := list(values)) != [] and all(isinstance(each, kind) for each in values)
+
+
+def _numbered(keys: Iterable[str]) -> bool:
+    return (keys := list(keys)) != [] and all(key.isdecimal() for key in keys)
+
+
+def _labelled(labels: Iterable[Any], rows: Iterable[Row]) -> Iterator[Row]:
+    """Row labels are kept, as `id` if that is free, unless they are pandas' plain row numbers."""
+    labels = list(labels)
+    kept = not _numbered(map(str, labels))
+    for label, row in zip(labels, rows, strict=True):
+        yield {"index" if "id" in map(str.lower, row) else "id": label, **row} if kept else row
+
+
+def _by_column(columns: dict[str, Row]) -> Iterator[Row]:
+    labels = dict.fromkeys(label for column in columns.values() for label in column)
+    return _labelled(labels, ({name: column.get(label) for name, column in columns.items()} for label in labels))
+
+
+def _from_pandas(value: Row) -> tuple[Iterable[Any], Note] | None:
+    data, names = value.get("data"), value.get("columns")
+    if value.keys() - {"index"} == {"columns", "data"} and isinstance(names, list) and isinstance(data, list):
+        labels = value.get("index", list(range(len(data))))
+        fitting = all(isinstance(row, list) and len(row) == len(names) for row in data)
+        if fitting and isinstance(labels, list) and len(labels) == len(data):
+            if len(set(map(str, names))) < len(names):
+                raise NeedsFlag("it names a column twice. Rename one")
+            rows = (dict(zip(map(str, names), row, strict=True)) for row in data)
+            return _labelled(labels, rows), _note('pandas\' "split" layout')
+    if value.keys() == {"schema", "data"} and isinstance(value["schema"], dict) and isinstance(data, list):
+        return data, _note('pandas\' "table" layout')
+    if _all(value.values(), dict):
+        if _numbered(value):
+            return value.values(), _note("an object for each row")
+        if all(map(_numbered, value.values())):
+            return _by_column(value), _note("an object for each column")
+    if _numbered(value) and _all(value.values(), str | None):
+        return ({"text": each} for each in value.values()), _note("numbered texts")
+    return None
+
+
+def _keyed(value: Row, options: Options) -> tuple[Iterable[Any], Note] | None:
+    """An object of objects, with labels that are not numbers. Where the text's name stands tells rows from columns."""
+    if not _all(value.values(), dict):
+        return None
+    first, names = next(iter(value.values())), text_names(options)
+    if not names.isdisjoint(map(str.lower, first)) and names.isdisjoint(map(str.lower, value)):
+        return _labelled(value, value.values()), _note("an object for each row")
+    if not all(each.keys() == first.keys() for each in value.values()):
+        return None
+    if not names.isdisjoint(map(str.lower, value)):
+        return _by_column(value), _note("an object for each column")
+    if len(value) > 1 and first:
+        raise NeedsFlag(
+            "it may hold a table by rows or by columns. Name the text with --text-column, or pass --format jsonl to "
+            "read it as one row"
+        )
+    return None
+
+
+def _listed(value: Row, texts: list[Any]) -> tuple[Iterable[Any], Note] | None:
+    if not (_all(value.values(), list) and len(set(map(len, value.values()))) == 1):
+        return None
+    if not any(_all(each, str | list | None) for each in texts):
+        return None
+    rows = (dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True))
+    return rows, _note("a list for each column", " To read it as one row, pass --format jsonl.")
+
+
+def _wrapped(value: Row, options: Options) -> tuple[Iterable[Any], Note] | None:
+    """An object with the list of rows under one of its keys."""
+    lists = {name: each for name, each in value.items() if isinstance(each, list) and _all(each, dict)}
+    if any(is_message(each[0]) or "assistant" in each[0] for each in lists.values()):  # one conversation
+        return None
+    names = text_names(options)
+    found = [
+        name
+        for name, each in lists.items()
+        if name.lower() in _WRAPPERS or not names.isdisjoint(map(str.lower, each[0]))
+    ]
+    if not found:
+        return None
+    rest = ", ".join(f'"{name}"' for name in value if name not in found)
+    more = f" Left out: {rest}." * bool(rest) + " To read it as one row, pass --format jsonl."
+    # Several lists, such as "train" and "test", stay apart by a column.
+    rows = ({"split": name, **row} if len(found) > 1 else row for name in found for row in lists[name])
+    return rows, _note(f"its rows under {' and '.join(map(repr, found))}", more)

@@ -1,0 +1,131 @@
+"""JSON rows as Python values, made fit for Arrow: each field gets one type, and each text whole characters."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import pyarrow as pa
+
+from quintain.files.options import MAX_FIELDS, MAX_JSON_VALUES, MAX_NESTING, TOO_DEEP, TOO_WIDE, BadInput, Note
+from quintain.files.shapes import Unfit, as_text, kept_as_text
+
+STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
+AS_LINES = "If it is a whole table, save it as JSON Lines, with a row in each line"
+TOO_MANY_VALUES = f"it is over the limit of {MAX_JSON_VALUES:,} values for one document. {AS_LINES}"
+HALF_SURROGATE = Note("Some text has half of a surrogate pair, which is no character. It is stored as U+FFFD.")
+
+# One of these marks stands before each value and each key.
+_MARKS = b",:[{"
+_TOO_MANY_MARKS = re.compile(rb'(?:[^",:\[{]*+(?:%s[^",:\[{]*+)*+[,:\[{]){%d}+' % (STRING, MAX_JSON_VALUES))
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# Python writes these though JSON has none of them. pandas puts NaN for any missing value, in text columns too.
+_CONSTANTS = {"NaN": None, "Infinity": float("inf"), "-Infinity": float("-inf")}
+_KINDS = {bool: "true or false", int: "a number", float: "a number", str: "text", list: "a list", dict: "an object"}
+
+
+def has_too_many_values(data: bytes) -> bool:
+    """A value takes a few bytes in a file and about a hundred in memory, so they are counted before parsing."""
+    may_have = len(data) > MAX_JSON_VALUES and sum(map(data.count, _MARKS)) >= MAX_JSON_VALUES
+    return may_have and _TOO_MANY_MARKS.match(data) is not None
+
+
+def load(text: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_CONSTANTS.get)
+    except RecursionError:
+        raise Unfit(TOO_DEEP) from None
+    except ValueError as error:
+        where = f"{error.msg}, at character {error.pos + 1:,}" if isinstance(error, json.JSONDecodeError) else error
+        raise Unfit(f"it is not JSON ({where}). Correct the line") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) < len(pairs):
+        repeated = next(a for a, b in pairwise(sorted(name for name, _ in pairs)) if a == b)
+        raise Unfit(f'it has the field "{repeated}" twice. Remove one')
+    return members
+
+
+def whole_characters(text: str) -> str:
+    return _SURROGATE.sub("\ufffd", text)
+
+
+def require_shallow(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        inner = (each.values() if type(each) is dict else each for each in level if type(each) in (dict, list))
+        if not (level := [each for members in inner for each in members if each is not None]):
+            return
+    raise Unfit(TOO_DEEP)
+
+
+@dataclass
+class Field:
+    """The type of one field, worked out from all its values in some rows."""
+
+    type: pa.DataType
+    # Why its values must become text, if they must.
+    conflict: str = ""
+    # An object's fields by name, or a list's items under None. Only those with a conflict in them are kept.
+    conflicted: dict[str | None, "Field"] = field(default_factory=dict)
+
+    def fit(self, value: Any) -> Any:
+        """The value, with text wherever the type has it."""
+        if value is None or not (self.conflict or self.conflicted):
+            return value
+        if self.conflict:
+            return value if isinstance(value, str) else as_text(value)
+        if isinstance(value, list):
+            return [self.conflicted[None].fit(each) for each in value]
+        return value | {name: inner.fit(value[name]) for name, inner in self.conflicted.items() if name in value}
+
+    def notes(self, path: str) -> Iterator[Note]:
+        if self.conflict:
+            yield Note(kept_as_text(path, self.conflict))
+        for name, inner in self.conflicted.items():
+            yield from inner.notes(f"{path}[]" if name is None else f"{path}.{name}")
+
+
+class Inference:
+    """Finds the types of rows, and refuses those that would take too much memory as Arrow's columns."""
+
+    def __init__(self, most_cells: int) -> None:
+        self._fields_left, self._cells_left = MAX_FIELDS, most_cells
+
+    def field(self, values: list[Any]) -> Field:
+        present = [value for value in values if value is not None]
+        types = list(dict.fromkeys(map(type, present)))
+        if len(kinds := list(dict.fromkeys(_KINDS[each] for each in types))) > 1:
+            return Field(pa.string(), f"{kinds[0]} in some rows and {kinds[1]} in others")
+        if types == [dict]:
+            names = dict.fromkeys(name for value in present for name in value)
+            self._take(len(names), len(names) * len(values))
+            # An absent object's fields take as much room as a present one's.
+            members = {name: self.field([value.get(name) if value else None for value in values]) for name in names}
+            kind = pa.struct((whole_characters(name), each.type) for name, each in members.items())
+            return Field(kind, "", {name: each for name, each in members.items() if each.conflict or each.conflicted})
+        if types == [list]:
+            item = self.field([item for value in present for item in value])
+            return Field(pa.list_(item.type), "", {None: item} if item.conflict or item.conflicted else {})
+        if int in types:
+            return _integers([value for value in present if type(value) is int], float in types)
+        return Field({bool: pa.bool_(), float: pa.float64(), str: pa.string()}[types[0]] if types else pa.null())
+
+    def _take(self, fields: int, cells: int) -> None:
+        self._fields_left, self._cells_left = self._fields_left - fields, self._cells_left - cells
+        if self._fields_left < 0:
+            raise BadInput(TOO_WIDE)
+        if self._cells_left < 0:
+            raise BadInput("it has too many objects with different fields. Keep them as JSON with --types NAME=string")
+
+
+def _integers(values: list[int], among_floats: bool) -> Field:
+    least, most = min(values), max(values)
+    ranges = [(pa.int64(), -(2**63), 2**63 - 1), (pa.uint64(), 0, 2**64 - 1)]
+    for kind, low, high in [(pa.float64(), -(2**53), 2**53)] if among_floats else ranges:
+        if low <= least and most <= high:
+            return Field(kind)
+    return Field(pa.string(), "a number too large to store exactly in some rows")

@@ -1,0 +1,34 @@
+"""Hive-style partitions: a folder named `lang=en` gives the rows of the files in it a column `lang`."""
+
+import re
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+# Each column's name and value.
+Partition = tuple[tuple[str, str | int | None], ...]
+
+_FOLDER = re.compile(r"([^=]+)=(.*)", re.DOTALL)
+# Only what an integer would be written as, so that 007 stays text.
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def partition_of(path: str, root: str) -> Partition:
+    """From the folders below `root`, and from the unbroken run of such folders that ends with `root` itself."""
+    folders, first = path.split("/")[:-1], root.rstrip("/").count("/") + 1
+    while first and _FOLDER.fullmatch(folders[first - 1]):
+        first -= 1
+    found = {unquote(named[1]): unquote(named[2]) for each in folders[first:] if (named := _FOLDER.fullmatch(each))}
+    return tuple(
+        (name, None if text == _NULL else int(text) if _INTEGER.fullmatch(text) else text)
+        for name, text in found.items()
+    )
+
+
+def with_partition(table: pa.Table, partition: Partition) -> pa.Table:
+    """A column that the file itself has is left as it is."""
+    for name, value in partition:
+        if name.lower() not in (each.lower() for each in table.column_names):
+            table = table.append_column(name, pa.repeat(value, table.num_rows))
+    return table

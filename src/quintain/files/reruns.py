@@ -1,0 +1,187 @@
+"""Compares the sources with the ledger: which files the table already has, and which have moved or changed since."""
+
+import posixpath
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import pyarrow.fs as pafs
+
+from quintain import commands
+from quintain.errors import QuintainError
+from quintain.files import ledger
+from quintain.files.ledger import Entry
+from quintain.files.naming import SOURCE_FILE
+from quintain.files.options import Options
+from quintain.files.partitions import partition_of
+from quintain.files.pieces import checksum
+from quintain.files.sources import Source, locate, one_spelling
+from quintain.progress import counted, say
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import in_threads
+
+# Two different files of this size or more are very unlikely to have the same size.
+_LARGE = 1_000_000
+
+
+def compare(
+    table: Snapshot, sources: list[Source], entries: dict[str, Entry], options: Options
+) -> tuple[list[Source], list[str]]:
+    """The sources to go on with, and a message for each that is left out because it has changed.
+
+    A moved file is given the URI that the ledger has. Files whose rows were deleted, so that they can be read anew,
+    are removed from `entries`.
+    """
+    moved = _find_moved(sources, entries)
+    known = [(source, moved.get(source.uri, source)) for source in sources]
+    changed = [pair for pair in known if pair[1].uri in entries and not entries[pair[1].uri].matches(pair[1])]
+    left_out = {now.uri for now, _ in changed}
+    held = [(now, then) for now, then in known if then.uri in entries and now.uri not in left_out]
+    reread = [(now, then) for now, then in held if entries[then.uri].options not in (None, options.given(now.format))]
+    present = _files_with_rows(table) if changed or reread else set()
+    anew = [pair for pair in changed if pair[1].uri not in present]
+    if all(then.uri not in present for _, then in reread):
+        anew, reread = anew + reread, []
+    messages = [
+        f"{now.uri} has changed since it was ingested. To replace its rows, {_replacing(table, then)}"
+        for now, then in changed
+        if then.uri in present
+    ]
+    if messages and not options.skip_errors:
+        more = f" So have {counted(len(messages) - 1, 'other file')}." if len(messages) > 1 else ""
+        raise QuintainError(f"{messages[0]}{more} To go on without it, pass --on-error skip.")
+    if reread:
+        _report_options(table, [then for _, then in reread], entries, options, len(reread) == len(sources))
+    _report_unrecorded([then for _, then in held if entries[then.uri].options is None], options)
+    for now, then in anew:
+        del entries[then.uri]
+        moved.pop(now.uri, None)
+        left_out.discard(now.uri)
+    if shown := [each for uri, each in moved.items() if uri not in left_out]:
+        say(
+            f"Note: the table already has {counted(len(shown), 'file')} of these under another path, and does not add "
+            f"them again. For example, {shown[0].location} was ingested as {shown[0].uri}."
+        )
+    return [moved.get(source.uri, source) for source in sources if source.uri not in left_out], messages
+
+
+def _files_with_rows(table: Snapshot) -> set[str]:
+    batches = table.dataset.to_batches([SOURCE_FILE], batch_size=65_536)
+    return {uri for batch in batches for uri in batch[0].unique().to_pylist()}
+
+
+def _replacing(table: Snapshot, source: Source) -> str:
+    return f"delete them with {commands.delete_rows(table.name, ledger.rows_filter(source.uri))} and ingest it again."
+
+
+def _flags(options: dict[str, Any]) -> str:
+    return commands.flags(**options) or "no options"
+
+
+def _report_options(
+    table: Snapshot, sources: list[Source], entries: dict[str, Entry], options: Options, nothing_else: bool
+) -> None:
+    """Stops if the new options would apply to no file at all, or to the second half of one."""
+    half_read = [source for source in sources if not entries[source.uri].complete]
+    source = (half_read or sources)[0]
+    now, more = options.given(source.format), f" and {counted(len(sources) - 1, 'other file')}" * (len(sources) > 1)
+    message = (
+        f"{source.location}{more} went in with {_flags(entries[source.uri].options or {})}, and this run has "
+        f"{_flags(now)}. Rows that the table has are not read again. To apply the new options, ingest into a new "
+        f"table, or replace a file's rows: {_replacing(table, source)}"
+    )
+    if half_read or (nothing_else and now):
+        raise QuintainError(message)
+    say(f"Note: {message}")
+
+
+def _report_unrecorded(sources: list[Source], options: Options) -> None:
+    """For the files that went in under version 1 of the ledger."""
+    if unsure := [source for source in sources if options.given(source.format)]:
+        say(
+            f"Note: the table does not record the options that {unsure[0].location} went in with. Rows that it has are "
+            f"not read again, so {_flags(options.given(unsure[0].format))} applies to new rows only."
+        )
+    if partitioned := [source for source in sources if source.partition]:
+        say(
+            f"Note: Quintain 0.1 ingested {partitioned[0].location} without its partition column "
+            f'"{partitioned[0].partition[0][0]}". To have that for all rows, ingest into a new table.'
+        )
+
+
+def _exists(uri: str) -> bool:
+    try:
+        filesystem, path = locate(uri)
+        return filesystem.get_file_info(path).type != pafs.FileType.NotFound
+    except (OSError, ValueError):  # such as a bucket that these credentials no longer reach
+        return False
+
+
+def _clues(uri: str, size: int, stamp: str) -> list[tuple[Any, ...]]:
+    """Two files are worth comparing if they share one of these."""
+    partition = partition_of(uri, posixpath.dirname(uri))
+    return [(partition, size, posixpath.basename(uri)), (partition, size, stamp if size < _LARGE else None)]
+
+
+def _find_moved(sources: list[Source], entries: dict[str, Entry]) -> dict[str, Source]:
+    """By its URI, each source that the ledger has under another URI, as the ledger would name it."""
+    given = {source.uri for source in sources}
+    free = {uri: entry for uri, entry in entries.items() if uri not in given and not uri.startswith("memory://")}
+    new = [source for source in sources if source.uri not in entries and not source.spooled]
+    spellings, by_clue = {one_spelling(uri): uri for uri in free}, defaultdict(list)
+    for uri, entry in free.items():
+        for clue in _clues(uri, entry.size, entry.stamp):
+            by_clue[clue].append(uri)
+    moved: dict[str, Source] = {}
+
+    def claim(source: Source, uri: str | None, same_bytes: bool) -> None:
+        if uri in free and source.uri not in moved:
+            stamp = free.pop(uri).stamp
+            moved[source.uri] = replace(
+                source, uri=uri, spooled=source.uri, stamp=stamp if same_bytes else source.stamp
+            )
+
+    for source in new:
+        claim(source, spellings.get(one_spelling(source.uri)), False)
+    alike = {
+        source: list(dict.fromkeys(uris))
+        for source in new
+        if source.uri not in moved
+        and (uris := [uri for clue in _clues(source.uri, source.size, source.stamp) for uri in by_clue.get(clue, ())])
+    }
+    found = in_threads(lambda source: _with_same_bytes(source, alike[source], entries), alike)
+    equal = list(zip(alike, found, strict=True))
+    for source, uris in equal:
+        for uri in uris:
+            if posixpath.basename(uri) == posixpath.basename(source.uri):
+                claim(source, uri, True)
+    for source, uris in equal:
+        for uri in uris:
+            if uri in free and source.uri not in moved and not _exists(uri):  # renamed
+                claim(source, uri, True)
+    # A file that changed on the way is known by the others of its folder.
+    folders = {posixpath.dirname(uri): posixpath.dirname(source.uri) for uri, source in moved.items()}
+    for source in new:
+        folder, name = posixpath.split(source.uri)
+        if (uri := f"{folders.get(folder)}/{name}") in free and not _exists(uri):
+            claim(source, uri, False)
+    if copies := [(source.uri, uris[0]) for source, uris in equal if uris and source.uri not in moved]:
+        say(f"Note: {copies[0][0]} has the same bytes as {copies[0][1]}, so the table will have those rows twice.")
+    elif unsure := [
+        (source.uri, uri) for source in alike for uri in alike[source][:1] if uri in free and free[uri].checksum is None
+    ]:
+        say(f"Note: {unsure[0][0]} may be a copy of {unsure[0][1]}. If so, the table will have those rows twice.")
+    return moved
+
+
+def _with_same_bytes(source: Source, uris: list[str], entries: dict[str, Entry]) -> list[str]:
+    """Those of the ledger's files, all of the source's size, that are known to have its bytes."""
+    # On the Hub the stamp is a hash. Elsewhere it is a time, which a move keeps, so a large file need not be read.
+    if source.uri.startswith("hf://") or source.size >= _LARGE:
+        same = [uri for uri in uris if entries[uri].stamp == source.stamp]
+        if same := [uri for uri in same if uri.startswith("hf://") or not _exists(uri)]:
+            return same
+    # The checksum must cover the same part of the file as the ledger's, which follows from the URI.
+    examples = {"://" in uri: uri for uri in uris if entries[uri].checksum is not None}
+    sums = {far: checksum(replace(source, uri=uri, spooled=source.uri)) for far, uri in examples.items()}
+    return [uri for uri in uris if entries[uri].checksum is not None and entries[uri].checksum == sums["://" in uri]]
