@@ -1,5 +1,7 @@
 """Builds every command that a message suggests or that a column records, so that each runs as it is printed."""
 
+import ast
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +17,11 @@ _DEFAULTS = {
     "encoding": "utf-8",
     "skip_lines": 0,
 }
+_LONGEST_VALUE = 2000
+# A name that suggests a secret, before its value; or a URL with a password.
+_SECRET = re.compile(
+    r"(key|token|secret|passw\w*|credentials?|auth|authorization)['\"]?[=:]|://[^/\s]*@", re.IGNORECASE
+)
 
 
 def arguments(*words: str, **options: Any) -> tuple[str, ...]:
@@ -52,6 +59,27 @@ def recorded(command: Sequence[str], table: str, **options: Any) -> str:
     return shlex.join(["quintain", command[0], place, *command[1:cut], *arguments(**options), *command[cut:]])
 
 
+def bound(udf: str, parameters: Mapping[str, Any]) -> str:
+    """The Python expression for a UDF with these parameters.
+
+    A value that is secret, long or no literal is left for the user to fill in. Until then the line is a syntax error,
+    so it can never run with another value.
+    """
+    values = [f"{name}={_literal(name, value) or '<as before>'}" for name, value in parameters.items()]
+    return f"{udf}.bind({', '.join(values)})" if values else udf
+
+
+def _literal(name: str, value: Any) -> str | None:
+    if type(value) not in (type(None), bool, int, float, str, bytes, list, tuple, set, dict):
+        return None
+    if len(text := repr(value)) > _LONGEST_VALUE or (re.search("['\"]", text) and _SECRET.search(f"{name}={text}")):
+        return None
+    try:
+        return text if ast.literal_eval(text) == value else None
+    except (ValueError, SyntaxError):
+        return None
+
+
 def backfill_call(table: str, udf: str, **options: Any) -> str:
     """A line of Python. `udf` is the expression for the UDF."""
     rest = "".join(f", {name}={value!r}" for name, value in options.items() if value is not None)
@@ -67,3 +95,10 @@ def in_order(steps: Sequence[str]) -> str:
     """Several commands as one line, which can be pasted if they are all for the shell or all Python."""
     for_shell = {step.startswith("quintain ") for step in steps}
     return (", and then " if len(for_shell) > 1 else " && " if True in for_shell else "; ").join(steps)
+
+
+def only_flags(message: str, known: Sequence[str]) -> str:
+    """A message from code that several commands share, less its sentences about flags that this one lacks."""
+    sentences = re.split(r"(?<=\.) ", message)
+    kept = [each for each in sentences[1:] if set(re.findall(r"(?<!\S)--[a-z-]+", each)) <= set(known)]
+    return " ".join([sentences[0], *kept])

@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -44,3 +45,18 @@ def cause(error: BaseException) -> str:
     # S3's answers may quote the key and the session's token, so only their code is kept.
     text = re.sub(r"(?s)(<\?xml.*?)?<Error>.*?<Code>(\w+)</Code>.*?(</Error>|$)", r"\2", text)
     return " ".join(text.replace("Invalid user input: ", "").split()).rstrip(".")
+
+
+@contextmanager
+def writing(path: object, also_reads: bool = False) -> Iterator[None]:
+    """Puts the path into the error of a failed write. Lance's and Python's own often give only the reason.
+
+    `also_reads` is for writing a local file while reading a table. Lance's errors then pass: they have no `errno`.
+    """
+    try:
+        yield
+    except OSError as error:
+        if str(error).startswith("Cannot write ") or (also_reads and not error.errno):
+            raise
+        kind = type(error) if type(error).__module__ == "builtins" else OSError
+        raise kind(f"Cannot write {path}: {cause(error)}") from error

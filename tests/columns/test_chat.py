@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 
 import quintain as qt
+from quintain.columns.chat_template import CHATML
 from quintain.columns.tokenizer import Tokenizer, stored_path
 from quintain.table.snapshot import Snapshot
 from tests.support import quintain, read, states
@@ -120,7 +121,7 @@ def test_a_template_of_ones_own_is_part_of_the_column(tmp_path, ray_address):
 @pytest.mark.parametrize(
     ("conversation", "message"),
     [
-        ([{"from": "human", "value": "Hi"}], "A turn has the fields from, value"),
+        ([{"speaker": "me", "said": "Hi"}], "A turn has the fields speaker, said"),
         (chat([{"type": "image_url"}], "A cat"), "a place for 1 image, and the row has 0"),
         (chat([{"type": "input_audio"}]), 'type "input_audio"'),
         ([{"role": "assistant", "tool_calls": [{"name": "f"}]}], "would leave out tool calls"),
@@ -150,3 +151,89 @@ def test_a_bad_template_is_refused(tmp_path, template, message):
     (file := tmp_path / "own.jinja").write_text(template)
     with pytest.raises(qt.QuintainError, match=message):
         tokenized(tmp_path / "t", options={"chat_template": file}, messages=[chat("a", "b")])
+
+
+def sharegpt(*pairs):
+    return [{"from": role, "value": text} for role, text in pairs]
+
+
+EXCHANGE = "<|im_start|>user\nHi\n\nyou<|im_end|>\n<|im_start|>assistant\n[[Yo<|im_end|>]]\n"
+LAYOUTS = [
+    {"messages": [{"role": "human", "content": "Hi\n\nyou"}, {"role": "gpt", "content": "Yo"}]},
+    {"messages": [{"role": "User", "content": "Hi\n\nyou"}, {"role": "model", "content": "Yo"}]},
+    {"messages": [{"role": "prompter", "text": "Hi\n\nyou"}, {"role": "assistant", "text": "Yo"}]},
+    {"conversations": sharegpt(("human", "Hi\n\nyou"), ("gpt", "Yo"))},
+    {"conversation": [{"human": "Hi\n\nyou", "assistant": "Yo"}]},
+    {"instruction": "Hi", "input": "you", "output": "Yo"},
+    {"instruction": "Hi\n\nyou", "input": "", "output": "Yo", "text": "Below is an instruction"},
+    {"instruction": "Hi", "context": "you", "response": "Yo"},
+    {"prompt": "Hi\n\nyou", "completion": "Yo"},
+    {"prompt": chat("Hi\n\nyou"), "completion": [{"role": "assistant", "content": "Yo"}]},
+]
+
+
+@pytest.mark.parametrize("row", LAYOUTS, ids=lambda row: ",".join(row))
+def test_each_usual_layout_and_role_name_gives_the_same_labels(tmp_path, row):
+    assert spelt(tokenized(tmp_path / "t", **{name: [value] for name, value in row.items()})) == [EXCHANGE]
+
+
+def test_files_in_several_layouts_share_a_table(tmp_path):
+    rows = [LAYOUTS[0], LAYOUTS[3], LAYOUTS[5], {"other": 1}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    qt.ingest(table := tmp_path / "t", tmp_path / "a.jsonl", workers=0)
+    qt.tokenize(table, chat=True, workers=0)
+    assert spelt(table) == [EXCHANGE] * 3 + [None]
+
+
+def test_alpacas_system_and_history_come_first(tmp_path):
+    row = {"system": ["Be brief."], "history": [[["Q", "A"]]], "instruction": ["Hi\n\nyou"], "output": ["Yo"]}
+    before = "<|im_start|>system\nBe brief.<|im_end|>\n" + EXCHANGE.replace("Hi\n\nyou", "Q").replace("Yo", "A")
+    assert spelt(tokenized(tmp_path / "t", **row)) == [before + EXCHANGE]
+
+
+def test_an_answer_of_weight_0_is_no_target_and_rows_without_one_are_counted(tmp_path, capsys):
+    def weighed(*weights):
+        return [{**message, "weight": weight} for message, weight in zip(chat(*"abcd"), weights, strict=True)]
+
+    rows = [weighed(None, 0, None, 1), weighed(1, 0, 1, 0), chat("Alone"), None]
+    table = tokenized(tmp_path / "t", messages=rows)
+    assert [text and text.count("[[") for text in spelt(table)] == [1, 0, 0, None]
+    assert "[[d<|im_end|>]]" in spelt(table)[0]
+    err = capsys.readouterr().err
+    assert "2 of 3 conversations have no answer" in err
+    assert qt.Stream(table, where=err.split("filter with: ")[1].strip()).stats.documents == 1
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_tools_reach_the_template_as_in_transformers(tmp_path, as_json, capsys):
+    from transformers import PreTrainedTokenizerFast
+
+    template = "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}" + CHATML
+    (file := tmp_path / "tools.jinja").write_text(template)
+    tools = [[{"type": "function", "function": {"name": "f", "parameters": {key: "é"}}}] for key in "ab"] + [None]
+    columns = {
+        "messages": [chat("a", "b")] * 3,
+        "tools": [each and json.dumps(each) for each in tools] if as_json else tools,
+    }
+    table = tokenized(tmp_path / "t", INSTRUCT, {"chat_template": file}, **columns)
+    theirs = PreTrainedTokenizerFast.from_pretrained(INSTRUCT)
+    assert read(table, "input_ids") == [
+        theirs.apply_chat_template(chat("a", "b"), tools=each, chat_template=template, return_dict=False)
+        for each in tools
+    ]
+    assert all(text.count("[[") == 1 and "[[b<|im_end|>]]" in text for text in spelt(table))
+    tokenized(tmp_path / "without", **columns)
+    assert 'no place for tools, so column "tools" is left out' in capsys.readouterr().err
+
+
+def test_a_run_without_a_target_is_stopped(tmp_path):
+    unknown = [{"role": "customer", "content": "Hi"}, {"role": "agent", "content": "Yo"}]
+    table = tokenized(tmp_path / "t", id=["a", "b"], messages=[unknown, chat("long " * 80, "answer")])
+    with pytest.raises(qt.QuintainError, match="No conversation has an answer"):
+        qt.train(table, tmp_path / "run", where="id = 'a'", workers=0)
+    with pytest.raises(qt.QuintainError, match="would have no target"):
+        qt.train(table, tmp_path / "run", too_long="truncate", steps=3, workers=0)
+    assert not (tmp_path / "run" / "run.json").exists()
+    for steps in (1, 2):  # one of the two has no target
+        sizes = {"seq_len": 128, "batch_size": 1, "packing": "pad", "steps": 2, "seed": steps}
+        assert qt.train(table, tmp_path / f"run{steps}", **sizes, workers=0).loss > 5

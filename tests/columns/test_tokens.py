@@ -164,3 +164,14 @@ def test_ids_take_about_two_bytes_also_when_they_repeat(tmp_path):
     qt.tokenize(tmp_path / "t", workers=0)
     size = next(each["bytes"] for each in qt.status(tmp_path / "t")["columns"] if each["name"] == "input_ids")
     assert size < 2.2 * sum(read(tmp_path / "t", "n_tokens"))
+
+
+@pytest.mark.parametrize("space", [" ", "\n", "\t \u3000"])
+def test_a_million_spaces_give_their_tokens(tmp_path, space):
+    gpt2, text = find_tokenizer("gpt2"), "It's " + space * 1_000_000 + "a  b\n"
+    lance.write_dataset(pa.table({"text": [text]}), table := tmp_path / "t")
+    qt.tokenize(table, workers=0)
+    assert read(table, "input_ids") == [gpt2.encode(text)]
+    assert gpt2.decode(read(table, "input_ids")[0]) == text
+    shorter = text.replace(space * 800_000, "", 1)  # which tiktoken itself can do
+    assert gpt2.encode(shorter) == gpt2._reference.encode_ordinary(shorter)

@@ -216,3 +216,24 @@ def test_the_command_ends_with_what_it_flagged_and_the_filter(tmp_path):
     table = write(tmp_path / "t", [page(0), page(0, 1), page(1)], score=[1, 2, 3])
     out = quintain("dedup", table, "--near", "--keep", "score DESC", "--workers", 0).stdout
     assert re.search(rf"near duplicate\W+1\W+33.33%\W+{len(page(0)):,}", out) and out.rstrip().endswith("NOT is_dup")
+
+
+def test_a_million_different_short_texts_have_no_duplicates(tmp_path):
+    texts = [f"w{n}" for n in range(1_000_000)]
+    lance.write_dataset(pa.table({"id": range(len(texts) + 1), "text": [*texts, "W7!"]}), table := tmp_path / "t")
+    assert qt.dedup(table, near=True, workers=0).flagged == 1
+    assert lance.dataset(table).to_table(["dup_of"], "is_dup")[0].to_pylist() == [7]
+
+
+def test_short_texts_whose_last_shingles_collide_in_32_bits_are_not_duplicates(tmp_path):
+    from quintain.columns.kernels.shingles import shingles
+
+    texts = pa.array([f"the number of this item is {n}" for n in range(300_000)])
+    last = shingles(texts, 5).hashes[2::3].astype(np.uint32)
+    order = np.argsort(last)
+    first = np.flatnonzero(np.diff(last[order]) == 0)[0]
+    pair = texts.take(order[first : first + 2])
+    lance.write_dataset(pa.table({"id": [0, 1], "text": pair}), table := tmp_path / "t")
+    assert qt.dedup(table, near=True, workers=0).flagged == 0
+    assert len(set(map(tuple, read(table, "minhash")))) == 1
+    assert qt.dedup(table, near=True, threshold=0.5, workers=0).flagged == 1  # they share two shingles of four

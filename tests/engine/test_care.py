@@ -2,18 +2,22 @@
 
 import os
 import time
+from itertools import accumulate
 from pathlib import Path
 
 import lance
 import pyarrow as pa
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 import quintain as qt
+from quintain.engine import compaction
 from quintain.engine.compaction import compact
 from quintain.engine.drop import drop
 from quintain.pipelines.reclaim import reclaim
 from quintain.table.history import versions
-from tests.support import append, data_files, make_table, read, states
+from tests.support import append, data_files, make_table, read, rows, states
 
 size = qt.udf(pa.int64(), name="size")(lambda text: len(text))
 twice = qt.udf(pa.int64(), name="twice")(lambda size: 2 * size)
@@ -91,3 +95,42 @@ def test_reclaim_spares_old_checkpoints_and_the_version_that_a_run_pinned(table,
     drop(table, ["halting"])
     reclaim(table, 0)
     assert len(data_files(table)) == files - 3
+
+
+@settings(max_examples=12)
+@given(
+    st.lists(st.sampled_from([1, 2, 9]), min_size=2, max_size=6), st.sets(st.integers(0, 30), max_size=2), st.booleans()
+)
+@example([1, 1, 9], set(), False)
+def test_compaction_keeps_the_order_of_rows_and_so_each_survivor(tmp_path_factory, monkeypatch, sizes, deleted, stable):
+    monkeypatch.setattr(compaction, "_target_rows", lambda table: 8)
+    table = str(tmp_path_factory.mktemp("t"))
+    for stop, count in zip(accumulate(sizes), sizes, strict=True):
+        some = rows(stop - count, stop).set_column(2, "text", [["same words"] * count])
+        lance.write_dataset(some, table, mode="append", enable_stable_row_ids=stable)
+    for n in deleted - {0}:
+        lance.dataset(table).delete(f"n = {n}")
+    qt.backfill(table, size, workers=0)
+    qt.dedup(table, workers=0)
+    qt.search(table, "words")
+    before = lance.dataset(table).to_table(with_row_id=stable)
+    compact(table, workers=0)
+    lance.dataset(table).validate()
+    assert lance.dataset(table).to_table(with_row_id=stable) == before
+    assert set(states(table).values()) == {"complete"}
+    assert sorted(qt.search(table, "words", limit=99)["id"].to_pylist()) == sorted(read(table, "id"))
+    qt.dedup(table, prefix="again_", workers=0)
+    assert read(table, "again_dup_of") == read(table, "dup_of")
+
+
+def test_compaction_keeps_the_order_around_a_fragment_that_it_must_leave(tmp_path, monkeypatch):
+    monkeypatch.setattr(compaction, "_target_rows", lambda table: 8)
+    table = make_table(tmp_path / "t", 4, 2)
+    append(table, 4, 30)
+    append(table, 30, 40)
+    qt.backfill(table, halting, on_error="null", workers=0)
+    lance.dataset(table).delete("n = 36")
+    assert compact(table, workers=0).fragments_after == 4
+    assert qt.backfill(table, qt.udf(pa.int64(), name="halting")(lambda n: n), workers=0).failed == 0
+    assert compact(table, workers=0).fragments_after == 3
+    assert read(table, "n") == [n for n in range(40) if n != 36]

@@ -137,3 +137,24 @@ def test_passing_storage_errors_are_retried_and_lasting_ones_end_the_run(table, 
     monkeypatch.setattr("time.sleep", lambda seconds: seconds == 0.5 and os.remove(blocked))
     qt.backfill(table, same, workers=0)
     assert read(table, "same") == list(range(40))
+
+
+def _panic(n):
+    """tiktoken's, which is no `Exception`."""
+    import tiktoken
+
+    if n == 7:
+        tiktoken.Encoding("bytes", pat_str=".", mergeable_ranks={b"a": 0}, special_tokens={}).encode_ordinary("b")
+    return n
+
+
+@qt.udf(pa.int64(), name="result")
+def panics_in_a_batch(n: pa.Array):
+    return list(map(_panic, n.to_pylist()))
+
+
+@pytest.mark.parametrize("udf", [qt.udf(pa.int64(), name="result")(_panic), panics_in_a_batch])
+def test_a_rust_panic_is_a_failed_row(table, udf):
+    with pytest.raises(qt.QuintainError, match=r"(?s)id 'r7'.*PanicException"):
+        qt.backfill(table, udf, workers=0)
+    assert qt.backfill(table, udf, on_error="null", workers=0).failed == 1

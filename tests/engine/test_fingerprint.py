@@ -6,8 +6,12 @@ from dataclasses import replace
 
 import pytest
 
+import quintain as qt
 from quintain.engine.fingerprint import differences, ingredients
+from quintain.engine.first_release import first_release_ingredients
 from quintain.engine.loading import load_udfs
+from quintain.engine.shipping import is_module, namespace
+from tests.support import read
 
 HELPERS = """
 LIMIT = 3
@@ -163,13 +167,150 @@ def test_code_without_a_file_is_fingerprinted_too():
     assert typed("return n + 1") == typed("# why\n    return n+1") != typed("return n + 2")
 
 
-def test_it_is_the_same_in_every_process_and_release(tmp_path):
-    """A different value here means that every user's columns would be computed again."""
+def fingerprint_in_a_new_process(path, rules="fingerprint.ingredients", **environment):
     code = (
-        "import sys; from quintain.engine import fingerprint, loading; from quintain.table.provenance import digest;"
-        "print(digest(fingerprint.ingredients(loading.load_udfs([sys.argv[1]])[0])))"
+        "import sys; from quintain.engine import fingerprint, first_release, loading;"
+        "from quintain.table.provenance import digest;"
+        f"print(digest({rules}(loading.load_udfs([sys.argv[1]])[0])))"
     )
+    return subprocess.check_output([sys.executable, "-c", code, path], env=os.environ | environment, text=True).strip()
+
+
+@pytest.mark.parametrize(
+    ("rules", "expected"),
+    [
+        ("first_release.first_release_ingredients", "8e131df6d2eaaf49baf09d46e8b18254"),
+        ("fingerprint.ingredients", "fb18a8145d29051a1648831740cf0004"),
+    ],
+)
+def test_it_is_the_same_in_every_process_and_release(tmp_path, rules, expected):
+    """A different value here means that every user's columns would be computed again."""
     for seed in ("1", "2"):
-        environment = {**os.environ, "PYTHONHASHSEED": seed}
-        printed = subprocess.check_output([sys.executable, "-c", code, write(tmp_path)], env=environment, text=True)
-        assert printed.strip() == "8e131df6d2eaaf49baf09d46e8b18254"
+        assert fingerprint_in_a_new_process(write(tmp_path), rules, PYTHONHASHSEED=seed) == expected
+
+
+def test_a_udf_that_imports_nothing_in_its_body_has_the_first_releases_fingerprint(load):
+    udf = load("    from late import extra\n", "")
+    assert ingredients(udf) == first_release_ingredients(udf)
+
+
+def project(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder / "udfs.py"
+
+
+HEAD = "import pyarrow as pa, quintain as qt\n"
+DECLARED = "@qt.udf(pa.int64())\ndef f(n):\n"
+
+
+@pytest.fixture
+def fingerprint(tmp_path, monkeypatch):
+    """Of a project's UDF, each time in a new folder and with none of its modules loaded."""
+
+    def of(files):
+        folder = tmp_path / f"place{next(folders)}" / "src"
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "path", [str(folder), *sys.path])
+            found = ingredients(load_udfs([project(folder, files)])[0])
+        modules = {name: each for name, each in sys.modules.items() if is_module(each)}
+        loaded = [name for name, each in modules.items() if str(folder) in str(namespace(each).get("__file__"))]
+        for name in loaded:
+            del sys.modules[name]
+        return found
+
+    return of
+
+
+@pytest.mark.parametrize("optional", ["raise ImportError('no GPU')", "def broken(:", "open(__file__ + '.ran', 'w')"])
+def test_nothing_is_imported(table, tmp_path, optional, monkeypatch):
+    body = "    try:\n        import optional_speedup; from . import other\n    except Exception:\n        return n"
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    path = project(tmp_path, {"udfs.py": HEAD + DECLARED + body, "optional_speedup.py": optional})
+    assert qt.backfill(table, path, dry_run=True).rows == 40
+    assert not list(tmp_path.glob("*.ran"))
+    assert [qt.backfill(table, path, workers=0).rows for _ in range(2)] == [40, 0]
+    sys.modules.pop("optional_speedup", None)
+
+
+PACKAGE = {
+    "udfs.py": HEAD + DECLARED + "    from own.rules import score\n    return score(n)",
+    "own/__init__.py": "",
+    "own/rules.py": "from . import limits\nimport json\ndef score(n): return n * limits.MOST\ndef unused(): return 1",
+    "own/limits.py": "LEAST = 1\nMOST = LEAST + 2\nOTHER = 5\nif __name__ == '__main__': print(7)",
+}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "counts"),
+    [
+        ("n * ", "n + ", True),
+        ("LEAST = 1", "LEAST = 4", True),
+        ("return 1", "return 2", False),
+        ("= 5", "= 6", False),
+        ("print(7)", "print(8)", False),
+        ("import json\n", "'A docstring.'\n", False),
+    ],
+)
+def test_what_a_late_import_reaches_is_read_from_its_files(fingerprint, old, new, counts):
+    changed = {name: text.replace(old, new) for name, text in PACKAGE.items()}
+    assert changed != PACKAGE
+    assert (fingerprint(PACKAGE) != fingerprint(changed)) == counts
+
+
+@pytest.mark.parametrize(
+    "constant",
+    [
+        "from pathlib import Path\nWORDS = Path(__file__).parent / 'words.txt'",
+        "from pathlib import Path\nWORDS = [Path(__file__).resolve().parent.parent / 'data' / 'words.txt']",
+        "import os\nWORDS = os.path.join(os.path.dirname(__file__), 'words.txt')",
+        "from own_paths import ROOT\nWORDS = f'{ROOT}/words.txt'",
+    ],
+)
+@pytest.mark.parametrize("use", ["(n):\n    return len(str(WORDS))", "(n, *, words=WORDS):\n    return n"])
+def test_a_path_from_the_files_own_place_is_the_same_on_another_machine(fingerprint, constant, use):
+    def files(name):
+        code = f"{HEAD}{constant.replace('words.txt', name)}\n@qt.udf(pa.int64())\ndef f{use}"
+        return {"udfs.py": code, "own_paths.py": "import pathlib\nROOT = pathlib.Path(__file__).parent"}
+
+    assert fingerprint(files("a.txt")) == fingerprint(files("a.txt")) != fingerprint(files("b.txt"))
+
+
+def test_a_path_that_is_spelt_out_counts_as_it_is(fingerprint, tmp_path):
+    def files(name):
+        return {"udfs.py": f"{HEAD}HERE = __file__\nP = '{tmp_path}/{name}'\n{DECLARED}    return len(P)"}
+
+    assert fingerprint(files("a")) == fingerprint(files("a")) != fingerprint(files("b"))
+
+
+@pytest.mark.parametrize("imports", [("import vendored\n", ""), ("", "    import vendored\n")])
+def test_a_package_under_pip_install_target_counts_by_name(fingerprint, imports):
+    def files(code, record="vendored/__init__.py,,\n"):
+        udfs = f"{HEAD}{imports[0]}{DECLARED}{imports[1]}    return vendored.g(n)"
+        return {"udfs.py": udfs, "vendored/__init__.py": f"def g(n): {code}", "vendored-1.dist-info/RECORD": record}
+
+    assert fingerprint(files("return 1")) == fingerprint(files("return 2"))
+    assert fingerprint(files("return 1", "other.py,,\n")) != fingerprint(files("return 2", "other.py,,\n"))
+
+
+def test_workers_find_a_target_folder_that_the_script_put_on_its_path(table, tmp_path, ray_address, monkeypatch):
+    installed = {
+        "deps/shipped/__init__.py": "def g(n): return 2 * n",
+        "deps/a-1.dist-info/RECORD": "shipped/__init__.py",
+    }
+    path = project(tmp_path, {"udfs.py": f"{HEAD}import shipped\n{DECLARED}    return shipped.g(n)", **installed})
+    monkeypatch.syspath_prepend(tmp_path / "deps")
+    qt.backfill(table, path)
+    assert read(table, "f") == list(range(0, 80, 2))
+
+
+@pytest.mark.parametrize(
+    "decorator", ["njit", "njit(fastmath=True)", "vectorize", "vectorize(['int64(int64)'])", "cfunc('int64(int64)')"]
+)
+def test_a_numba_function_counts_by_its_code(fingerprint, decorator):
+    def files(factor):
+        kernel = f"import numba\nFACTOR = {factor}\n@numba.{decorator}\ndef kernel(n): return n * FACTOR\nkernel(1)\n"
+        return {"udfs.py": f"{HEAD}{kernel}{DECLARED}    return kernel(n)"}
+
+    assert fingerprint(files(2)) == fingerprint(files(2)) != fingerprint(files(3))

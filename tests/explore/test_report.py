@@ -120,3 +120,13 @@ def test_a_histogram_counts_each_finite_value_in_its_bin(values):
     for each in found:
         for edge, below in zip(each.edges[1:-1], np.cumsum(each.counts), strict=False):
             assert below == sum(value < edge for value in finite)
+
+
+def test_a_users_columns_may_have_the_names_of_built_in_steps(table, tmp_path):
+    names = ["quality", "dedup", "decontaminate", "clean", "tokenize", "tokenize_chat", "derive", "search"]
+    qt.backfill(table, [qt.udf(pa.float64(), name=name)(lambda n: n / 2) for name in names], workers=0)
+    cli("report", table, "-o", tmp_path / "report.html")
+    assert "There is no rule yet" in (tmp_path / "report.html").read_text()
+    assert "dedup: 1.5" in cli("show", table, "r3")
+    with pytest.raises(qt.QuintainError, match="already has a column"):
+        qt.derive(table, "derive", "n + 1", workers=0)

@@ -235,3 +235,10 @@ quintain.ingest({str(table)!r}, {str(folder)!r}, workers=1, address={ray_address
     assert saved <= {str(file.path) for each in lance.dataset(table).get_fragments() for file in each.data_files()}
     qt.ingest(tmp_path / "calm.lance", folder, workers=0)
     assert lance.dataset(table).to_table() == lance.dataset(tmp_path / "calm.lance").to_table()
+
+
+@pytest.mark.parametrize("last", [0.5, "high"])
+def test_a_column_widens_though_some_files_old_and_new_lack_it(tmp_path, small_pieces, last):
+    ingested(tmp_path, {"a.jsonl": documents(0, 1, n=1), "b.jsonl": documents(0, 80)})
+    rows = ingested(tmp_path, {"c.jsonl": documents(0, 80), "d.jsonl": documents(0, 1, n=last)})
+    assert [row["n"] for row in rows] == [type(last)(1), *[None] * 160, last]

@@ -110,3 +110,14 @@ def test_a_footer_planted_in_real_articles_goes_and_they_stay(data, tmp_path, ra
     table = make(tmp_path / "t", [f"{text}\n{FOOTER}" for text in articles] + articles[:1] * 60)
     qt.clean(table, c4=False, emails=False, ips=False, repeated_lines=50)
     assert read(table, "clean_text") == articles + articles[:1] * 60
+
+
+@pytest.mark.parametrize("options", [{}, {"c4": False}, {"repeated_lines": 5}])
+def test_crlf_becomes_lf(tmp_path, options):
+    text = "One line of words.\n\nAnother line of\rwords.\n"
+    lance.write_dataset(pa.table({"text": [text, text.replace("\n", "\r\n")]}), table := tmp_path / "t")
+    qt.clean(table, workers=0, **options)
+    unix, windows = read(table, "clean_text")
+    assert unix == windows and "of\rwords" in unix
+    qt.clean(table, crlf=False, workers=0, **options)
+    assert "\r\n" in read(table, "clean_text")[1]

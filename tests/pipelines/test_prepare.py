@@ -33,3 +33,12 @@ def test_the_command_carries_on_with_new_files(tmp_path, ray_address):
     out = quintain("prepare", table, tmp_path / "*.jsonl", "--text-column", "body", "--address", ray_address).stdout
     assert re.search(r"leaves 2 documents and [\d,]+ tokens: NOT is_dup AND gopher_quality = 'ok'", out)
     assert read(table, "is_dup") == [False, False, True] and set(states(table).values()) == {"complete"}
+
+
+def test_the_copy_that_passes_the_quality_rules_survives(tmp_path):
+    table, spoilt = tmp_path / "t", f"{GOOD} {{"
+    done = qt.prepare(table, source(tmp_path / "a.jsonl", spoilt, GOOD), text_column="body", workers=0)
+    assert (read(table, "c4"), read(table, "is_dup"), done.rows) == (["curly_bracket", "ok"], [True, False], 1)
+    qt.ingest(table, source(tmp_path / "b.jsonl", spoilt), text_column="body", workers=0)
+    qt.dedup(table, near=True, workers=0)
+    assert read(table, "is_dup") == [True, False, True]

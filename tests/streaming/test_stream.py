@@ -17,7 +17,7 @@ import quintain as qt
 from quintain.packers.bins import PACKINGS
 from quintain.streaming import reader
 from tests.streaming.tables import BOS, EOS, all_ranks, real_tokens, steps_of, token_table
-from tests.support import append
+from tests.support import append, illustrated_table
 
 lengths = st.lists(st.integers(0, 12) | st.integers(0, 400), min_size=1, max_size=40)
 arguments = st.fixed_dictionaries(
@@ -222,3 +222,12 @@ def test_mistakes_are_named_at_once(tokens, change, message):
 def test_streaming_does_not_load_ray(tokens):
     code = f"import quintain, sys; list(quintain.Stream({str(tokens)!r}, eos_id=0)); assert 'ray' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("with_images", [False, True])
+def test_a_script_may_end_while_it_holds_a_half_read_stream(tmp_path, table, with_images):
+    table = illustrated_table(tmp_path / "images", 40) if with_images else qt.tokenize(table, workers=0) and table
+    stream = f"qt.Stream({table!r}, seq_len=64, batch_size=1, steps=10**6)"
+    code = f"import quintain as qt; batches = iter({stream}); next(batches)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 import quintain as qt
 from quintain.table import filters
 from quintain.table.snapshot import Snapshot
+from tests.support import cli, make_table
 
 atoms = st.sampled_from(
     ["n < 20", "n BETWEEN 5 AND 30", "text != 'a AND (b'", "n IN (1, 25)", "`n` % 2 = 0", "id != 'it''s'"]
@@ -48,3 +49,24 @@ def test_what_lance_would_misread_or_refuse_is_a_clear_error(table, where):
 def test_a_comment_does_not_swallow_what_is_added_to_a_filter(table):
     where = filters.checked(Snapshot(table), "n < 9 -- small ones")
     assert lance.dataset(table).count_rows(filters.all_of([where, "n > 5"])) == 3
+
+
+@pytest.mark.parametrize("where", ["random() < 0.25", "n >= 0 AND RAND ( ) <= .25", "uuid() < '4'"])
+def test_a_random_filter_is_refused_with_a_repeatable_one(tmp_path, where):
+    qt.tokenize(table := make_table(tmp_path / "t", 4000, 1000), workers=0)
+    with pytest.raises(qt.QuintainError, match="each rank and each rerun other rows") as error:
+        qt.Stream(table, where=where)
+    sample = str(error.value).rpartition("hash of the id: ")[2]
+    (count,) = {qt.Stream(table, where=sample, rank=rank, world_size=2).stats.documents for rank in (0, 1)}
+    assert count == pytest.approx(2000 if "uuid" in where else 1000, abs=100)
+
+
+@pytest.mark.parametrize(
+    "where", ["random() < 0.5", "now() > timestamp '2020-01-01 00:00:00'", "current_date > date '2020-01-01'"]
+)
+def test_no_step_takes_a_filter_that_changes_between_runs(table, tmp_path, where):
+    for step in (qt.dedup, qt.quality, lambda table, **options: qt.export(table, tmp_path / "out", **options)):
+        with pytest.raises(qt.QuintainError, match="each rank and each rerun"):
+            step(table, where=where, workers=0)
+    assert "document" in cli("show", table, "--where", f"{where} OR n = 1")
+    assert qt.dedup(table, where="text <> 'random() now()'", workers=0).rows == 40

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option, Typer
 
 import quintain
+from quintain import commands
 from quintain.cli import options as o
 from quintain.cli.output import show, show_table
 from quintain.progress import counted, duration
@@ -43,6 +44,7 @@ def clean(
     ] = None,
     emails: Annotated[bool, Option(help="Replace email addresses.")] = True,
     ips: Annotated[bool, Option(help="Replace public IP addresses.")] = True,
+    crlf: Annotated[bool | None, Option(help="Turn CRLF into LF; on, unless the column was made without.")] = None,
     where: o.Where = None,
     text_column: o.TextColumn = "text",
     prefix: o.Prefix = "",
@@ -56,6 +58,7 @@ def clean(
         repeated_lines=repeated_lines,
         emails=emails,
         ips=ips,
+        crlf=crlf,
         where=where,
         text_column=text_column,
         prefix=prefix,
@@ -65,7 +68,7 @@ def clean(
     show(f"Cleaned {counted(done.rows, 'row')} in {duration(done.seconds)}. Nothing is left of {done.emptied:,}.")
     rows = ([name, f"{count:,}", f"{documents:,}"] for name, (count, documents) in done.removed.items())
     show_table(["column", "sum", "documents"], rows)
-    show(f"Later steps read it with: --text-column {prefix}clean_text")
+    show(f"Later steps read it with: {commands.flags(text_column=f'{prefix}clean_text')}")
 
 
 @app.command()

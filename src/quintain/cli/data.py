@@ -94,7 +94,7 @@ def tokenize(
     table: o.Table,
     tokenizer: o.Tokenizer = "gpt2",
     text_column: o.TextColumn = "text",
-    chat: Annotated[bool, Option("--chat", help="Read conversations, from messages or from texts and images.")] = False,
+    chat: Annotated[bool, Option("--chat", help="Read conversations, and mark their answers.")] = False,
     chat_template: Annotated[str | None, Option(help="chatml or a Jinja file, in place of the tokenizer's.")] = None,
     image_tokens: Annotated[int, Option(help="The placeholder tokens that stand for one image.")] = 64,
     prefix: o.Prefix = "",

@@ -143,5 +143,6 @@ def packing(
     if given.images:
         show("Image spread is how many more images a step's busiest rank has than its idlest, on average.")
     if out:
-        out.write_bytes(draw(trials, seq_len))
+        with replacing(out) as file:
+            file.write(draw(trials, seq_len))
         show(f"Drew the first blocks in {out}.")

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from quintain.errors import QuintainError
+from quintain.errors import QuintainError, writing
 from quintain.progress import counted, duration, inert, scaled
 
 _FAILURES_SHOWN = 5
@@ -28,7 +28,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise QuintainError(f"Cannot write {path}. Name a file in a local folder that exists.")
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with open(draft, "wb") as file:
+        with writing(path, also_reads=True), open(draft, "wb") as file:
             yield file
         draft.replace(path)
     finally:

@@ -76,7 +76,9 @@ def train(
     arguments["table"] = _sources(table, mix) if mix else table
     arguments["version"] = options.version(version)
     done = quintain.train(**arguments)
-    held_out = "no document was held out" if done.val_loss is None else f"validation loss {done.val_loss:.3f}"
+    held_out = (
+        "nothing was held out to validate on" if done.val_loss is None else f"validation loss {done.val_loss:.3f}"
+    )
     taken = f"{counted(done.steps, 'step')} done, in {duration(done.seconds)}"
     show(f"{taken}: loss {done.loss:.3f}, {held_out}. Saved in {out}.")
 

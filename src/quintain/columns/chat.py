@@ -11,7 +11,7 @@ import pyarrow as pa
 from tokenizers import AddedToken
 
 from quintain.columns.chat_template import Template
-from quintain.columns.conversations import Message, count_images, read_messages
+from quintain.columns.conversations import Conversations, Message, count_images, place_images
 from quintain.columns.tokenizer import Tokenizer, open_tokenizer_json
 from quintain.errors import QuintainError
 
@@ -25,7 +25,8 @@ class ChatEncoder:
     holds. The tokenizer knows just the aliases. No id depends on their random part.
     """
 
-    def __init__(self, tokenizer: Tokenizer, template: Template, image_tokens: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: Template, image_tokens: int, stored: Conversations) -> None:
+        self._stored = stored
         self._template, self._render, self._image_tokens = template, template.compile(), image_tokens
         # A post-processor may trim offsets, which must cover every character here.
         self._tokenizer = open_tokenizer_json(json.dumps({**json.loads(tokenizer.definition), "post_processor": None}))
@@ -44,25 +45,28 @@ class ChatEncoder:
         self._special = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)")
         self._closing = re.compile(rf"\s*{self._alias}\d+q")
 
-    def __call__(self, conversations: pa.Array, images: pa.Array | None = None) -> tuple[Any, ...]:
-        counts = [0] * len(conversations) if images is None else count_images(images).tolist()
+    def __call__(self, first: pa.Array, *rest: pa.Array) -> tuple[Any, ...]:
+        """It takes the conversations' columns, and then that of their images if there is one."""
+        columns = [first, *rest]
+        counts = count_images(columns.pop()).tolist() if self._stored.images else [0] * len(first)
         rows = []
-        for stored, count in zip(conversations.to_pylist(), counts, strict=True):
-            messages = read_messages([] if stored is None else stored, 0 if stored is None else count)
-            ids, mask = self._encode(messages, count) if messages else (None, None)
+        for (messages, tools), count in zip(self._stored.read(columns), counts, strict=True):
+            ids, mask = self._encode(place_images(messages, count), tools, count) if messages else (None, None)
             rows.append((None,) * 4 if ids is None else (ids, len(ids), mask, count))
         types = pa.list_(pa.int32()), pa.int32(), pa.list_(pa.bool_()), pa.int32()
         return tuple(pa.array([row[at] for row in rows], kind) for at, kind in enumerate(types))
 
-    def _encode(self, messages: list[Message], images: int) -> tuple[np.ndarray, np.ndarray]:
+    def _encode(self, messages: list[Message], tools: Any, images: int) -> tuple[np.ndarray, np.ndarray]:
         if any(message.get("tool_calls") for message in messages) and "tool_calls" not in self._template.text:
             raise QuintainError("The chat template would leave out tool calls. Give another with --chat-template.")
         turns = [{**self._hide(message), "content": self._joined(message["content"])} for message in messages]
-        encoding = self._tokenizer.encode(text := self._text(turns), add_special_tokens=False)
+        encoding = self._tokenizer.encode(
+            text := self._text(turns, tools := self._hide(tools)), add_special_tokens=False
+        )
         ids, offsets = self._real[encoding.ids], np.array(encoding.offsets).reshape(-1, 2)
         mask = np.zeros(len(ids), bool)
-        for at in (at for at, turn in enumerate(turns) if turn["role"] == "assistant"):
-            start, stop = self._span(text, turns, at)
+        for at in (at for at, turn in enumerate(turns) if turn["role"] == "assistant" and turn.get("weight") != 0):
+            start, stop = self._span(text, turns, tools, at)
             mask |= (offsets[:, 1] > start) & (offsets[:, 0] < stop)
         if not images:
             return ids, mask
@@ -87,14 +91,14 @@ class ChatEncoder:
             for before, part in zip([None, *parts], parts, strict=False)
         )
 
-    def _text(self, turns: list[Message]) -> str:
-        text = self._special.sub(lambda found: f"{self._alias}{self._ids[found[0]]}q", self._render(turns))
+    def _text(self, turns: list[Message], tools: Any) -> str:
+        text = self._special.sub(lambda found: f"{self._alias}{self._ids[found[0]]}q", self._render(turns, tools))
         return re.sub(rf"{self._hidden}(\d+)q", lambda found: self._spellings[int(found[1])], text)
 
-    def _span(self, text: str, turns: list[Message], at: int) -> tuple[int, int]:
+    def _span(self, text: str, turns: list[Message], tools: Any, at: int) -> tuple[int, int]:
         """What changes when an answer is replaced, and the special token that ends it, which a model must learn."""
         other = [*turns[:at], {"role": "assistant", "content": self._answer}, *turns[at + 1 :]]
-        before, found, after = self._text(other).partition(self._answer)
+        before, found, after = self._text(other, tools).partition(self._answer)
         if not found:
             raise QuintainError("The chat template leaves out an answer. Try --chat-template chatml.")
         start = _shared(text, before)

@@ -31,7 +31,7 @@ class Template:
     # The spellings of bos_token, eos_token and the like.
     tokens: dict[str, str]
 
-    def compile(self) -> Callable[[list[dict[str, Any]]], str]:
+    def compile(self) -> Callable[[list[dict[str, Any]], Any], str]:
         # Templates come with downloaded tokenizers, so they run in a sandbox.
         jinja = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -43,10 +43,10 @@ class Template:
             r"(\{%[-+]?\s*)(end)?generation\b", lambda tag: tag[1] + ("endif" if tag[2] else "if true"), self.text
         )
         try:
-            template = jinja.from_string(text, {**names, "add_generation_prompt": False, "tools": None})
+            template = jinja.from_string(text, {**names, "add_generation_prompt": False})
         except jinja2.TemplateSyntaxError as error:
             raise QuintainError(f"The chat template is not valid Jinja: {cause(error)}. Mend it.") from None
-        return lambda messages: template.render(messages=messages)
+        return lambda messages, tools: template.render(messages=messages, tools=tools)
 
 
 def _refuse(message: str) -> None:

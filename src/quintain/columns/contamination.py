@@ -9,16 +9,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from quintain import commands
 from quintain.columns.examples import Examples, index_examples
 from quintain.columns.flagged import Flagged, tally
+from quintain.columns.text_input import TextInput
 from quintain.engine.backfill import backfill
 from quintain.engine.rows import scatter
 from quintain.engine.udf import udf
 from quintain.errors import QuintainError, require_at_least
-from quintain.files.options import Options
+from quintain.files.options import Options, as_names
 from quintain.files.sources import find_sources
 from quintain.table import filters
-from quintain.table.provenance import command_line
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location, absolute
 
@@ -53,8 +54,9 @@ def decontaminate(
     format: str | None = None,
     encoding: str = "utf-8",
     delimiter: str | None = None,
-    quotes: bool = True,
+    quotes: bool | None = None,
     skip_lines: int = 0,
+    column_names: Sequence[str] | None = None,
     text_column: str = "text",
     prefix: str = "",
     where: str | None = None,
@@ -68,8 +70,8 @@ def decontaminate(
         eval_files: Files, folders and globs, as `ingest` takes them.
         ngram: How many words in a row a document must share with an example.
         eval_columns: The files' columns to match; by default `text`, or without that all that hold text.
-        format, encoding, delimiter, quotes, skip_lines: How to read the files, as for `ingest`.
-        text_column: The table's column to read.
+        format, encoding, delimiter, quotes, skip_lines, column_names: How to read the files, as for `ingest`.
+        text_column: The table's column of text or of conversations.
         prefix: Put before the new columns' names.
         where: A SQL filter. Other rows stay null.
         workers: The most tasks to run at once; 0 runs them in this process.
@@ -78,22 +80,26 @@ def decontaminate(
     began = time.monotonic()
     require_at_least(1, ngram=ngram)
     snapshot = Snapshot(table)
-    snapshot.require_text(text_column)
+    text = TextInput.of(snapshot, text_column)
     specs = [
         absolute(each) for file in eval_files for each in ([file] if isinstance(file, str | os.PathLike) else file)
     ]
     if not specs:
         raise QuintainError("Name at least one evaluation file.")
     columns = [eval_columns] if isinstance(eval_columns, str) else list(eval_columns)
-    options = Options(encoding=encoding, delimiter=delimiter, quotes=quotes, skip_lines=skip_lines)
+    names = as_names(column_names)
+    options = Options(
+        next(iter(columns), None), None, None, encoding, delimiter, quotes, skip_lines, column_names=names
+    )
     examples = index_examples(find_sources(specs, format, snapshot.uri), columns, ngram, options)
 
     flag, by = f"{prefix}is_contaminated", f"{prefix}contaminated_by"
-    command = command_line(
+    command = commands.arguments(
         "decontaminate",
         *specs,
         *(f"--eval-column={column}" for column in columns),
-        *([] if quotes else ["--no-quotes"]),
+        quotes=quotes,
+        column_names=names,
         ngram=ngram,
         format=format,
         encoding=encoding,
@@ -102,17 +108,19 @@ def decontaminate(
         text_column=text_column,
         prefix=prefix,
     )
+    declared = udf({flag: pa.bool_(), by: pa.string()}, name="decontaminate", inputs=text.columns[:1], version=1)
     flags = replace(
-        udf({flag: pa.bool_(), by: pa.string()}, name="decontaminate", inputs=[text_column], version=1)(Matcher),
+        declared(Matcher).reading(text.columns, text.everything),
         parameters={"examples": examples, "ngram": ngram},
         identity={"examples": examples.digest, "ngram": str(ngram)},
         command=command,
     )
     snapshot = snapshot.at(backfill(table, flags, where=where, timeout=0, workers=workers, address=address).version)
     where, name = filters.checked(snapshot, where), filters.name(flag)
-    batches = snapshot.dataset.to_batches([by, text_column], filters.narrowed(where, name), batch_size=256)
+    batches = snapshot.dataset.to_batches([by, *text.columns], filters.narrowed(where, name), batch_size=256)
     reasons = tally(
-        (pc.replace_substring_regex(batch[by], "(?s):.*", ""), pc.utf8_length(batch[text_column])) for batch in batches
+        (pc.replace_substring_regex(batch[by], "(?s):.*", ""), pc.utf8_length(text.everything(*batch.columns[1:])))
+        for batch in batches
     )
     rows, flagged = snapshot.dataset.count_rows(where), sum(reason.documents for reason in reasons)
     clean = filters.narrowed(where, f"NOT {name}")

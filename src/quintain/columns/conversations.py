@@ -1,34 +1,113 @@
 """The ways in which a table stores conversations, brought to one form."""
 
 import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from quintain.errors import QuintainError
+from quintain.files.shapes import without_nulls
 from quintain.progress import counted
+from quintain.table import filters
 from quintain.table.snapshot import Snapshot
 
-# A message's "content" is a list of texts, with None where an image stands.
+# In OpenAI's layout. After `place_images`, "content" is a list of texts, with None where an image stands.
 Message = dict[str, Any]
 
-_FORMS = "a list of {role, content} messages, or of the Cauldron's {user, assistant} turns"
+_FORMS = "a list of {role, content} messages, of ShareGPT's {from, value} or of the Cauldron's {user, assistant} turns"
 _IMAGE_PARTS = ("image", "image_url", "input_image")
+# Each layout's columns. One column holds a list of turns. Of several, the first and the last must be there.
+_LAYOUTS = (
+    ("messages",),
+    ("texts",),
+    ("conversations",),
+    ("conversation",),
+    ("instruction", "input", "history", "output"),
+    ("instruction", "context", "response"),
+    ("prompt", "completion"),
+)
+_ROLES = {
+    **dict.fromkeys(["user", "human", "prompter"], "user"),
+    **dict.fromkeys(
+        ["assistant", "gpt", "chatgpt", "model", "bot", "ai", "bing", "bard", "function_call"], "assistant"
+    ),
+    **dict.fromkeys(["tool", "observation", "function_response"], "tool"),
+    "system": "system",
+}
 
 
-def find_columns(table: Snapshot, named: str) -> tuple[str, str | None]:
-    """The column of conversations, and that of their images if there is one."""
-    names = table.schema.names
-    column = next((name for name in ("messages", "texts") if name in names), None) if named == "text" else named
-    if column is None:
+@dataclass(frozen=True)
+class Conversations:
+    """The columns in which a table has its conversations. A row is read in the first layout that it has values for."""
+
+    layouts: tuple[tuple[str, ...], ...]
+    system: str | None
+    tools: str | None
+    images: str | None
+
+    @property
+    def columns(self) -> list[str]:
+        """Without the images, which are large."""
+        named = [column for layout in self.layouts for column in layout]
+        return list(dict.fromkeys([*named, *filter(None, [self.system, self.tools])]))
+
+    def read(self, arrays: Sequence[pa.Array]) -> Iterator[tuple[list[Message], Any]]:
+        """From the arrays of `columns`, each row's messages and its tools. A null has no messages."""
+        columns = self.columns
+        for values in zip(*(array.to_pylist() for array in arrays), strict=True):
+            yield self.of_row(dict(zip(columns, values, strict=True)))
+
+    def of_row(self, row: dict[str, Any]) -> tuple[list[Message], Any]:
+        layout = next((each for each in self.layouts if row[each[0]] is not None), None)
+        messages = [] if layout is None else _turns(row[layout[0]]) if len(layout) == 1 else _exchange(row, layout)
+        if self.system and row[self.system] and messages and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": row[self.system]})
+        return messages, _tools(row[self.tools]) if self.tools else None
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind)
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string())
+
+
+def layouts_in(table: Snapshot) -> list[tuple[str, ...]]:
+    names = {each.name for each in table.schema if _is_list(each.type) or _is_text(each.type)}
+    return [tuple(name for name in each if name in names) for each in _LAYOUTS if {each[0], each[-1]} <= names]
+
+
+def find_conversations(table: Snapshot, named: str) -> Conversations:
+    """`named` is the column that the user gave, or "text" to look for the usual ones."""
+    kinds = {field.name: field.type for field in table.schema}
+    layouts: list[tuple[str, ...]] = [(named,)]
+    if named != "text":
+        if not (_is_list(kind := table.field(named).type) or _is_text(kind)):
+            raise QuintainError(f'Column "{named}" holds {kind}, and a conversation is {_FORMS}.')
+    elif not (layouts := layouts_in(table)):
         raise QuintainError(
-            f'{table.name} has no column "messages" or "texts". Name the one that holds {_FORMS}, with --text-column.'
+            f'{table.name} has no column "messages", "conversations" or "texts", nor Alpaca\'s "instruction" and '
+            f'"output". Name the one that holds {_FORMS}, with --text-column.'
         )
-    kind = table.field(column).type
-    if not (pa.types.is_list(kind) or pa.types.is_large_list(kind) or kind in (pa.string(), pa.large_string())):
-        raise QuintainError(f'Column "{column}" holds {kind}, and a conversation is {_FORMS}.')
-    return column, next((name for name in ("images", "image") if name in names), None)
+    # Files in several layouts may share a table. Those that no row needs are not read.
+    for count in range(1, len(layouts)):
+        if not table.dataset.count_rows(
+            filters.all_of(f"{filters.quote(each[0])} IS NULL" for each in layouts[:count])
+        ):
+            layouts = layouts[:count]
+            break
+    # OpenAI's and the Cauldron's layouts have the system's message among the others.
+    apart = any(each[0] not in ("messages", "texts") for each in layouts)
+    return Conversations(
+        tuple(layouts),
+        "system" if apart and _is_text(kinds.get("system", pa.null())) else None,
+        next((name for name in ("tools", "functions") if name in kinds and not pa.types.is_null(kinds[name])), None),
+        next((name for name in ("images", "image") if name in kinds), None),
+    )
 
 
 def count_images(images: pa.Array) -> np.ndarray:
@@ -37,15 +116,83 @@ def count_images(images: pa.Array) -> np.ndarray:
     return counts.to_numpy(zero_copy_only=False).astype(np.int32)
 
 
-def read_messages(stored: Any, images: int) -> list[Message]:
-    """Unless the messages say where the images stand, they open the user's first one."""
+def _parsed(stored: Any) -> Any:
     try:
-        turns = json.loads(stored) if isinstance(stored, str) else stored
+        return json.loads(stored) if isinstance(stored, str) else without_nulls(stored)
     except ValueError:
-        turns = None
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        return stored
+
+
+def _tools(stored: Any) -> Any:
+    if not isinstance(tools := _parsed(stored) or [], list | dict):
+        raise QuintainError("A conversation's tools must be a list of their schemas, or that as JSON.")
+    return [
+        _parsed(each) if isinstance(each, str) else each for each in ([tools] if isinstance(tools, dict) else tools)
+    ] or None
+
+
+def _stored_turns(stored: Any) -> list[dict[str, Any]]:
+    if not isinstance(turns := _parsed(stored), list) or not all(isinstance(turn, dict) for turn in turns):
         raise QuintainError(f"A conversation must be {_FORMS}.")
-    messages = [message for turn in turns for message in _messages(_without_nulls(turn))]
+    return [without_nulls(turn) for turn in turns] if isinstance(stored, str) else turns
+
+
+def _turns(stored: Any) -> list[Message]:
+    return [message for turn in _stored_turns(stored) for message in _messages(turn)]
+
+
+def _messages(turn: dict[str, Any]) -> list[Message]:
+    if isinstance(role := turn.get("role", turn.get("from")), str):
+        content = turn.get("content", turn.get("value", turn.get("text", "")))
+        message = {**turn, "role": _ROLES.get(role.strip().lower(), role), "content": content}
+        if "function_call" in turn:  # OpenAI's older spelling
+            message.setdefault("tool_calls", [{"type": "function", "function": turn["function_call"]}])
+        return [message]
+    if not turn.keys() & {"user", "human", "assistant"}:
+        raise QuintainError(f"A turn has the fields {', '.join(turn) or 'none'}, but a conversation must be {_FORMS}.")
+    said = {"user": turn["human"], **turn} if "human" in turn else turn
+    return [{"role": role, "content": said[role]} for role in ("system", "user", "assistant") if role in said]
+
+
+def _exchange(row: dict[str, Any], layout: tuple[str, ...]) -> list[Message]:
+    """A question and its answer in columns of their own, as Alpaca has them. Either may be a list of messages."""
+    question, answer = row[layout[0]], row[layout[-1]]
+    if isinstance(question, str):
+        question = "\n\n".join(
+            filter(None, [question, *(row[each] for each in layout if each in ("input", "context"))])
+        )
+    earlier = [text for pair in (row["history"] if "history" in layout else None) or [] for text in pair]
+    return [
+        *({"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(earlier)),
+        *([{"role": "user", "content": question}] if isinstance(question, str) else _turns(question)),
+        *([{"role": "assistant", "content": answer}] if isinstance(answer, str) else _turns(answer or [])),
+    ]
+
+
+def misread_by_first_release(stored: Any) -> bool:
+    """That release took each role as it was spelt, and ignored weights and the other spellings of a field."""
+    try:
+        turns = _stored_turns([] if stored is None else stored)
+    except QuintainError:
+        return False
+    return any(map(_was_misread, turns))
+
+
+def _was_misread(turn: dict[str, Any]) -> bool:
+    if not isinstance(role := turn.get("role"), str):
+        return "human" in turn
+    if "content" not in turn and turn.keys() & {"value", "text"}:
+        return True
+    return _ROLES.get(role.strip().lower(), role) != role or turn.get("weight") == 0 or "function_call" in turn
+
+
+def parts_of(message: Message) -> list[Any]:
+    return message["content"] if isinstance(message["content"], list) else [message["content"]]
+
+
+def place_images(messages: list[Message], images: int) -> list[Message]:
+    """Unless the messages say where the images stand, they open the user's first one."""
+    messages = [{**message, "content": list(map(_part, parts_of(message)))} for message in messages]
     placed = sum(message["content"].count(None) for message in messages)
     if images and not placed and messages:
         first = next((message for message in messages if message["role"] == "user"), messages[0])
@@ -56,25 +203,6 @@ def read_messages(stored: Any, images: int) -> list[Message]:
             "each image's bytes in that column, in the order of the messages."
         )
     return messages
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every struct each field that any has, and templates ask whether a key is there."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
-
-
-def _messages(turn: dict[str, Any]) -> list[Message]:
-    if isinstance(turn.get("role"), str):
-        return [{**turn, "content": _content(turn.get("content", ""))}]
-    if not turn.keys() & {"user", "assistant"}:
-        raise QuintainError(f"A turn has the fields {', '.join(turn) or 'none'}, but a conversation must be {_FORMS}.")
-    return [{"role": role, "content": _content(turn[role])} for role in ("system", "user", "assistant") if role in turn]
-
-
-def _content(content: Any) -> list[str | None]:
-    return [_part(part) for part in (content if isinstance(content, list) else [content])]
 
 
 def _part(part: Any) -> str | None:

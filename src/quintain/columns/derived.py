@@ -55,13 +55,14 @@ def derive(
     """
     snapshot = Snapshot(table)
     require_own_name(snapshot, name, "derive")
-    plan = queries.run(snapshot, f"EXPLAIN {_select(expression, 'corpus')}").read_all()["plan"][0].as_py()
+    plan = queries.plan_of(snapshot, _select(expression, "corpus"))
     steps = re.findall(r"^(?:  )*([A-Z]\w+(?: Join)?):", re.sub(r'"[^"]*"', "", plan), re.MULTILINE)
     if [step for step in steps if step != "Projection"] != ["TableScan"]:
         raise QuintainError(
             "A derived value must follow from its own row, so it cannot use an aggregate, a window or a subquery. "
             "Work that number out with `quintain sql`, and write it into the expression."
         )
+    queries.require_number_order(snapshot, _select(expression, "corpus"))
     (kind,) = queries.run(snapshot, f"{_select(expression, 'corpus')} LIMIT 0").schema.types
     if not (columns := filters.mentioned(expression, snapshot.schema.names)) or pa.types.is_null(kind):
         raise QuintainError("The expression reads no column. For a random but lasting number, hash one: md5(id).")

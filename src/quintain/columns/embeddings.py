@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from quintain import commands
 from quintain.engine import cluster
 from quintain.engine.backfill import Backfilled, backfill
 from quintain.engine.rows import scatter
 from quintain.engine.udf import udf
 from quintain.errors import QuintainError, cause
-from quintain.table.provenance import command_line
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
@@ -97,7 +97,7 @@ def embed(
         several=False,
         parameters={"model": name, "weights": weights},
         identity={"weights": weights},
-        command=command_line("embed", model=name, text_column=text_column, prefix=prefix),
+        command=commands.arguments("embed", model=name, text_column=text_column, prefix=prefix),
         details={"model": name, "weights": weights},
     )
     return backfill(table, made, where=where, workers=workers, address=address)

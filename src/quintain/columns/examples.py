@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from quintain import commands
 from quintain.errors import QuintainError, choices
 from quintain.files import formats
 from quintain.files.options import BadInput, Note, Options
@@ -21,6 +21,10 @@ from quintain.table.provenance import digest
 
 # Copies of a passage may have lost their apostrophes, or all punctuation, with no space put in its place.
 _DROPPED = (r"['\x{2019}]", r"[\pP\pS]")
+_FLAGS = (
+    *("--format", "--encoding", "--delimiter", "--quotes", "--no-quotes", "--skip-lines", "--column-names"),
+    "--eval-column",
+)
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ def index_examples(sources: Sequence[Source], columns: Sequence[str], ngram: int
     folder = os.path.commonpath([f"/{source.uri.rpartition('/')[0]}" for source in sources])
     for source in sources:
         file = os.path.relpath(f"/{source.uri}", folder)
-        for number, row in enumerate(read_rows(source, options)):
+        for number, row in enumerate(read_rows(source, options, _FLAGS)):
             row = {name.strip().lower(): value for name, value in row.items()}
             seen.update(dict.fromkeys(row))
             wanted = [name.lower() for name in columns] or (["text"] if "text" in row else list(row))
@@ -71,19 +75,20 @@ def index_examples(sources: Sequence[Source], columns: Sequence[str], ngram: int
     return Examples(pa.array(names), unique, np.concatenate(origins)[places], identity)
 
 
-def read_rows(source: Source, options: Options) -> Iterator[dict[str, Any]]:
+def read_rows(source: Source, options: Options, flags: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """`flags` are those of the command that reads, which its messages may name."""
     try:
         for item in formats.read(Piece(source), options):
             if isinstance(item, BadInput):
                 raise item
             if isinstance(item, Note):
-                say(item)
+                say(commands.only_flags(item, flags))
             else:
                 yield from item.to_pylist()
     except BadInput as bad:
-        lacking = re.search(r"--(?!encoding|delimiter|no-quotes|skip-lines)\w", bad.reason)
-        note = " That flag is ingest's: here, mend the file." if lacking else ""
-        raise QuintainError(bad.describe(source.uri) + note) from None
+        message = bad.describe(source.uri).replace("--text-column", "--eval-column")
+        shorter = commands.only_flags(message, flags)
+        raise QuintainError(shorter + " Correct the file." * (shorter != message)) from None
 
 
 def _strings(value: Any) -> Iterator[str]:

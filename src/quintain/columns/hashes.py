@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from quintain.columns.buffers import text_buffers
+from quintain.columns.text_input import TextInput
 from quintain.engine.udf import Udf, udf
 
 HASH = pa.binary(16)
@@ -21,6 +22,7 @@ def _hash_and_length(texts: pa.Array) -> tuple[pa.Array, pa.Array]:
     return pc.if_else(texts.is_valid(), hashes, pa.scalar(None, HASH)), pc.utf8_length(texts)
 
 
-def text_hash(text_column: str, prefix: str) -> Udf:
+def text_hash(text: TextInput, prefix: str) -> Udf:
     outputs = {f"{prefix}text_hash": HASH, f"{prefix}n_chars": pa.int32()}
-    return udf(outputs, name="text_hash", inputs=[text_column], version=1)(_hash_and_length)
+    declared = udf(outputs, name="text_hash", inputs=text.columns[:1], version=1)(_hash_and_length)
+    return declared.reading(text.columns, text.exact)

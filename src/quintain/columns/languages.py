@@ -10,12 +10,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from quintain import commands
 from quintain.columns.flagged import tally
 from quintain.engine.backfill import backfill
 from quintain.engine.udf import udf
 from quintain.errors import QuintainError
 from quintain.table import filters
-from quintain.table.provenance import command_line
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
@@ -90,7 +90,7 @@ def language(
     outputs = {f"{prefix}language": pa.string(), f"{prefix}language_score": pa.float32()}
     made = replace(
         udf(outputs, name="language", inputs=[text_column], version=1)(identify),
-        command=command_line("language", text_column=text_column, prefix=prefix),
+        command=commands.arguments("language", text_column=text_column, prefix=prefix),
     )
     version = backfill(table, made, where=where, timeout=0, workers=workers, address=address).version
     batches = snapshot.at(version).dataset.to_batches(

@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from quintain import commands
 from quintain.columns.flagged import Flagged, tally
 from quintain.engine.backfill import backfill
 from quintain.engine.udf import Udf, udf
 from quintain.table import filters
-from quintain.table.provenance import command_line
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
@@ -78,7 +78,7 @@ def judge(texts: pa.Array) -> tuple[pa.Array, ...]:
 def verdicts(text_column: str, prefix: str) -> Udf:
     outputs = {prefix + name: pa.string() for name in RULES} | {f"{prefix}q_{name}": _TYPES[name] for name in _TYPES}
     declared = udf(outputs, name="quality", inputs=[text_column], version=1)(judge)
-    return replace(declared, command=command_line("quality", text_column=text_column, prefix=prefix))
+    return replace(declared, command=commands.arguments("quality", text_column=text_column, prefix=prefix))
 
 
 def quality(

@@ -3,12 +3,16 @@
 import numpy as np
 import pyarrow as pa
 
+from quintain.columns.text_input import TextInput
 from quintain.engine.udf import Udf, udf
 
 SHINGLE_WORDS = 5
 # At this size, a pair with a similarity of 0.55 passes for 0.75 about once in a million times.
 SIGNATURE_SIZE = 128
 SIGNATURE = pa.list_(pa.uint32(), SIGNATURE_SIZE)
+# A signature knows a shingle by 32 bits, which some of a million short texts share by chance. So two texts with at
+# most this many shingles are also compared by their 64-bit hashes.
+FEW_SHINGLES = 16
 
 
 def sign(texts: pa.Array) -> pa.Array:
@@ -21,9 +25,26 @@ def sign(texts: pa.Array) -> pa.Array:
 
 
 def as_matrix(signatures: pa.ChunkedArray) -> np.ndarray:
-    """`[rows, SIGNATURE_SIZE]`, from signatures without nulls."""
-    return signatures.combine_chunks().flatten().to_numpy().reshape(-1, SIGNATURE_SIZE)
+    """`[rows, values]`, from lists of one size without nulls."""
+    return signatures.combine_chunks().flatten().to_numpy().reshape(-1, signatures.type.list_size)
 
 
-def signature(text_column: str, prefix: str) -> Udf:
-    return udf(SIGNATURE, name=f"{prefix}minhash", inputs=[text_column], version=1)(sign)
+def few_shingles(texts: pa.Array) -> np.ndarray:
+    """`[texts, FEW_SHINGLES]`: each text's different shingles in 64 bits and then 0s, or all 0s if it has more."""
+    from quintain.columns.kernels.shingles import shingles
+
+    found = shingles(texts, SHINGLE_WORDS)
+    owners = np.repeat(np.arange(len(texts)), np.diff(found.bounds))
+    order = np.lexsort((found.hashes, owners))
+    hashes, owners, first = found.hashes[order], owners[order], np.ones(len(order), bool)
+    first[1:] = (hashes[1:] != hashes[:-1]) | (owners[1:] != owners[:-1])
+    hashes, owners = hashes[first], owners[first]
+    places, few = np.arange(len(owners)) - np.searchsorted(owners, owners), np.bincount(owners)[owners] <= FEW_SHINGLES
+    matrix = np.zeros((len(texts), FEW_SHINGLES), np.uint64)
+    matrix[owners[few], places[few]] = hashes[few]
+    return matrix
+
+
+def signature(text: TextInput, prefix: str) -> Udf:
+    declared = udf(SIGNATURE, name=f"{prefix}minhash", inputs=text.columns[:1], version=1)(sign)
+    return declared.reading(text.columns, text.said)

@@ -6,7 +6,8 @@ a run can be decoded after the tokenizer's file, or its repository, has changed 
 
 import base64
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -16,6 +17,10 @@ from quintain.table.provenance import digest
 from quintain.table.store import Store
 
 FORMAT = 1
+
+# tiktoken's pattern backtracks over white space, and panics at about a million characters of it.
+_LONG_SPACE = 100_000
+_HAS_LONG_SPACE = re.compile(rf"(?<!\s)\s{{{_LONG_SPACE}}}")
 
 
 def stored_path(tokenizer_digest: str) -> str:
@@ -54,19 +59,32 @@ class Tokenizer:
     def _reference(self) -> Any:
         if self.library == "tokenizers":
             return open_tokenizer_json(self.definition)
+        return self._with_pattern(json.loads(self.definition)["pattern"])
+
+    def _with_pattern(self, pattern: str) -> Any:
         import tiktoken
 
         parts = json.loads(self.definition)
         words = parts["ranks"].split()
         ranks = dict(zip(map(base64.b64decode, words[::2]), map(int, words[1::2]), strict=True))
         return tiktoken.Encoding(
-            self.name, pat_str=parts["pattern"], mergeable_ranks=ranks, special_tokens=parts["special_tokens"]
+            self.name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=parts["special_tokens"]
         )
+
+    @cached_property
+    def _by_piece(self) -> Callable[[str], list[int]]:
+        """Encodes as tiktoken does, but with a regex engine that has no limit on backtracking."""
+        import regex
+
+        pieces, whole = regex.compile(json.loads(self.definition)["pattern"]), self._with_pattern(r"[\s\S]+")
+        return lambda text: [id for piece in pieces.finditer(text) for id in whole.encode_ordinary(piece[0])]
 
     def encode(self, text: str) -> list[int]:
         """Ids with no start or end token. A special token's spelling is ordinary text."""
         if self.library == "tokenizers":
             return self._reference.encode(text, add_special_tokens=False).ids
+        if len(text) > _LONG_SPACE and _HAS_LONG_SPACE.search(text):
+            return self._by_piece(text)
         return self._reference.encode_ordinary(text)
 
     def spell(self, id: int) -> str:

@@ -3,15 +3,22 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from quintain import commands
+from quintain.columns.conversations import find_conversations, layouts_in, misread_by_first_release
 from quintain.columns.encoder import Encoder
 from quintain.columns.tokenizer import Tokenizer, stored_path
 from quintain.columns.tokenizer_sources import find_tokenizer, with_special_tokens
 from quintain.engine.backfill import Backfilled, backfill
+from quintain.engine.recipes import has_results
 from quintain.engine.udf import Udf, udf
 from quintain.errors import QuintainError, require_at_least
-from quintain.table.provenance import command_line, digest
+from quintain.progress import counted, say
+from quintain.table import filters
+from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
@@ -39,8 +46,8 @@ def tokenize(
         table: A Lance table's path or URI.
         tokenizer: "gpt2", a tiktoken encoding, a Hugging Face repository, or a local tokenizer.json.
         text_column: The column to read.
-        chat: Read conversations, from `messages` or `texts` by default, with their `images`. Also write
-            `assistant_mask` and `n_images`.
+        chat: Read conversations, in OpenAI's, ShareGPT's, Alpaca's or the Cauldron's layout, with their `tools`
+            and `images`. Also write `assistant_mask` and `n_images`.
         chat_template: "chatml" or a Jinja file, in place of the tokenizer's own template.
         image_tokens: The placeholder tokens that stand for one image.
         prefix: Put before the columns' names.
@@ -57,11 +64,28 @@ def tokenize(
     elif chat_template is not None:
         raise QuintainError("A chat template is for conversations. Pass --chat too.")
     else:
-        if text_column not in snapshot.schema.names and {"messages", "texts"} & set(snapshot.schema.names):
+        if text_column not in snapshot.schema.names and layouts_in(snapshot):
             snapshot.field(text_column, "For conversations, pass --chat.")
         snapshot.require_text(text_column)
         tokens = encoding_with(snapshot, find_tokenizer(str(tokenizer)), text_column, prefix)
-    return backfill(table, tokens, where=where, on_error=on_error, timeout=0, workers=workers, address=address)
+    done = backfill(table, tokens, where=where, on_error=on_error, timeout=0, workers=workers, address=address)
+    if chat:
+        _report_unanswered(snapshot.at(done.version), f"{prefix}assistant_mask", filters.checked(snapshot, where))
+    return done
+
+
+def _report_unanswered(table: Snapshot, mask: str, where: str | None) -> None:
+    conversations = answered = 0
+    for batch in table.dataset.to_batches([mask], where, batch_size=2048):
+        masks = batch[0].drop_null()
+        conversations += len(masks)
+        answered += len(np.unique(pc.list_parent_indices(masks).filter(masks.flatten())))
+    if answered < conversations:
+        say(
+            f"Note: {conversations - answered:,} of {counted(conversations, 'conversation')} have no answer to learn "
+            "from: no message has a role such as assistant or gpt and a weight other than 0. To leave them out, "
+            f"filter with: array_has({filters.name(mask)}, true)"
+        )
 
 
 def _stored(table: Snapshot, found: Tokenizer) -> dict[str, Any]:
@@ -78,7 +102,7 @@ def encoding_with(table: Snapshot, found: Tokenizer, text_column: str, prefix: s
         parameters={"tokenizer": found},
         # Only the ids matter: not the tokenizer's name, and not which library works them out.
         identity={"tokenizer": found.digest},
-        command=command_line("tokenize", tokenizer=found.name, text_column=text_column, prefix=prefix),
+        command=commands.arguments("tokenize", tokenizer=found.name, text_column=text_column, prefix=prefix),
         details=_stored(table, found),
     )
 
@@ -86,11 +110,14 @@ def encoding_with(table: Snapshot, found: Tokenizer, text_column: str, prefix: s
 def _chat_encoding(table: Snapshot, name: str, named: str, prefix: str, chosen: str | None, image_tokens: int) -> Udf:
     from quintain.columns.chat import IMAGE_TOKEN, ChatEncoder
     from quintain.columns.chat_template import CHATML, CHATML_TOKENS, find_template
-    from quintain.columns.conversations import find_columns
 
-    column, images = find_columns(table, named)
+    stored = find_conversations(table, named)
     found = find_tokenizer(name, for_chat=True)
     (template := find_template(name, chosen)).compile()
+    if stored.tools and "tools" not in template.text:
+        say(f'Note: the chat template has no place for tools, so column "{stored.tools}" is left out.')
+        stored = replace(stored, tools=None)
+    images, inputs = stored.images, [*stored.columns, *filter(None, [stored.images])]
     needed = [*(CHATML_TOKENS if template.text == CHATML else ()), *([IMAGE_TOKEN] if images else [])]
     found, special = with_special_tokens(found, needed)
     outputs = {
@@ -101,15 +128,15 @@ def _chat_encoding(table: Snapshot, name: str, named: str, prefix: str, chosen: 
     }
     outputs = {prefix + output: kind for output, kind in outputs.items()}
     options = {"tokenizer": name, "text_column": named, "chat_template": chosen, "image_tokens": image_tokens}
-    return replace(
-        udf(outputs, name="tokenize_chat", inputs=[column, *filter(None, [images])], version=1)(ChatEncoder),
-        parameters={"tokenizer": found, "template": template, "image_tokens": image_tokens},
+    made = replace(
+        udf(outputs, name="tokenize_chat", inputs=inputs[:1], version=2)(ChatEncoder).reading(inputs),
+        parameters={"tokenizer": found, "template": template, "image_tokens": image_tokens, "stored": stored},
         identity={
             "tokenizer": found.digest,
             "template": digest(template.text, template.tokens),
             "image_tokens": str(image_tokens),
         },
-        command=command_line("tokenize", "--chat", **options, prefix=prefix),
+        command=commands.arguments("tokenize", "--chat", **options, prefix=prefix),
         details={
             **_stored(table, found),
             "bos_id": None,  # the template writes its own
@@ -119,4 +146,12 @@ def _chat_encoding(table: Snapshot, name: str, named: str, prefix: str, chosen: 
             "image_token_id": special.get(IMAGE_TOKEN),
             "image_tokens": image_tokens,
         },
+    )
+    # Version 1 gave the same values for conversations that it read rightly, so its columns of those stay current.
+    released = replace(made, version="1", nullable=(False, True)[: len(inputs)])
+    if len(stored.columns) > 1 or not has_results(table, released):
+        return made
+    batches = table.dataset.to_batches(stored.columns, batch_size=2048)
+    return (
+        made if any(misread_by_first_release(each) for batch in batches for each in batch[0].to_pylist()) else released
     )

@@ -38,6 +38,12 @@ class Chunks:
     def start_of(self, fragment_id: int) -> int:
         return int(self.bounds[np.flatnonzero(self.fragments == fragment_id)[0]])
 
+    def addresses(self, positions: np.ndarray) -> np.ndarray:
+        places = np.searchsorted(self.bounds, positions, "right") - 1
+        return (self.fragments[places].astype(np.uint64) << np.uint64(32)) | (positions - self.bounds[places]).astype(
+            np.uint64
+        )
+
     def read(
         self, table: Snapshot, chunk: int, columns: Sequence[str], where: str | None, only: np.ndarray | None = None
     ) -> pa.Table:

@@ -2,34 +2,54 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from quintain import commands
 from quintain.columns.flagged import Flagged, tally
 from quintain.columns.hashes import text_hash
+from quintain.columns.quality import RULES, verdicts
 from quintain.columns.signatures import signature
+from quintain.columns.text_input import TextInput
 from quintain.duplicates.chunks import POSITION, Chunks
 from quintain.duplicates.matching import SURVIVOR, Bands, Matching
-from quintain.duplicates.rules import Rules
+from quintain.duplicates.rules import Order, Rules
 from quintain.duplicates.stages import Spill, Stages, read_partition
 from quintain.engine import checkpoints
 from quintain.engine.backfill import TableChanged, backfill, run
-from quintain.engine.recipes import recipes_for, require_free_names
+from quintain.engine.recipes import has_results, recipes_for, require_free_names
 from quintain.engine.rows import scatter
 from quintain.engine.task import Task
 from quintain.engine.udf import Udf, udf
 from quintain.engine.workers import Workers
 from quintain.errors import QuintainError
-from quintain.table import filters
+from quintain.progress import say
+from quintain.table import filters, numeric_text
 from quintain.table.freshness import Freshness, NotWhole
 from quintain.table.provenance import ROW_ADDRESS, digest
 from quintain.table.snapshot import Snapshot, offsets_of
 from quintain.table.store import Location, Store
 
 _ATTEMPTS = 4
+# In the details of near-duplicate flags. The first release's lack it, and may flag a very short text by chance.
+_SHORT_TEXTS_CHECKED = {"short_texts": "checked"}
+
+
+@dataclass(frozen=True)
+class Dedup:
+    """One dedup of one table."""
+
+    rules: Rules
+    where: str | None
+    text: TextInput
+    # The UDFs whose columns it reads, and its own.
+    inputs: list[Udf]
+    flags: Udf
+    by: list[str]
+    keep: list[Order]
 
 
 def dedup(
@@ -53,10 +73,11 @@ def dedup(
         table: A Lance table's path or URI.
         near: Match texts that are similar, and not only those that are equal.
         threshold: With `near`, the least Jaccard similarity of two texts' word 5-grams; 0.75 by default.
-        keep: Which row survives, such as "score DESC". Ties, and by default all, go to the first row.
+        keep: Which row survives, such as "score DESC". Ties, and by default all, go to the first row. Numbers that
+            are stored as text are sorted as numbers.
         by: A column, or several. Rows match only if they have the same values there.
         where: A SQL filter. Only these rows compete, and the others stay null.
-        text_column: The column to read.
+        text_column: The column of text or of conversations.
         prefix: Put before the new columns' names.
         workers: The most tasks to run at once; 0 runs them in this process.
         address: The Ray cluster to use.
@@ -64,14 +85,24 @@ def dedup(
     began = time.monotonic()
     rules = Rules.parse(near, threshold, keep, by, text_column, prefix)
     snapshot = Snapshot(table)
-    snapshot.require_text(text_column)
-    where, hashes = filters.checked(snapshot, where), hashing(rules)
-    flags = _flags(snapshot, rules, hashes, where)
-    pool = Workers(workers, address, written=(snapshot.uri,))
+    where = filters.checked(snapshot, where)
+    planned = plan_dedup(snapshot, rules, where)
+    made = snapshot.provenance.get("is_dup")
+    if near and not where and not prefix and text_column == "text" and made and "gopher_quality" in made.reads:
+        # Flags that `prepare` made go on preferring the copies that pass the quality rules.
+        as_prepared = plan_dedup(snapshot, rules, where, prefer_quality=True)
+        if has_results(snapshot, as_prepared.flags) and has_results(snapshot, as_prepared.inputs[-1]):
+            planned = as_prepared
+    return run_dedup(snapshot, planned, workers, address, began)
+
+
+def run_dedup(snapshot: Snapshot, planned: Dedup, workers: int | None, address: str | None, began: float) -> Flagged:
+    rules, where, flags, hashes = planned.rules, planned.where, planned.flags, planned.inputs
+    pool, near = Workers(workers, address, written=(snapshot.uri,)), rules.threshold is not None
     for _ in range(_ATTEMPTS):
-        hashed = backfill(table, hashes, where=where, timeout=0, workers=workers, address=address)
+        hashed = backfill(snapshot.name, hashes, where=where, timeout=0, workers=workers, address=address)
         try:
-            snapshot = snapshot.at(_flag(snapshot.at(hashed.version), flags, rules, where, pool))
+            snapshot = snapshot.at(_flag(snapshot.at(hashed.version), planned, pool))
         except TableChanged:
             continue
         except NotWhole:  # because rows came in meanwhile, or else the user must mend a column
@@ -89,12 +120,6 @@ def dedup(
         f"The rows of {snapshot.name} changed during each of {_ATTEMPTS} tries to match them. The hashes are "
         "kept: run the same command again once the other writers have finished."
     )
-
-
-def hashing(rules: Rules) -> list[Udf]:
-    """The UDFs that read the text. The last one's first column is what is matched."""
-    makers = [text_hash] if rules.threshold is None else [text_hash, signature]
-    return [replace(make(rules.text_column, rules.prefix), command=rules.command) for make in makers]
 
 
 class _Verdicts:
@@ -115,31 +140,69 @@ class _Verdicts:
         return is_dup, scatter(survivors.take(found[is_dup]).combine_chunks(), np.flatnonzero(is_dup), len(positions))
 
 
-def _flags(table: Snapshot, rules: Rules, hashes: list[Udf], where: str | None) -> Udf:
+def plan_dedup(
+    table: Snapshot, rules: Rules, where: str | None, prefer_quality: bool = False, pending: Sequence[pa.Field] = ()
+) -> Dedup:
+    """With `prefer_quality`, a copy that passes the quality rules survives one that fails them, whatever `keep` says.
+
+    `pending` are columns that the table will have by the time that this runs.
+    """
+    text, prefix, near = TextInput.of(table, rules.text_column), rules.prefix, rules.threshold is not None
+    hashes = [text_hash(text, prefix), *([signature(text, prefix)] if near else [])]
+    media = [text.media_hash(prefix)] if text.has_media else []
+    inputs = [replace(each, command=rules.command) for each in (*hashes, *media)]
+    inputs += [verdicts(rules.text_column, "")] if prefer_quality else []
     id_type = table.field("id", "`dup_of` needs one to name rows by, and `quintain ingest` adds it.").type
-    outputs = {f"{rules.prefix}is_dup": pa.bool_(), f"{rules.prefix}dup_of": id_type}
-    rules.check({each.name: each.type for each in (*table.schema, *hashes[0].outputs) if each.name not in outputs})
+    outputs = {f"{prefix}is_dup": pa.bool_(), f"{prefix}dup_of": id_type}
+    columns = (*table.schema, *pending, *(output for each in inputs for output in each.outputs))
+    rules.check({each.name: each.type for each in columns if each.name not in outputs})
+    numbers = [column for column, _ in rules.keep if numeric_text.sorts_wrongly(table, [column], blanks=True)]
+    keep = [Order(column, "descending", "ok") for column in RULES if prefer_quality]
+    keep += [Order(column, direction, "number" if column in numbers else "value") for column, direction in rules.keep]
+    by = [*rules.by, *(each.columns[0] for each in media)]
+    # Other rows competing would give other verdicts, so here a new filter cannot just add to the old.
+    identity = {"threshold": str(rules.threshold), "keep": str(rules.keep), "by": str(rules.by), "where": str(where)}
+    if special := [(each.column, each.by) for each in keep if each.by != "value"]:
+        identity["keep"] += str(special)
     flags = replace(
         udf(outputs, name="dedup", inputs=[ROW_ADDRESS], version=1)(_Verdicts),
-        whole_table=(hashes[-1].columns[0], hashes[0].columns[0], "id", *rules.columns),
-        # Other rows competing would give other verdicts, so here a new filter cannot just add to the old.
-        identity={"threshold": str(rules.threshold), "keep": str(rules.keep), "by": str(rules.by), "where": str(where)},
+        whole_table=(hashes[-1].columns[0], hashes[0].columns[0], "id", *(each.column for each in keep), *by),
+        identity=identity,
         command=rules.command,
+        details=_SHORT_TEXTS_CHECKED if near else {},
     )
     require_free_names(table, [flags])
-    return flags
+    return Dedup(rules, where, text, inputs, flags, by, keep)
 
 
-def _flag(table: Snapshot, flags: Udf, rules: Rules, where: str | None, pool: Workers) -> int:
+def is_from_first_release(table: Snapshot, flags: Udf) -> bool:
+    """Whether these near-duplicate flags are current, as the first release made them."""
+    made = table.provenance.get(flags.columns[0])
+    older = made is not None and made.details != flags.details and has_results(table, flags)
+    return older and not Freshness(table).gaps(flags.columns[0])
+
+
+def _flag(table: Snapshot, planned: Dedup, pool: Workers) -> int:
+    rules, where, flags = planned.rules, planned.where, planned.flags
     (recipe,) = recipes_for(table, [flags], where)
     freshness = Freshness(table)
     if all(recipe.previous(table, column) and not freshness.gaps(column) for column in flags.columns):
+        if is_from_first_release(table, flags):
+            say(
+                f"Note: Quintain 0.1 made {flags.columns[0]}, which stays as it is. It could flag a very short "
+                "text by chance, and keep a copy that the quality rules drop. To match again, repeat this command "
+                "after: " + commands.shell("drop", table.name, *flags.columns)
+            )
         return table.version
+    for each in planned.keep:
+        if each.by == "number":
+            say(f'Note: column "{each.column}" holds numbers as text. They are sorted as numbers, and the rest last.')
     compared, hash_column = flags.whole_table[:2]
     bands, chunks = None if rules.threshold is None else Bands.at(rules.threshold), Chunks.of(table)
     key = digest(recipe.made.fingerprint, freshness.rows(recipe.made), str(bands), chunks.size)
     stages = Stages(table, f"{checkpoints.scratch(flags.columns[0])}/{key}", pool)
-    duplicates = Matching(chunks, compared, bands, where, rules.by, rules.keep).run(stages) if len(chunks) else []
+    matching = Matching(chunks, compared, bands, where, planned.by, planned.keep, planned.text)
+    duplicates = matching.run(stages) if len(chunks) else []
     _require_telling_ids(table, duplicates, hash_column, where)
     recipe = replace(recipe, udf=flags.bind(uri=table.uri, chunks=chunks, duplicates=duplicates))
     version = run(table, Task(table.uri, [recipe], lenient=False, timeout=None), pool, time.monotonic()).version

@@ -14,13 +14,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from quintain.columns.signatures import SIGNATURE_SIZE, as_matrix
+from quintain.columns.signatures import FEW_SHINGLES, SIGNATURE_SIZE, as_matrix, few_shingles
+from quintain.columns.text_input import TextInput
 from quintain.duplicates.chunks import POSITION, Chunks
+from quintain.duplicates.rules import Order
 from quintain.duplicates.stages import Spill, Stages, read_partition
 from quintain.table.snapshot import Snapshot
 
 SURVIVOR = "survivor"
-_GROUP = "_rowid"  # which no user's column is called
+_GROUP, _SHINGLES = "_rowid", "_rowaddr"  # which no user's column is called
+_TEXTS_A_TAKE = 8192
 
 Produced = tuple[pa.Table, np.ndarray]
 
@@ -49,8 +52,9 @@ class Matching:
     bands: Bands | None
     where: str | None
     by: list[str]
-    # Columns with "ascending" or "descending". The row that sorts first survives.
-    keep: list[tuple[str, str]]
+    # The row that sorts first survives.
+    keep: list[Order]
+    text: TextInput
 
     def run(self, stages: Stages) -> list[Spill]:
         """For each chunk, its duplicates in order: their `POSITION`, and the id of their `SURVIVOR`."""
@@ -61,9 +65,11 @@ class Matching:
             links = stages.run("links", partial(self._links, keys), chunks, 1)
             linked = stages.run("groups", partial(self._groups, links), 1, chunks)
         parts = linked[0].bounds[-1] // self.chunks.size + 1 if linked else chunks
-        members = stages.run("candidates", partial(self._members, linked, parts), chunks, parts)
-        verdicts = stages.run("survivors", partial(self._verdicts, members), parts, chunks)
-        return stages.run("duplicates", partial(_gathered, verdicts), chunks, 1)
+        # For near duplicates these stages have other names, since the first release's checkpoints lack the shingles.
+        names = ("signatures", "matches", "flags") if self.bands else ("candidates", "survivors", "duplicates")
+        members = stages.run(names[0], partial(self._members, linked, parts), chunks, parts)
+        verdicts = stages.run(names[1], partial(self._verdicts, members), parts, chunks)
+        return stages.run(names[2], partial(_gathered, verdicts), chunks, 1)
 
     def _read(self, table: Snapshot, chunk: int, columns: list[str], only: np.ndarray | None = None) -> pa.Table:
         rows = self.chunks.read(table, chunk, list(dict.fromkeys([self.column, *columns])), self.where, only)
@@ -110,25 +116,43 @@ class Matching:
         return pa.table({POSITION: positions, _GROUP: roots(parents, positions)}), positions // self.chunks.size
 
     def _members(self, linked: list[Spill] | None, parts: int, table: Snapshot, chunk: int) -> Produced:
-        columns = ["id", *(column for column, _ in self.keep)]
+        columns = ["id", *(each.column for each in self.keep)]
         if linked:
             found = read_partition(table.store, linked, chunk)
             rows = self._read(table, chunk, columns, found[POSITION].to_numpy())
             groups = found[_GROUP].to_numpy().astype(np.uint64)
+            rows = rows.append_column(_SHINGLES, [self._shingles(table, rows)])
         else:
             rows = self._read(table, chunk, [*columns, *self.by])
             groups = _halves(rows[self.column])[:, 0] + self._salts(rows)
         spread = (groups * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)
         return rows.append_column(_GROUP, [groups]), spread % np.uint64(parts)
 
+    def _shingles(self, table: Snapshot, rows: pa.Table) -> pa.Array:
+        """Reads the text of only those rows whose signatures show them to be short."""
+        from quintain.columns.kernels.minhash import count_shingles
+
+        short = np.flatnonzero(count_shingles(as_matrix(rows[self.column])) <= FEW_SHINGLES)
+        positions = table.positions_of(self.chunks.addresses(rows[POSITION].to_numpy()[short]))
+        matrix = np.zeros((len(rows), FEW_SHINGLES), np.uint64)
+        for start in range(0, len(short), _TEXTS_A_TAKE):
+            some = slice(start, start + _TEXTS_A_TAKE)
+            taken = table.dataset.take(positions[some], self.text.columns)
+            matrix[short[some]] = few_shingles(self.text.said(*(each.combine_chunks() for each in taken.columns)))
+        return pa.FixedSizeListArray.from_arrays(matrix.ravel(), FEW_SHINGLES)
+
     def _verdicts(self, members: list[Spill], table: Snapshot, partition: int) -> Produced:
         rows = read_partition(table.store, members, partition)
-        rows = rows.take(pc.sort_indices(rows, [*self.keep, (POSITION, "ascending")]))  # nulls sort last
+        order = [*self.keep, Order(POSITION, "ascending")]
+        keys = pa.table({str(place): each.values(rows) for place, each in enumerate(order)})
+        directions = [(str(place), each.direction) for place, each in enumerate(order)]
+        rows = rows.take(pc.sort_indices(keys, directions))  # nulls sort last
         groups = np.array(rows[_GROUP])
         if self.bands:
             from quintain.duplicates.similar import survivors
 
-            chosen = survivors(as_matrix(rows[self.column]), groups, *vars(self.bands).values())
+            bands, shingles = self.bands, as_matrix(rows[_SHINGLES])
+            chosen = survivors(as_matrix(rows[self.column]), groups, bands.count, bands.width, bands.least, shingles)
         else:
             chosen = _first_equal(np.stack([groups, _halves(rows[self.column])[:, 1]], axis=1))
         copies = np.flatnonzero(chosen != np.arange(len(rows)))

@@ -3,15 +3,34 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from quintain import commands
 from quintain.errors import QuintainError, choices
-from quintain.table.provenance import command_line
+from quintain.table import numeric_text
 
 DEFAULT_THRESHOLD = 0.75
 _LEAST_THRESHOLD = 0.3
 _ORDER = re.compile(r"\s*(?:`([^`]+)`|(\w+))(?:\s+(asc|desc))?\s*(?:,|$)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Order:
+    """One key of the order in which copies compete."""
+
+    column: str
+    # "ascending" or "descending".
+    direction: str
+    # What is sorted: the values, the numbers that they spell, or whether a quality verdict is "ok".
+    by: Literal["value", "number", "ok"] = "value"
+
+    def values(self, rows: pa.Table) -> pa.ChunkedArray:
+        if self.by == "number":
+            return numeric_text.as_numbers(rows[self.column])
+        return pc.equal(rows[self.column], "ok") if self.by == "ok" else rows[self.column]
 
 
 @dataclass(frozen=True)
@@ -59,7 +78,7 @@ class Rules:
 
     @property
     def command(self) -> tuple[str, ...]:
-        return command_line(
+        return commands.arguments(
             "dedup",
             *([] if self.threshold is None else ["--near"]),
             *(f"--by={column}" for column in self.by),

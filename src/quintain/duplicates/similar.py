@@ -43,19 +43,34 @@ def roots(parents: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return np.array([_root(parents, row) for row in rows], np.int64)
 
 
-def survivors(signatures: np.ndarray, groups: np.ndarray, bands: int, width: int, least: int) -> np.ndarray:
+def survivors(
+    signatures: np.ndarray, groups: np.ndarray, bands: int, width: int, least: int, shingles: np.ndarray | None = None
+) -> np.ndarray:
     """For rows in order of preference, the first survivor that agrees with each on `least` values, or itself.
 
-    A row is compared with survivors only, so a chain of edits never joins two texts that differ.
+    A row is compared with survivors only, so a chain of edits never joins two texts that differ. Two rows that
+    both have `shingles`, as `few_shingles` gives them, must be as similar by those too.
     """
+    shingles = np.zeros((len(signatures), 1), np.uint64) if shingles is None else shingles
     # The whole signature is one more band, so that a copy finds its original however full the others' buckets are.
     whole = band_keys(signatures, ~groups, 1, signatures.shape[1])
     keys = np.hstack([whole, band_keys(signatures, groups * BASE, bands, width)])
-    return _survivors(signatures, np.unique(keys, return_inverse=True)[1].reshape(keys.shape), least)
+    return _survivors(signatures, np.unique(keys, return_inverse=True)[1].reshape(keys.shape), least, shingles)
+
+
+@njit(forceinline=True)
+def _similarity(first: np.ndarray, second: np.ndarray) -> float:
+    """The Jaccard similarity of two sets that are padded with 0s; 1 if either is unknown."""
+    if not first[0] or not second[0]:
+        return 1.0
+    shared = 0
+    for shingle in first:
+        shared += shingle != 0 and shingle in second
+    return shared / (np.count_nonzero(first) + np.count_nonzero(second) - shared)
 
 
 @njit(cache=True, nogil=True)
-def _survivors(signatures: np.ndarray, buckets: np.ndarray, least: int) -> np.ndarray:
+def _survivors(signatures: np.ndarray, buckets: np.ndarray, least: int, shingles: np.ndarray) -> np.ndarray:
     rows, bands = buckets.shape
     # Each bucket is a linked list of its survivors, the latest first.
     latest, earlier = np.full(buckets.size, -1, np.int32), np.empty((rows, bands), np.int32)
@@ -70,7 +85,10 @@ def _survivors(signatures: np.ndarray, buckets: np.ndarray, least: int) -> np.nd
                     met[other], agreed = row, 0
                     for place in range(signatures.shape[1]):
                         agreed += signatures[row, place] == signatures[other, place]
-                    if agreed >= least:
+                    if (
+                        agreed >= least
+                        and _similarity(shingles[row], shingles[other]) * signatures.shape[1] > least - 1
+                    ):
                         chosen[row] = other
                 other = earlier[other, band]
         if chosen[row] == row:

@@ -58,7 +58,8 @@ class _Task:
         partitions = partitions.astype(np.min_scalar_type(self.partitions))  # which NumPy sorts by radix
         order = np.argsort(partitions, kind="stable")
         path = f"{self.folder}/{number}-{secrets.token_hex(8)}.lance"
-        with table.store.session.open_writer(path, schema=rows.schema, version="2.2") as writer:
+        session = table.store.session
+        with table.store.writing(path), session.open_writer(path, schema=rows.schema, version="2.2") as writer:
             for start in range(0, max(len(order), 1), 65_536):
                 writer.write_batch(rows.take(order[start : start + 65_536]))
         bounds = np.cumsum([0, *np.bincount(partitions, minlength=self.partitions)]).tolist()

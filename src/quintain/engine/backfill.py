@@ -87,6 +87,7 @@ def backfill(
     asked = [recipe.udf.resources for recipe in recipes]
     resources = Resources(max(r.cpus for r in asked), max(r.gpus for r in asked), sum(r.memory for r in asked))
     pool = Workers(workers, address, resources, wait, written=() if sample else (snapshot.uri,), read=(snapshot.uri,))
+    pool = replace(pool, users_udfs=not all(recipe.udf.built_in for recipe in recipes))
     task = Task(snapshot.uri, recipes, on_error == "null", None if workers == 0 else timeout)
     if not dry_run and not sample:
         return run(snapshot, task, pool, began)

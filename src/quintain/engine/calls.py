@@ -81,13 +81,18 @@ class Watchdog:
 
 
 class Caller:
-    """A UDF, set up once. If `lenient`, a row that raises becomes null; otherwise it stops the task."""
+    """A UDF, set up once. If `lenient`, a row that raises becomes null; otherwise it stops the task.
+
+    That holds for `SystemExit` and for a panic in a Rust library too, neither of which is an `Exception`.
+    """
 
     def __init__(self, udf: Udf, lenient: bool, timeout: float | None) -> None:
         self._udf, self._lenient, self._watchdog = udf, lenient, Watchdog(timeout)
         try:
             self._function = udf.set_up()
-        except (Exception, SystemExit) as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
             raise QuintainError(f"The UDF {udf.name} failed to start:\n{users_traceback(error)}") from error
 
     def __call__(self, inputs: list[pa.Array]) -> Outcome:
@@ -118,7 +123,9 @@ class Caller:
                 feed()
                 try:
                     results[row] = function(*arguments)
-                except (Exception, SystemExit) as error:
+                except KeyboardInterrupt:
+                    raise
+                except BaseException as error:
                     errors[row] = self._failed(error, row)
         self._watchdog.rest()  # converting is no row's time, and Arrow may import pandas for it
         return Outcome(values.from_rows(self._udf, results), errors)
@@ -128,9 +135,9 @@ class Caller:
         self._watchdog.feed()
         try:
             result = self._function(*inputs)
-        except StartOver:
+        except (StartOver, KeyboardInterrupt):
             raise
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             if rows == 1:
                 return Outcome(nulls(self._udf, 1), {0: self._failed(error, 0)})
             failure = error

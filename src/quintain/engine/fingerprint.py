@@ -1,7 +1,8 @@
 """A UDF's fingerprint: hashes of its code, of the user's own code and constants that it reaches, of its
 parameters and of its types. Nothing in it depends on the process, the machine or a file's path.
 
-Installed libraries count by name only. Files and services that the code opens are not seen at all.
+Installed libraries count by name only. Files and services that the code opens are not seen at all. Nothing is
+imported: a module that a function imports in its body is read from its file.
 """
 
 import collections
@@ -9,21 +10,23 @@ import copyreg
 import dis
 import functools
 import hashlib
-import importlib
-import importlib.util
 import inspect
 import io
 import logging
+import os
 import re
 import sys
 import types
 from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from quintain.engine.shipping import is_own_file, is_own_module
+from quintain.engine.shipping import is_module, is_own_file, is_own_module, namespace
+from quintain.engine.source_files import Home, imported_names, reached_code
 from quintain.engine.syntax import nested_code, syntax_of
 from quintain.engine.udf import Udf
 from quintain.errors import QuintainError
@@ -34,22 +37,25 @@ _CLASS_PLUMBING = re.compile(
     r"__(module|doc|dict|weakref|qualname|annotat\w*|firstlineno|static_attributes|slotnames|"
     r"abstractmethods|orig_bases|parameters|dataclass_\w+|pydantic_\w+|match_args)__|_abc_impl"
 )
+# An import statement: the module, the members after "import", and the number of leading dots.
+Import = tuple[str, tuple[str, ...], int]
 
 
-def ingredients(udf: Udf) -> dict[str, str]:
+def ingredients(udf: Udf, rules: "type[Walk] | None" = None) -> dict[str, str]:
     """A hash for each thing that decides the UDF's values, by a name that the user would know."""
-    walk = _Walk(udf.empty_globals)
+    walk = (rules or Walk)(udf.empty_globals)
     found: dict[str, Any] = {
         "inputs": [udf.inputs, udf.nullable, udf.batched],
         "type": [(output.name, str(output.type)) for output in udf.outputs],
     }
     try:
-        for name, value in (udf.arguments() if udf.identity is None else udf.identity).items():
-            found[f"parameter {name}"] = walk.describe(value)
-        if udf.version is None:
-            found["code"] = walk.definition(udf.function)
-        else:
-            found["version"] = udf.version
+        with walk.within(_globals_of(udf.function)):
+            for name, value in (udf.arguments() if udf.identity is None else udf.identity).items():
+                found[f"parameter {name}"] = walk.describe(value)
+            if udf.version is None:
+                found["code"] = walk.definition(udf.function)
+            else:
+                found["version"] = udf.version
     except RecursionError:
         raise QuintainError(
             f"The UDF {udf.name} reaches an object too deeply nested to fingerprint. Make the UDF a class "
@@ -64,16 +70,53 @@ def differences(before: dict[str, str], after: dict[str, str]) -> str:
     return f"its {' and '.join(changed)} changed"
 
 
-class _Walk:
+class Walk:
     """Describes values as JSON. What code reaches by name is filed under that name, to explain changes."""
 
     def __init__(self, empty_globals: frozenset[str]) -> None:
         self._empty_globals = empty_globals
         self.named: dict[str, list[Any]] = collections.defaultdict(list)
         self._open: list[int] = []
+        self._home: Home | None = None
+        self._homes: dict[Any, Home | None] = {}
         # By id, each with its object, which must stay alive for the id to stay its own.
         self._definitions: dict[int, tuple[Any, int]] = {}
         self._constants: dict[tuple[str, int], tuple[Any, int]] = {}
+
+    def is_own_file(self, path: str) -> bool:
+        return is_own_file(path)
+
+    def is_own_module(self, module: Any) -> bool:
+        return is_own_module(module, self.is_own_file)
+
+    def _is_own(self, value: Any) -> bool:
+        if isinstance(value, type):
+            module = sys.modules.get(value.__module__)
+            methods = [each for each in vars(value).values() if isinstance(each, types.FunctionType)]
+            return self.is_own_module(module) or (module is None and any(map(self._is_own, methods)))
+        return self.is_own_file(value.__code__.co_filename)
+
+    def home(self, attributes: dict[str, Any]) -> Home | None:
+        if (file := attributes.get("__file__")) not in self._homes:
+            self._homes[file] = Home.of(attributes)
+        return self._homes[file]
+
+    @contextmanager
+    def within(self, attributes: dict[str, Any]) -> Iterator[None]:
+        """While it describes the values of the module with these globals."""
+        outer, self._home = self._home, self.home(attributes) or self._home
+        try:
+            yield
+        finally:
+            self._home = outer
+
+    def imported(self, function: types.FunctionType, statements: list[Import], names: list[str]) -> dict[str, Any]:
+        """Takes in the user's modules that a function imports in its body. Returns any more names that it can reach."""
+        package = function.__globals__.get("__package__")
+        modules = [name for statement in statements for name in imported_names(*statement, package)]
+        for title, code in reached_code(modules, names):
+            self.named[title].append(code)
+        return {}
 
     def definition(self, value: Any) -> Any:
         """The UDF's own function or class, wherever it is installed."""
@@ -87,6 +130,10 @@ class _Walk:
             return repr(value)
         if type(value) is int:
             return hex(value)
+        if is_module(value):
+            return "own module" if self.is_own_module(value) else ["module", namespace(value)["__name__"]]
+        if self._home and isinstance(value, str | PurePath) and (relative := self._home.relative(os.fspath(value))):
+            return ["path", relative]
         if type(value) is str:
             return ["str", value]
         if type(value) in (bytes, bytearray):
@@ -108,10 +155,8 @@ class _Walk:
             return ["dict", *([self.describe(key), self.describe(each)] for key, each in value.items())]
         if isinstance(value, Udf):
             return [self.describe(value.function), self.describe(dict(value.parameters))]
-        if isinstance(value, types.ModuleType):
-            return "own module" if is_own_module(value) else ["module", value.__name__]
         if isinstance(value, types.FunctionType | type):
-            return self._helper(value) if _is_own(value) else self._library(value)
+            return self._helper(value) if self._is_own(value) else self._library(value)
         if isinstance(value, staticmethod | classmethod | functools._lru_cache_wrapper):
             return self.describe(value.__wrapped__)
         if isinstance(value, property):
@@ -157,17 +202,19 @@ class _Walk:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if cell != types.CellType():  # an empty cell: the name is not assigned yet
                 scope[name] = cell.cell_contents
-        scope.update(_imported(function, instructions))
-        reached = {name: self._reach(name, scope[name], attributes, ()) for name in sorted(scope)}
-        return [syntax_of(function), self.describe([function.__defaults__, function.__kwdefaults__]), reached]
+        scope.update(self.imported(function, list(_imports(instructions)), attributes))
+        with self.within(function.__globals__):
+            reached = {name: self._reach(name, scope[name], attributes, ()) for name in sorted(scope)}
+            return [syntax_of(function), self.describe([function.__defaults__, function.__kwdefaults__]), reached]
 
     def _reach(self, name: str, value: Any, attributes: list[str], within: tuple[Any, ...]) -> Any:
-        if is_own_module(value):
+        if self.is_own_module(value):
             if value in within:
                 return "own module"
-            members = sorted(vars(value).keys() & set(attributes) - {"__file__", "__name__"})
-            return {each: self._reach(each, vars(value)[each], attributes, (*within, value)) for each in members}
-        if (callable(value) and hasattr(value, "__name__")) or isinstance(value, types.ModuleType):
+            own = namespace(value)
+            members = sorted(own.keys() & set(attributes) - {"__file__", "__name__"})
+            return {each: self._reach(each, own[each], attributes, (*within, value)) for each in members}
+        if is_module(value) or (callable(value) and hasattr(value, "__name__")):
             return self.describe(value)
         if (name, id(value)) not in self._constants:
             entries = self.named[f"constant {name}"]
@@ -181,6 +228,8 @@ class _Walk:
         kind = self.describe(type(value))
         if isinstance(value, io.IOBase | logging.Logger):
             return kind
+        if compiled := _numba_source(value):
+            return [kind, self.describe(compiled)]
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return [str(value.dtype), value.shape, self.describe(value.tobytes())]
         if isinstance(value, pa.Buffer):
@@ -210,27 +259,23 @@ def _is_generated(member: Any) -> bool:
     return function is not None and "__create_fn__" in function.__code__.co_qualname
 
 
-def _is_own(value: Any) -> bool:
-    if isinstance(value, type):
-        module = sys.modules.get(value.__module__)
-        methods = [each for each in vars(value).values() if isinstance(each, types.FunctionType)]
-        return is_own_module(module) or (module is None and any(map(_is_own, methods)))
-    return is_own_file(value.__code__.co_filename)
+def _numba_source(value: Any) -> list[Any] | None:
+    """The Python function and the options behind a numba function, whose pickle has a random id."""
+    if not type(value).__module__.startswith("numba."):
+        return None
+    dispatcher = getattr(value, "_dispatcher", None) or getattr(value, "gufunc_builder", value)  # of a ufunc
+    function = getattr(dispatcher, "py_func", None) or getattr(value, "__wrapped__", None)
+    options = [(name, each) for name, each in getattr(dispatcher, "targetoptions", {}).items() if each is not None]
+    return function and [function, sorted(options)]
 
 
-def _imported(function: types.FunctionType, instructions: list[dis.Instruction]) -> dict[str, Any]:
-    """The user's own modules that a function imports in its body."""
-    modules = {}
-    for place, each in enumerate(instructions):
-        if each.opname != "IMPORT_NAME":
-            continue
-        operands = [before for before in instructions[:place] if before.opname != "EXTENDED_ARG"][-2:]
-        level, members = (operand.argval for operand in operands)
-        name = importlib.util.resolve_name("." * level + each.argval, function.__globals__.get("__package__"))
-        top = name.partition(".")[0]
-        spec = None if top in sys.modules else importlib.util.find_spec(top)
-        places = [spec.origin] if spec and spec.has_location else spec and spec.submodule_search_locations
-        if is_own_module(sys.modules.get(top)) or any(is_own_file(str(path)) for path in places or ()):
-            __import__(name, fromlist=members or ())
-            modules[f"import {each.argval}"] = sys.modules[name]
-    return modules
+def _globals_of(function: Any) -> dict[str, Any]:
+    """Those of the module that defines a UDF's function or class."""
+    return getattr(function if inspect.isfunction(function) else function.__call__, "__globals__", {})
+
+
+def _imports(instructions: list[dis.Instruction]) -> Iterator[Import]:
+    plain = [each for each in instructions if each.opname != "EXTENDED_ARG"]
+    for place, each in enumerate(plain):
+        if each.opname == "IMPORT_NAME":
+            yield each.argval, plain[place - 1].argval or (), plain[place - 2].argval

@@ -101,7 +101,8 @@ class IsolatedCaller:
 
     def _obituary(self, code: int, seconds: float) -> str:
         if code == 1 and self._timeout and seconds >= self._timeout:
-            return f"It hung: no result after {self._timeout:g} s. If it is only slow, raise --timeout."
+            advice = "" if self._udf.built_in else " If it is only slow, raise --timeout."
+            return f"It hung: no result after {self._timeout:g} s.{advice}"
         if code == -signal.SIGKILL:
             return "It killed its process (SIGKILL), as happens when memory runs out."
         return f"It killed its process ({signal.Signals(-code).name if code < 0 else f'exit status {code}'})."

@@ -82,7 +82,7 @@ class _Trial:
             except (RowFailed, WrongValue) as error:
                 row = error.row or 0
                 name = f"the row with id {values['id'][row].as_py()!r}" if "id" in values else f"row {positions[row]:,}"
-                raise blame(udf, error, name) from error.__cause__
+                raise blame(udf, error, name, table.uri, None) from error.__cause__
             seconds += time.perf_counter() - began
         return pa.table(values), seconds
 

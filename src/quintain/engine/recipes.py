@@ -7,7 +7,10 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 from lance.lance import LanceSchema
 
+from quintain import commands
+from quintain.engine import checkpoints
 from quintain.engine.fingerprint import differences, ingredients
+from quintain.engine.first_release import first_release_ingredients
 from quintain.engine.udf import Udf
 from quintain.errors import QuintainError, cause, choices
 from quintain.table import filters
@@ -84,21 +87,49 @@ def require_free_names(table: Snapshot, udfs: Sequence[Udf]) -> None:
     for udf in udfs:
         for column in udf.columns:
             if column in table.schema.names and column not in table.provenance:
-                fix = "--prefix" if udf.command[:1] not in ((), ("backfill",)) else 'udf(..., name="...")'
+                fix = 'choose another name with udf(..., name="...")'
+                if udf.built_in:
+                    renamed = commands.recorded(udf.command, table.name, prefix="new_")
+                    fix = f"give the new columns other names: {renamed}"
                 raise QuintainError(
                     f'{table.name} already has a column "{column}" that Quintain did not compute, so it '
-                    f"will not be replaced. Choose another name with {fix}, or drop that column."
+                    f"will not be replaced. Drop that column, or {fix}"
                 )
 
 
 def require_own_name(table: Snapshot, column: str, udf: str) -> None:
     """For a command whose column the user names: it may replace only what the same command made."""
-    if column in table.schema.names and (column not in table.provenance or table.provenance[column].udf != udf):
+    if column in table.schema.names and (column not in table.provenance or table.provenance[column].built_in != udf):
         raise QuintainError(f'{table.name} already has a column "{column}". Choose another name, or drop that column.')
 
 
+def _fingerprints_in(table: Snapshot, column: str) -> set[str]:
+    """Those of the UDF that made the column, and of any that has begun to."""
+    pending = (result for each in checkpoints.load(table.store) for result in each.results)
+    made = table.provenance.get(column)
+    return {*([made.fingerprint] if made else []), *(each.fingerprint for each in pending if column in each.columns)}
+
+
+def has_results(table: Snapshot, udf: Udf) -> bool:
+    """Whether the table holds values from this very UDF, committed or checkpointed."""
+    return digest(ingredients(udf)) in _fingerprints_in(table, udf.columns[0])
+
+
+def _identify(table: Snapshot, udf: Udf) -> tuple[dict[str, str], str | None]:
+    """The UDF's ingredients and its `Provenance.call`. Work that the first release began keeps its fingerprint."""
+    parts, made = ingredients(udf), table.provenance.get(udf.columns[0])
+    if udf.built_in:
+        return parts, None
+    if made and (made.call or made.fingerprint == digest(parts)):
+        return parts, udf.expression
+    known = _fingerprints_in(table, udf.columns[0])
+    if known and digest(parts) not in known and (old := first_release_ingredients(udf)) and digest(old) in known:
+        return old, None
+    return parts, udf.expression
+
+
 def _recipe(table: Snapshot, udf: Udf, where: str | None) -> Recipe:
-    parts = ingredients(udf)
+    parts, call = _identify(table, udf)
     made = Provenance(
         udf=udf.name,
         fingerprint=digest(parts),
@@ -108,6 +139,7 @@ def _recipe(table: Snapshot, udf: Udf, where: str | None) -> Recipe:
         whole_table=bool(udf.whole_table),
         command=list(udf.command),
         details=dict(udf.details),
+        call=call,
     )
     covered = [where] if where else []
     # An unchanged UDF keeps the rows that it has: another filter adds to them.

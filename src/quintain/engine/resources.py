@@ -37,7 +37,8 @@ class Resources:
 class Supply:
     """Watches the cluster's nodes. Says when none can run a task, and gives up after `wait` seconds."""
 
-    def __init__(self, ray: Any, resources: Resources, wait: float) -> None:
+    def __init__(self, ray: Any, resources: Resources, wait: float, users_udfs: bool) -> None:
+        self._users_udfs = users_udfs
         self._ray, self._resources, self._wait = ray, resources, wait
         self._slots = 0
         self._looked = -math.inf
@@ -61,15 +62,17 @@ class Supply:
 
     def _lack(self, now: float) -> None:
         if cluster.is_private():
+            fix = "Ask for less in the UDF, or give" if self._users_udfs else "Give"
             raise QuintainError(
-                f"Each task needs {self._resources}, which this machine does not have. Ask for less in the "
-                "UDF, or give the --address of a cluster that has it."
+                f"Each task needs {self._resources}, which this machine does not have. {fix} the --address of a "
+                "cluster that has it."
             )
         if self._lacking_since is None:
             self._lacking_since = now
             say(f"Waiting up to {duration(self._wait)} for a node with {self._resources}.")
         elif now - self._lacking_since > self._wait:
+            fix = "Add one, ask for less in the UDF, or raise --wait" if self._users_udfs else "Add one"
             raise QuintainError(
-                f"No node with {self._resources} joined the cluster within {duration(self._wait)}. Add one, "
-                "ask for less in the UDF, or raise --wait. Finished work is kept."
+                f"No node with {self._resources} joined the cluster within {duration(self._wait)}. {fix}. Finished "
+                "work is kept."
             )

@@ -1,14 +1,17 @@
 """Tells the user's own code from installed libraries, and packs it for workers that lack its files."""
 
+import csv
 import functools
 import io
 import os
+import pickle
 import site
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -26,8 +29,8 @@ def _library_folders() -> tuple[str, ...]:
 
 
 @functools.cache
-def is_own_file(path: str) -> bool:
-    """Whether code from this file, cell or prompt is the user's, not part of an installed package."""
+def is_outside_environment(path: str) -> bool:
+    """Whether code from this file, cell or prompt is not from Python's library or its `site-packages`."""
     if path.startswith("<"):
         return not path.startswith("<frozen")
     real = os.path.realpath(path)
@@ -35,15 +38,41 @@ def is_own_file(path: str) -> bool:
     return not installed and not real.startswith(_library_folders())
 
 
-def is_own_module(module: ModuleType | None) -> bool:
-    if not isinstance(module, ModuleType):
+@functools.cache
+def _installed_into(folder: Path) -> frozenset[Path]:
+    """The files that `pip install --target` put into a folder, and the folders that hold them."""
+    rows = (row for record in folder.glob("*.dist-info/RECORD") for row in csv.reader(record.read_text().splitlines()))
+    files = {Path(row[0]) for row in rows if row}
+    return frozenset(files.union(*(file.parents[:-1] for file in files)))
+
+
+@functools.cache
+def is_own_file(path: str) -> bool:
+    """Whether code from this file, cell or prompt is the user's, not part of an installed package."""
+    if not is_outside_environment(path):
         return False
-    attributes = vars(module)  # not getattr, which a lazy module answers by importing
+    real = Path(os.path.realpath(path))
+    return path.startswith("<") or not any(real.relative_to(each) in _installed_into(each) for each in real.parents)
+
+
+def namespace(module: ModuleType) -> dict[str, Any]:
+    """Not through `getattr` or `vars`, which a lazy module answers by importing."""
+    return object.__getattribute__(module, "__dict__")
+
+
+def is_module(value: Any) -> bool:
+    return issubclass(type(value), ModuleType)
+
+
+def is_own_module(module: Any, is_own: Callable[[str], bool] = is_own_file) -> bool:
+    if not is_module(module):
+        return False
+    attributes = namespace(module)
     if attributes.get("__name__") == "__main__":
         return True
     if path := attributes.get("__file__"):
-        return path.endswith(".py") and os.path.isabs(path) and is_own_file(path)
-    return any(map(is_own_file, attributes.get("__path__") or ()))  # a folder without __init__.py
+        return path.endswith(".py") and os.path.isabs(path) and is_own(path)
+    return any(map(is_own, attributes.get("__path__") or ()))  # a folder without __init__.py
 
 
 @contextmanager
@@ -72,6 +101,19 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
+class _Packed:
+    def __init__(self, folders: list[str], data: bytes) -> None:
+        self._arguments = folders, data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack, self._arguments
+
+
+def _unpack(folders: list[str], data: bytes) -> Any:
+    sys.path[:0] = [folder for folder in folders if folder not in sys.path]
+    return pickle.loads(data)
+
+
 def pack(value: Any) -> bytes:
     """A pickle that carries the user's own code by value, so that workers run what was fingerprinted."""
     from ray import cloudpickle
@@ -94,4 +136,6 @@ def pack(value: Any) -> bytes:
                 f"The UDF uses something that cannot be sent to a worker: {error}. Make the UDF a class "
                 "and create that object in its __init__, which runs on the worker."
             ) from error
-    return buffer.getvalue()
+    # A script may have put its `pip install --target` folder on the path itself, which workers do not inherit.
+    targets = [each for each in map(os.path.abspath, sys.path) if is_outside_environment(each)]
+    return pickle.dumps(_Packed([each for each in targets if _installed_into(Path(each))], buffer.getvalue()))

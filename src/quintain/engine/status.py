@@ -47,6 +47,9 @@ def _own_files(table: Snapshot, column: str) -> int:
 def _origin(freshness: Freshness, column: str) -> dict[str, Any]:
     table = freshness.table
     if (made := table.provenance.get(column)) is None:
+        lacking = set(freshness.unmerged(column))
+        if missing := sum(each.num_rows for each in table.fragments if each.id in lacking):
+            return {"made_by": None, "state": "incomplete", "missing_rows": missing}
         return {"made_by": None, "state": "source"}
     gaps = freshness.gaps(column)
     rows: Counter[str] = Counter()

@@ -31,7 +31,7 @@ def syntax_of(function: types.FunctionType) -> Any:
     candidates = nodes.get((code.co_name, code.co_firstlineno), [])
     if len(candidates) != 1 or code not in compiled:
         return _bytecode(code)
-    return [_tree(candidates[0].args), _body(candidates[0])]
+    return [as_json(candidates[0].args), _body(candidates[0])]
 
 
 @functools.lru_cache(maxsize=64)
@@ -53,19 +53,20 @@ def _parsed(source: str) -> tuple[dict[tuple[str, int], list[Any]], list[types.C
 
 
 def _body(node: Any) -> Any:
-    return _tree(node.body if isinstance(node.body, list) else [ast.Return(node.body)])
+    return as_json(node.body if isinstance(node.body, list) else [ast.Return(node.body)])
 
 
-def _tree(node: Any) -> Any:
+def as_json(node: Any) -> Any:
+    """A part of a syntax tree, without what cannot change its meaning."""
     if isinstance(node, list):
-        return [_tree(each) for each in node if not _is_prose(each)]
+        return [as_json(each) for each in node if not _is_prose(each)]
     if isinstance(node, ast.Constant):
         return ["Constant", hex(node.value) if type(node.value) is int else ascii(node.value)]
     if not isinstance(node, ast.AST):
         return node
     # Later versions of Python add fields, which are empty for code that ran before.
     fields = {name: value for name, value in ast.iter_fields(node) if name not in _IGNORED and value}
-    return [type(node).__name__, {name: _tree(value) for name, value in fields.items()}]
+    return [type(node).__name__, {name: as_json(value) for name, value in fields.items()}]
 
 
 def _is_prose(node: Any) -> bool:

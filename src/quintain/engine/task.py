@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from quintain import commands
 from quintain.engine import checkpoints
 from quintain.engine.calls import Caller, Outcome, RowFailed, nulls
 from quintain.engine.checkpoints import Checkpoint, Result
@@ -32,7 +33,12 @@ CHECKPOINT_SECONDS = 120.0
 Call = Callable[[list[pa.Array]], Outcome]
 
 
-def blame(udf: Udf, error: RowFailed | WrongValue, row: str) -> QuintainError:
+def blame(udf: Udf, error: RowFailed | WrongValue, row: str, table: str, where: str | None) -> QuintainError:
+    if udf.built_in:  # which the user did not write, and whose command may have no --on-error
+        fix = "Correct that row, or delete it."
+        if udf.command[0] == "tokenize":
+            fix = f"To leave such rows null, run: {commands.recorded(udf.command, table, where=where, on_error='null')}"
+        return QuintainError(f"{udf.command[0]} failed on {row}:\n{error.message}\nFinished work is kept. {fix}")
     if isinstance(error, WrongValue):
         return QuintainError(f"On {row}, the UDF {udf.name} {error.message}. Mend the UDF or its declared type.")
     return QuintainError(
@@ -48,19 +54,24 @@ class _Output:
         self._store, self._recipe, self._key, self._nonce = table.store, recipe, key, secrets.token_hex(8)
         self.files = [ColumnFile(key, self._nonce, place).name for place in range(len(recipe.udf.outputs))]
         self._schemas = [pa.schema([output]) for output in recipe.udf.outputs]
-        self._writers = [
-            table.store.session.open_writer(f"data/{file}", schema=schema, version=storage_version(table))
-            for file, schema in zip(self.files, self._schemas, strict=True)
-        ]
+        self._writers = []
+        for file, schema in zip(self.files, self._schemas, strict=True):
+            with self._store.writing(path := f"data/{file}"):
+                self._writers.append(
+                    table.store.session.open_writer(path, schema=schema, version=storage_version(table))
+                )
         self.failures: list[dict[str, Any]] = []
 
     def write(self, place: int, values: pa.Array) -> None:
-        self._writers[place].write_batch(pa.RecordBatch.from_arrays([values], schema=self._schemas[place]))
+        with self._store.writing(f"data/{self.files[place]}"):
+            self._writers[place].write_batch(pa.RecordBatch.from_arrays([values], schema=self._schemas[place]))
 
     def close(self, rows: int) -> Result:
-        for writer in self._writers:
+        for file, writer in zip(self.files, self._writers, strict=True):
+            with self._store.writing(f"data/{file}"):
+                written = writer.close()
             # Lance does not check this at the commit, and a wrong count would break every read.
-            if (written := writer.close()) != rows:
+            if written != rows:
                 raise RuntimeError(f"Wrote {written} rows of {self._recipe.udf.name} in place of {rows}.")
         if self.failures:
             checkpoints.save_failures(self._store, self._nonce, self.failures)
@@ -229,7 +240,8 @@ class _Pass:
             try:
                 outcome = self._calls[place](inputs) if len(rows) else Outcome(nulls(udf, 0))
             except (RowFailed, WrongValue) as error:
-                raise blame(udf, error, self._name(offsets[rows], error.row)) from error.__cause__
+                name, where = self._name(offsets[rows], error.row), next(reversed(recipe.made.where), None)
+                raise blame(udf, error, name, self._table.uri, where) from error.__cause__
             failed = offsets[rows[sorted(outcome.errors)]]
             self.outputs[place].failures += [
                 {"offset": int(offset), "id": id, "error": outcome.errors[row]}

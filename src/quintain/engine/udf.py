@@ -9,8 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from quintain import commands
 from quintain.engine.resources import Resources
 from quintain.errors import QuintainError, choices, require_at_least
+from quintain.table.provenance import is_built_in
 
 _RESERVED = re.compile(r"_row(id|addr|offset|_last_updated_at_version|_created_at_version)")
 
@@ -48,6 +50,8 @@ class Udf:
     whole_table: tuple[str, ...] = ()
     command: tuple[str, ...] = ()
     details: Mapping[str, Any] = field(default_factory=dict)
+    # Makes the function's one argument from the input columns, where it does not take them as they are.
+    read: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         vars(self).update(__doc__=self.function.__doc__, __name__=self.name, __wrapped__=self.function)
@@ -61,6 +65,27 @@ class Udf:
     @property
     def columns(self) -> list[str]:
         return [output.name for output in self.outputs]
+
+    @property
+    def built_in(self) -> bool:
+        return is_built_in(self.command)
+
+    @property
+    def expression(self) -> str:
+        """How the user's program would spell it, with its bound parameters."""
+        function = self.function.__call__ if inspect.isclass(self.function) else self.function
+        names = [
+            name
+            for name, each in getattr(function, "__globals__", {}).items()
+            if type(each) is Udf and (each.function, each.name) == (self.function, self.name)
+            if each.parameters.keys() <= self.parameters.keys()
+        ]
+        own = getattr(self.function, "__name__", "")
+        return commands.bound(own if own in names else next(iter(names), self.name), self.parameters)
+
+    def reading(self, columns: Sequence[str], read: Callable[..., Any] | None = None) -> "Udf":
+        """For a built-in batch UDF: the same, on these columns."""
+        return replace(self, inputs=tuple(columns), nullable=(False,) * len(columns), read=read)
 
     def bind(self, **parameters: Any) -> "Udf":
         """The same UDF with these values for its parameters, or for its class's `__init__`."""
@@ -90,10 +115,13 @@ class Udf:
 
     def set_up(self) -> Callable[..., Any]:
         """What to call with the inputs. For a class, this makes the instance."""
+        function: Any = self.function
+        read = self.read
         if inspect.isclass(self.function):
-            instance: Any = self.function(**self.parameters)
-            return instance
-        return functools.partial(self.function, **self.parameters) if self.parameters else self.function
+            function = self.function(**self.parameters)
+        elif self.parameters:
+            function = functools.partial(self.function, **self.parameters)
+        return (lambda *columns: function(read(*columns))) if read else function
 
 
 def udf(

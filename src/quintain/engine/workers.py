@@ -98,13 +98,15 @@ class Workers:
     # The places that tasks write to and read from, which all nodes must share.
     written: tuple[str, ...] = ()
     read: tuple[str, ...] = ()
+    # Whether the user chose `resources` and `wait`, and so can be told to change them.
+    users_udfs: bool = False
 
     def __post_init__(self) -> None:
         require_at_least(0, workers=self.limit, wait=self.wait)
 
     @cached_property
     def _supply(self) -> Supply:
-        return Supply(cluster.connect(self.address), self.resources, self.wait)
+        return Supply(cluster.connect(self.address), self.resources, self.wait, self.users_udfs)
 
     def count(self) -> int:
         """How many tasks can run at once now. Connects to Ray."""

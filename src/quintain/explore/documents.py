@@ -47,7 +47,9 @@ def look_up(
     snapshot = Snapshot(table)
     if text_column != "text":
         snapshot.require_text(text_column)
-    narrowed = filters.all_of([filters.checked(snapshot, where), None if id is None else filters.with_id(snapshot, id)])
+    narrowed = filters.all_of(
+        [filters.checked(snapshot, where, repeatable=False), None if id is None else filters.with_id(snapshot, id)]
+    )
     with filters.blaming(snapshot, where):
         positions: Any = snapshot.positions(narrowed) if narrowed else range(snapshot.dataset.count_rows())
     if not len(positions):
@@ -70,12 +72,12 @@ def _document(table: Snapshot, row: dict[str, Any], text_column: str, doubted: l
             tokenizer = Tokenizer.load(table.store, stored_path(made.details["tokenizer_digest"]))
             tokens[column] = [tokenizer.spell(token) for token in row[column][:_TOKENS_SHOWN]]
             shown.add(column)
-        elif made.udf == "dedup" and column == made.outputs[1]:
+        elif made.built_in == "dedup" and column == made.outputs[1]:
             compared = table.provenance[made.reads[0]].reads[0] if made.reads[0] in table.provenance else text_column
             survivors = table.dataset.to_table([compared], filters.with_id(table, row[column]), limit=1)[0]
             for survivor in survivors.to_pylist():
-                differences[f"its survivor {row[column]}"] = compare(row[compared] or "", survivor or "")
-        elif made.udf == "clean" and column == made.outputs[0] != text_column:
+                differences[f"its survivor {row[column]}"] = compare(str(row[compared] or ""), str(survivor or ""))
+        elif made.built_in == "clean" and column == made.outputs[0] != text_column:
             differences[column] = compare(row.get(made.reads[0]) or "", row[column])
             shown.add(column)
     values = {name: value for name, value in row.items() if name not in shown}

@@ -29,7 +29,7 @@ class Left:
 def made_by(table: Snapshot, *udfs: str) -> list[str]:
     """The columns of these UDFs that are neither incomplete nor stale, the unprefixed ones first."""
     gaps = Freshness(table).gaps
-    columns = [name for name, made in table.provenance.items() if made.udf in udfs and name in made.outputs]
+    columns = [name for name, made in table.provenance.items() if made.built_in in udfs and name in made.outputs]
     return sorted((name for name in columns if not gaps(name)), key=lambda name: len(table.provenance[name].outputs[0]))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from quintain import commands
 from quintain.errors import QuintainError
 from quintain.explore import indices, words
 from quintain.table import filters
@@ -43,7 +44,7 @@ def prepared(table: Snapshot, query: Query) -> Snapshot:
         table.require_text(query.text_column)
         words.terms(query.text or "")
     if query.mode != "words":
-        fix = f"To make vectors, run: quintain embed {table.name}"
+        fix = f"To make vectors, run: {commands.shell('embed', table.name)}"
         if not pa.types.is_fixed_size_list(kind := table.field(query.vector_column, fix).type):
             raise QuintainError(f'Column "{query.vector_column}" holds {kind}, not vectors. {fix}')
     Freshness(table).require_whole(query.columns, query.where)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from quintain import commands
 from quintain.engine.backfill import TableChanged, run
 from quintain.engine.recipes import recipes_for, require_own_name
 from quintain.engine.task import Task
@@ -17,7 +18,7 @@ from quintain.explore import words
 from quintain.explore.matches import Query, find, prepared
 from quintain.progress import counted, say
 from quintain.table import filters
-from quintain.table.provenance import ROW_ADDRESS, command_line
+from quintain.table.provenance import ROW_ADDRESS
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
@@ -67,7 +68,8 @@ def search(
     if distance is not None and mode != "vector":
         raise QuintainError("--distance is for a search with --vector or --like.")
     snapshot = Snapshot(table)
-    query = Query(text, like, mode, any_word, filters.checked(snapshot, where), distance, text_column, vector_column)
+    where = filters.checked(snapshot, where, repeatable=save_as is not None)
+    query = Query(text, like, mode, any_word, where, distance, text_column, vector_column)
     if save_as is not None:
         require_own_name(snapshot, save_as, "search")
     snapshot = prepared(snapshot, query)
@@ -93,7 +95,7 @@ def _save(table: Snapshot, query: Query, name: str, limit: int, pool: Workers) -
     matches = np.sort(find(table, query, [], top, exact=True)[ROW_ADDRESS].to_numpy())
     switches = [*[f"--{query.mode}"] * (query.mode != "words"), *["--any"] * query.any_word]
     options = {name: getattr(query, name) for name in ("like", "where", "distance", "text_column", "vector_column")}
-    command = command_line("search", *switches, save_as=name, limit=top, **options)
+    command = commands.arguments("search", *switches, save_as=name, limit=top, **options)
     flags = replace(
         udf({name: pa.bool_()}, name="search", inputs=[ROW_ADDRESS], version=1)(_is_among),
         several=False,

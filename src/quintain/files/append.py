@@ -1,6 +1,7 @@
 """Commits staged fragments: settles the table's columns, mends what does not fit, and adds the ledger."""
 
 from collections import deque
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -42,11 +43,10 @@ def append(
     for field in schema:
         if field.name not in old or field.name in widened:
             revision.new_column(field)
+    placed = [replace(each, widened=tuple(widened)) for each in placed]
     queue: deque[Placed | Widened] = deque(each for each in placed if each.to_mend(schema))
-    for fragment in base.fragments if base and widened else ():
-        assert base is not None
-        if columns := [column for column in widened if base.identity(fragment, column)]:
-            queue.append(Widened(base.version, fragment.id, fragment.physical_rows, columns))
+    if base and widened:
+        queue += [Widened(base.version, each.id, each.physical_rows, widened) for each in base.fragments]
     mended = {}
     for item, file in pool.run(Mend(stage.uri, stage.version, schema), queue):
         if isinstance(item, Widened):

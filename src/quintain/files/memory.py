@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from quintain.errors import QuintainError, cause
+from quintain.errors import QuintainError, cause, writing
 from quintain.files.formats.json_values import HALF_SURROGATE, whole_characters
 from quintain.files.shapes import as_text, kept_as_text
 from quintain.files.sources import Source
@@ -50,7 +50,7 @@ def _batches(data: Any) -> pa.RecordBatchReader:
 
 def spool(data: Any, folder: str) -> Source:
     """The source is named after its bytes, so the same data is not added twice."""
-    with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+    with writing(f"a copy of the data in {folder}"), tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
         try:
             reader = _batches(data)
             with pa.ipc.new_stream(file.name, reader.schema) as writer:

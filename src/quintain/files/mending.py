@@ -31,6 +31,8 @@ class Kept:
 class Placed:
     fragment: StagedFragment
     kept: list[Kept]
+    # The table's columns that get a new type. Lance wants a file for these in every fragment, even if all is null.
+    widened: tuple[str, ...] = ()
 
     @property
     def rows(self) -> int:
@@ -47,6 +49,7 @@ class Placed:
             wanted.name
             for wanted in schema
             if (wanted.name == "id" and self.fragment.lacks_ids)
+            or (wanted.name in self.widened and wanted.name.lower() not in have)
             or (wanted.name.lower() in have and (self.trimmed or have[wanted.name.lower()].type != wanted.type))
         ]
 

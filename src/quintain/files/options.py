@@ -65,7 +65,7 @@ class Options:
 
     def given(self, format: str) -> dict[str, Any]:
         """The options that decide the rows of a file in this format and are not at their defaults, as JSON."""
-        given = {
+        given: dict[str, Any] = {
             "text_column": self.text_column and self.text_column.lower(),
             "id_column": self.id_column and self.id_column.lower(),
             "columns": None if self.columns is None else sorted({name.lower() for name in self.columns}),

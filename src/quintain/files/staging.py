@@ -99,10 +99,12 @@ def _fragment(record: dict[str, Any]) -> StagedFragment:
 
 
 def write_data_file(store: Store, table: pa.Table, version: str) -> DataFile:
-    path = f"{secrets.token_hex(20)}.lance"
-    writer = store.session.open_writer(f"data/{path}", schema=table.schema, version=version)
-    writer.write_batch(table)
-    if (written := writer.close()) != table.num_rows:
+    path = f"{secrets.token_hex(20)}.lance"  # as `INGEST_FILE` knows it
+    with store.writing(f"data/{path}"):
+        writer = store.session.open_writer(f"data/{path}", schema=table.schema, version=version)
+        writer.write_batch(table)
+        written = writer.close()
+    if written != table.num_rows:
         raise RuntimeError(f"Wrote {written} rows in place of {table.num_rows}.")
     return DataFile(path, writer.size_bytes or 0)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from quintain import commands
 from quintain.columns import addresses
 from quintain.columns.lines import Lines, line_hashes
 from quintain.duplicates.chunks import Chunks
@@ -14,14 +15,15 @@ from quintain.duplicates.lines import CommonLines, load_common
 from quintain.duplicates.stages import Spill, Stages
 from quintain.engine import checkpoints
 from quintain.engine.backfill import TableChanged, backfill, run
-from quintain.engine.recipes import recipes_for, require_free_names
+from quintain.engine.recipes import has_results, recipes_for, require_free_names
 from quintain.engine.task import Task
 from quintain.engine.udf import Udf, udf
 from quintain.engine.workers import Workers
 from quintain.errors import QuintainError, require_at_least
+from quintain.progress import say
 from quintain.table import filters
 from quintain.table.freshness import Freshness
-from quintain.table.provenance import command_line, digest
+from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
@@ -40,8 +42,10 @@ class Cleaned:
 
 
 class _Cleaner:
-    def __init__(self, c4: bool, emails: bool, ips: bool, common: tuple[str, list[Spill]] | None = None) -> None:
-        self._c4, self._emails, self._ips = c4, emails, ips
+    def __init__(
+        self, c4: bool, emails: bool, ips: bool, crlf: bool = True, common: tuple[str, list[Spill]] | None = None
+    ) -> None:
+        self._c4, self._emails, self._ips, self._crlf = c4, emails, ips, crlf
         self._common = load_common(*common) if common else np.empty(0, np.uint64)
 
     def __call__(self, texts: pa.Array) -> tuple[pa.Array, ...]:
@@ -53,6 +57,8 @@ class _Cleaner:
             hashes = lines.hashes()
             repeated = ~aside & (self._common.take(np.searchsorted(self._common, hashes), mode="clip") == hashes)
         kept, values = ~aside & ~repeated, lines.values
+        if self._crlf:
+            values = pc.ascii_rtrim(values, "\r")
         if self._emails:
             values, emails = addresses.without_emails(values)
         if self._ips:
@@ -69,6 +75,7 @@ def clean(
     repeated_lines: int | None = None,
     emails: bool = True,
     ips: bool = True,
+    crlf: bool | None = None,
     text_column: str = "text",
     prefix: str = "",
     where: str | None = None,
@@ -82,6 +89,7 @@ def clean(
         c4: Remove the lines that C4's rules set aside.
         repeated_lines: Remove the lines that at least so many different documents have, such as menus and footers.
         emails, ips: Replace email addresses and public IP addresses. This is not full anonymisation.
+        crlf: Turn CRLF into LF. It is on by default, except to carry on a column that was made without it.
         text_column: The column to read.
         prefix: Put before the new columns' names.
         where: A SQL filter. Other rows stay null, and their lines are not counted.
@@ -91,19 +99,31 @@ def clean(
     began = time.monotonic()
     require_at_least(2, repeated_lines=repeated_lines)
     parts = {"c4": bool(c4), "emails": bool(emails), "ips": bool(ips)}
-    if not any(parts.values()) and not repeated_lines:
+    if not any(parts.values()) and not repeated_lines and not crlf:
         raise QuintainError("Every part of clean is turned off, so there is nothing to do. Turn one on.")
     snapshot = Snapshot(table)
     snapshot.require_text(text_column)
     where = filters.checked(snapshot, where)
     outputs = {f"{prefix}clean_text": pa.string()} | {prefix + name: pa.int32() for name in _COUNTS}
     off = [f"--no-{name}" for name, on in parts.items() if not on]
-    made = replace(
-        udf(outputs, name="clean", inputs=[text_column], version=1)(_Cleaner),
-        parameters=parts,
-        identity={name: str(on) for name, on in parts.items()},
-        command=command_line("clean", *off, repeated_lines=repeated_lines, text_column=text_column, prefix=prefix),
-    )
+    identity = {name: str(on) for name, on in parts.items()}
+    # Other rows would give other counts, so here a new filter cannot just add to the old.
+    identity |= {"repeated_lines": str(repeated_lines), "where": str(where)} if repeated_lines else {}
+
+    def declared(lf_only: bool) -> Udf:
+        options = {"repeated_lines": repeated_lines, "text_column": text_column, "prefix": prefix}
+        return replace(
+            udf(outputs, name="clean", inputs=[text_column], version=1)(_Cleaner),
+            parameters={**parts, "crlf": lf_only},
+            identity={**identity, "crlf": "True"} if lf_only else identity,
+            command=commands.arguments("clean", *off, crlf=None if lf_only else False, **options),
+        )
+
+    if crlf is None and has_results(snapshot, declared(False)) and not has_results(snapshot, declared(True)):
+        crlf = False
+        redo = commands.recorded(declared(True).command, snapshot.name, crlf=True, where=where)
+        say(f"Note: {prefix}clean_text was made with CRLF left in, and stays so. To redo it without, run: {redo}")
+    made = declared(crlf is None or crlf)
     if repeated_lines:
         require_free_names(snapshot, [made])
         hashing = udf(pa.list_(pa.uint64()), name=f"{prefix}line_hashes", inputs=[text_column], version=1)(line_hashes)
@@ -117,9 +137,7 @@ def clean(
 
 
 def _with_counts(table: Snapshot, made: Udf, hashes: str, least: int, where: str | None, pool: Workers) -> int:
-    # Other rows would give other counts, so here a new filter cannot just add to the old.
-    identity = {**(made.identity or {}), "repeated_lines": str(least), "where": str(where)}
-    (recipe,) = recipes_for(table, [made := replace(made, whole_table=(hashes,), identity=identity)], where)
+    (recipe,) = recipes_for(table, [made := replace(made, whole_table=(hashes,))], where)
     freshness, chunks = Freshness(table), Chunks.of(table)
     if all(recipe.previous(table, column) and not freshness.gaps(column) for column in made.columns):
         return table.version

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from quintain import commands
 from quintain.columns.tokens import tokenize
 from quintain.duplicates.dedup import dedup
 from quintain.engine import cluster
@@ -70,6 +71,8 @@ def demo(folder: Path, steps: int | None, workers: int | None, address: str | No
     yield meter.line("dedup", lambda: counted(dedup(table, workers=workers, address=address).flagged, "duplicate"))
     yield meter.line("tokenize", count_tokens)
 
+    if (begun := RunFolder.existing(str(run.absolute()))) and steps not in (None, begun[1].steps):
+        raise QuintainError(f"{folder} holds a demo of {begun[1].steps} steps. Give the demo a new or empty folder.")
     trained = train(table, run, model="tiny", steps=steps, workers=workers, address=address)
     saved = RunFolder(trained.out)
     metrics, settings = saved.metrics(), saved.settings()
@@ -81,7 +84,7 @@ def demo(folder: Path, steps: int | None, workers: int | None, address: str | No
     if trained.val_loss is not None:
         yield f"On held-out documents: {trained.val_loss:.2f}"
     yield f"\nA sample from this very small model:\n{generate(run, _PROMPT, tokens=80)}"
-    yield f"\nLook around with: quintain status {table}"
+    yield f"\nLook around with: {commands.shell('status', table)}"
 
 
 def _falling_loss(losses: list[float]) -> Iterator[str]:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from quintain.columns.flagged import Flagged
-from quintain.columns.quality import quality, verdicts
+from quintain.columns.quality import quality
 from quintain.columns.tokenizer_sources import find_tokenizer
 from quintain.columns.tokens import encoding_with
-from quintain.duplicates.dedup import dedup, hashing
+from quintain.duplicates.dedup import is_from_first_release, plan_dedup, run_dedup
 from quintain.duplicates.rules import Rules
 from quintain.engine.backfill import backfill
 from quintain.files.ingest import Ingested, ingest
@@ -41,17 +41,23 @@ def prepare(
     address: str | None = None,
     **ingest_options: Any,
 ) -> Prepared:
-    """Run `ingest`, `dedup(near=True)`, `quality` and `tokenize`, whose arguments these are."""
+    """Run `ingest`, `dedup(near=True)`, `quality` and `tokenize`, whose arguments these are.
+
+    Among copies, one that passes the quality rules survives, so that the filter does not drop them all.
+    """
     began = time.monotonic()
     rules, found = Rules.parse(True, threshold, keep, by, "text", ""), find_tokenizer(str(tokenizer))
     ingested = ingest(table, *sources, workers=workers, address=address, **ingest_options)
     snapshot = Snapshot(table)
     snapshot.require_text("text")
-    udfs = [*hashing(rules), verdicts("text", ""), encoding_with(snapshot, found, "text", "")]
-    rules.check({each.name: each.type for each in (*snapshot.schema, *(out for udf in udfs for out in udf.outputs))})
-    backfill(table, udfs, timeout=0, workers=workers, address=address)
+    tokens_udf = encoding_with(snapshot, found, "text", "")
+    planned = plan_dedup(snapshot, rules, None, prefer_quality=True, pending=tokens_udf.outputs)
+    backfill(table, planned.inputs, tokens_udf, timeout=0, workers=workers, address=address)
+    snapshot = snapshot.at(None)
+    if is_from_first_release(snapshot, (plain := plan_dedup(snapshot, rules, None)).flags):
+        planned = plain
     # These two find their work on the text done.
-    duplicates = dedup(table, near=True, threshold=threshold, keep=keep, by=by, workers=workers, address=address)
+    duplicates = run_dedup(snapshot, planned, workers, address, time.monotonic())
     judged = quality(table, workers=workers, address=address)
     kept, rows, tokens = f"{duplicates.filter} AND {judged.filter}", 0, 0
     for batch in snapshot.at(judged.version).dataset.to_batches(["n_tokens"], kept, batch_size=65_536):

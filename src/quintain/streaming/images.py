@@ -3,7 +3,7 @@
 import io
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing
 from typing import Any
 
@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 from quintain.errors import QuintainError, cause
 from quintain.streaming.batches import Step
 from quintain.streaming.supply import Supply
+from quintain.streaming.threads import thread_pool
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import patiently
 
@@ -51,9 +52,8 @@ def with_images(
     tables: Mapping[Supply, Snapshot], steps: Generator[Step, None, None], size: int
 ) -> Generator[Step, None, None]:
     """The same steps, with `pixel_values` and `image_rows` in their batches."""
-    threads = ThreadPoolExecutor(_STEPS_AHEAD, thread_name_prefix="quintain-stream-images")
     flying: deque[Future[Step]] = deque()
-    try:
+    with thread_pool(_STEPS_AHEAD, "quintain-stream-images") as threads:
         with closing(steps):
             for step in steps:
                 flying.append(threads.submit(_illustrate, tables, step, size))
@@ -61,8 +61,6 @@ def with_images(
                     yield flying.popleft().result()
         while flying:
             yield flying.popleft().result()
-    finally:
-        threads.shutdown(cancel_futures=True)
 
 
 def _illustrate(tables: Mapping[Supply, Snapshot], step: Step, size: int) -> Step:

@@ -17,6 +17,7 @@ from quintain.streaming.fetch import fetch
 from quintain.streaming.order import Line
 from quintain.streaming.schedule import Part
 from quintain.streaming.supply import Supply
+from quintain.streaming.threads import thread_pool
 from quintain.table.snapshot import Snapshot
 
 _TOKENS_A_TAKE = 1_500_000
@@ -75,13 +76,10 @@ def read(
 ) -> Generator[list[tuple[Part, np.ndarray]], None, None]:
     """Each chunk's parts, with their blocks' tokens end to end, as `fetch` gives them. No part may be empty."""
     ahead, behind = itertools.tee(_plan(chunks))
-    threads = ThreadPoolExecutor(_TAKES_IN_FLIGHT, thread_name_prefix="quintain-stream")
-    try:
+    with thread_pool(_TAKES_IN_FLIGHT, "quintain-stream") as threads:
         fetched = _fetch_ahead(threads, tables, itertools.chain.from_iterable(ahead))
         for plans in behind:
             yield [(plan.part, _fill(plan, fetched)) for plan in plans]
-    finally:
-        threads.shutdown(cancel_futures=True)
 
 
 def _plan(chunks: Iterable[list[Part]]) -> Iterator[list[_Plan]]:

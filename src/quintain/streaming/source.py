@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from quintain import commands
 from quintain.errors import QuintainError
 from quintain.table import filters
 from quintain.table.snapshot import Snapshot
@@ -88,7 +89,7 @@ def _is_list(kind: pa.DataType) -> bool:
 
 
 def require_tokens(table: Snapshot, column: str) -> None:
-    fix = f"To make tokens, run: quintain tokenize {table.name}"
+    fix = f"To make tokens, run: {commands.shell('tokenize', table.name)}"
     kind = table.field(column, fix).type
     if not (_is_list(kind) and pa.types.is_integer(kind.value_type)):
         raise QuintainError(f'Column "{column}" holds {kind}, not lists of token ids. {fix}')
@@ -106,7 +107,8 @@ def _companion(table: Snapshot, column: str, suffix: str) -> str | None:
 
 def find_origin(table: Snapshot, column: str, *wheres: str | None) -> Origin:
     require_tokens(table, column)
-    details = table.provenance[column].details if column in table.provenance else {}
+    made = table.provenance.get(column)
+    details = made.details if made and "tokenizer_digest" in made.details else {}
     n_tokens, mask, n_images = (_companion(table, column, each) for each in ("n_tokens", "assistant_mask", "n_images"))
     images = details.get("images") if details else "images" if n_images and "images" in table.schema.names else None
     if details.get("chat") and not (mask and n_images):

@@ -7,12 +7,16 @@ from contextlib import contextmanager
 import pyarrow as pa
 
 from quintain.errors import QuintainError, cause, choices
+from quintain.table import numeric_text
 from quintain.table.snapshot import Snapshot
 
 _TOKEN = re.compile(
-    r"""(?P<comment>--[^\n]*|/\*.*?\*/)|'(?:[^']|'')*'|"(?:[^"]|"")*"|`(?:[^`]|``)*`|\w+|\S""", re.DOTALL
+    r"""(?P<comment>--[^\n]*|/\*.*?\*/)|'(?:[^']|'')*'|"(?:[^"]|"")*"|`(?:[^`]|``)*`|\w+|<>|[<>]=|\S""", re.DOTALL
 )
 _NESTING = {"(": 1, "[": 1, "CASE": 1, ")": -1, "]": -1, "END": -1}
+_RANDOM = ("random", "rand", "uuid")
+_CLOCKS = ("now", "today", "current_date", "current_time", "current_timestamp")
+_ORDERING = ("<", "<=", ">", ">=")
 
 
 def _without_comments(where: str) -> str:
@@ -63,6 +67,12 @@ def mentioned(where: str | None, columns: Iterable[str]) -> list[str]:
     return [column for column in columns if column.lower() in words]
 
 
+def tests_for_null(where: str | None, column: str) -> bool:
+    """Whether the filter itself says what becomes of the rows that are null in this column."""
+    spelt = f"(?:\\b{re.escape(column)}\\b|{re.escape(quote(column))})"
+    return bool(re.search(rf"{spelt}\s*IS\s+(NOT\s+)?NULL|(coalesce|nvl|ifnull)\(\s*{spelt}", where or "", re.I))
+
+
 def conditions(where: str | None) -> list[str]:
     """Filters whose AND is `where`, cut as finely as its text allows."""
     if not where:
@@ -100,13 +110,24 @@ def blaming(table: Snapshot, where: str | None) -> Iterator[None]:
             reason = f'there is no column "{missing[1]}". {choices(missing[1], table.schema.names)}'
         elif syntax := re.search(r"sql parser error: (.*?)( at Line: \d+, Column: \d+)?\)(,|$)", str(error)):
             reason = f"it is not valid SQL ({syntax[1]}). Write it like: NOT is_dup AND source = 'wiki'"
+        elif re.search(r"literal of type '(Large)?Utf8'|coerce .*Utf8", str(error)) and (
+            texts := [each for each in mentioned(where, table.schema.names) if numeric_text.is_text(table, each)]
+        ):
+            column = next((each for each in texts if numeric_text.holds_numbers(table, each)), texts[0])
+            reason = (
+                f'column "{column}" holds text. To use it as a number, write TRY_CAST({name(column)} AS double). To '
+                "compare it with text, put that in 'single quotes'."
+            )
         else:
             reason = f"{cause(error)}."
         raise QuintainError(f'Cannot use the filter "{where}": {reason}') from None
 
 
-def checked(table: Snapshot, where: str | None) -> str | None:
-    """`where` in a form that is safe to put in parentheses, or an error that says what is wrong."""
+def checked(table: Snapshot, where: str | None, repeatable: bool = True) -> str | None:
+    """`where` in a form that is safe to put in parentheses, or an error that says what is wrong.
+
+    If it must be `repeatable`, it must match the same rows on every rank and in every run.
+    """
     if not (where := _without_comments(where or "")):
         return None
     depth = 0
@@ -122,4 +143,44 @@ def checked(table: Snapshot, where: str | None) -> str | None:
     with blaming(table, where):
         # Without the parentheses, Lance ignores whatever follows the first complete expression.
         table.dataset.scanner(columns=[], filter=f"({where})", with_row_address=True).explain_plan()
+    words = [token[0] for token in _TOKEN.finditer(where)]
+    if reason := (repeatable and _unrepeatable(table, where, words)) or _wrong_order(table, words):
+        raise QuintainError(f'Cannot use the filter "{where}": {reason}')
     return where
+
+
+def _unrepeatable(table: Snapshot, where: str, words: list[str]) -> str | None:
+    for word, following in zip(map(str.lower, words), [*words[1:], ""], strict=True):
+        if word in _CLOCKS and (following == "(" or (word.startswith("current_") and word not in table.schema.names)):
+            return (
+                f"{word} changes with time, so each rank and each rerun could get other rows. Write the time out, as "
+                "in date '2025-01-31'."
+            )
+        if word in _RANDOM and following == "(":
+            asked = re.search(r"\(\s*\)\s*<=?\s*(0?\.\d+)(?![\de])", where)
+            share = float(asked[1]) if asked else 0.5
+            # The word before the id keeps the sample apart from the documents that `train` holds out.
+            sample = f"md5(concat('sample', id)) < '{min(round(share * 2**32), 2**32 - 1):08x}'"
+            return (
+                f"{word}() would give each rank and each rerun other rows. For the same {100 * share:g}% every time, "
+                f"use a hash of the id: {sample}"
+            )
+    return None
+
+
+def _wrong_order(table: Snapshot, words: list[str]) -> str | None:
+    """Ids are names, so it is no mistake to compare them as text."""
+    names = [each for each in table.schema.names if each != "id" and numeric_text.is_text(table, each)]
+    for place, word in enumerate(words[:-1]):
+        if word in _ORDERING:
+            sides = [words[place - 1], words[place + 1]]
+        elif word.upper() == "BETWEEN":
+            sides = [words[place - 1 - (words[place - 1].upper() == "NOT")], *words[place + 1 : place + 4 : 2]]
+        else:
+            continue
+        literals = [each[1:-1] for each in sides if each[0] in "'\""]
+        columns = [found[0] for each in sides if each[0] not in "'\"" and (found := mentioned(each, names))]
+        compared_as_text = columns and len(columns) + len(literals) == len(sides)
+        if compared_as_text and numeric_text.sorts_wrongly(table, columns, literals):
+            return numeric_text.advice(columns[0], name(columns[0]))
+    return None

@@ -1,12 +1,14 @@
 """Which fragments of a column are current, and the refusal that keeps readers off the others."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from lance.fragment import FragmentMetadata
 
+from quintain import commands
 from quintain.errors import QuintainError, require_format
 from quintain.progress import counted, say
 from quintain.table import filters
@@ -16,6 +18,9 @@ from quintain.table.snapshot import Snapshot, deletions
 # Compaction moves values into files that are not named after a key. A voucher stands in for the name.
 VOUCHERS = "_quintain/vouchers"
 VOUCHER_FORMAT = 1
+# In place of a key: the values are those of a column that another tool added.
+MERGED = "merged"
+INGEST_FILE = re.compile(r"[0-9a-f]{40}\.lance")
 
 Gap = Literal["missing", "stale"]
 
@@ -26,6 +31,16 @@ class NotWhole(QuintainError):
 
 def voucher(identity: str, key: str) -> str:
     return digest(identity, key)
+
+
+def _is_main_output(main: Provenance, made: Provenance) -> bool:
+    """Whether `main` is what the command that made the other is run for, as `is_dup` is beside `text_hash`."""
+
+    def prefix(command: list[str]) -> list[str]:
+        return command[command.index("--prefix") :][:2] if "--prefix" in command else []
+
+    same_command = made.built_in and main.built_in == made.command[0]
+    return bool(same_command) and prefix(main.command) == prefix(made.command)
 
 
 class Freshness:
@@ -90,6 +105,23 @@ class Freshness:
                 gaps[each.id] = "stale"
         return gaps
 
+    def is_merged(self, column: str) -> bool:
+        """Whether another tool added the column to rows that were already there, as Lance's `merge` does."""
+        if column in self.table.provenance:
+            return False
+        for fragment in self.table.fragments:
+            paths = self.table.paths(fragment)
+            for path in {paths[id] for id in self.table.field_ids[column] if id in paths}:
+                if path != fragment.files[0].path and not INGEST_FILE.fullmatch(path):
+                    return True
+        marks = (voucher(self.table.identity(each, column), MERGED) for each in self.table.fragments)
+        return not self._vouchers.isdisjoint(marks)
+
+    def unmerged(self, column: str) -> list[int]:
+        """The fragments that were appended after such a column was added, and read as null in it."""
+        lacking = [each.id for each in self.table.fragments if not self.table.identity(each, column)]
+        return lacking if lacking and self.is_merged(column) else []
+
     def lost_inputs(self, column: str) -> list[str]:
         return [read for read in self.table.provenance[column].reads if read not in self.table.field_ids]
 
@@ -109,12 +141,24 @@ class Freshness:
         return order
 
     def remedy(self, column: str) -> str:
-        """The commands that mend a column, after those for the inputs that it waits on."""
+        """The commands that update a column, after those for the inputs that it waits on."""
         behind = [name for name in self.lineage([column]) if self.gaps(name)]
-        # One dedup makes its hashes and its flags, which may each remember other options. The flags' are the latest.
-        last = self.table.provenance[column]
-        steps = [made for name in behind if (made := self.table.provenance[name]) is last or not last.covers(made)]
-        return " && ".join(dict.fromkeys(made.remedy(self.table.name) for made in steps))
+        # A command is given at the last place where it is needed, when all of its inputs are ready.
+        steps = reversed(dict.fromkeys(self._command(name) for name in reversed(behind)))
+        return commands.in_order(list(steps))
+
+    def _command(self, column: str, **changes: Any) -> str:
+        """One command may make several columns, which each remember the options of the run that last wrote them.
+
+        Only the latest options are safe to repeat. A column that they no longer make can only be dropped.
+        """
+        made, others = self.table.provenance[column], self.table.provenance.values()
+        main = next((each for each in others if each.udf != made.udf and _is_main_output(each, made)), made)
+        replaced = any(self.table.provenance.get(name, made).fingerprint != made.fingerprint for name in made.outputs)
+        if (main is not made and made.outputs[0] not in main.reads) or (replaced and made.built_in):
+            left = [name for name, each in self.table.provenance.items() if each.fingerprint == made.fingerprint]
+            return commands.shell("drop", self.table.name, *left)
+        return replace(main, **changes).remedy(self.table.name)
 
     def require_whole(self, columns: Iterable[str], where: str | None) -> None:
         """Refuse unless `columns`, and those in `where`, are current on every row that `where` may match.
@@ -123,7 +167,12 @@ class Freshness:
         """
         names = self.table.schema.names
         wanted = list(dict.fromkeys([*columns, *filters.mentioned(where, names)]))
-        doubted = [column for column in wanted if column in self.table.provenance]
+        doubted = [
+            column
+            for column in wanted
+            if column in self.table.provenance
+            or (column in names and not filters.tests_for_null(where, column) and self.unmerged(column))
+        ]
         while doubted:
             trusted = filters.all_of(part for part in filters.conditions(where) if not filters.mentioned(part, doubted))
             with filters.blaming(self.table, where):
@@ -136,6 +185,15 @@ class Freshness:
                 say(f'Note: column "{column}" is null for {counted(failed, "row")} on which its UDF failed.')
 
     def _fault(self, column: str, where: str | None) -> str | None:
+        if column not in self.table.provenance:
+            missing = self._count(where, self.unmerged(column))
+            return (
+                f'Column "{column}" is missing for {counted(missing, "row")} appended after another tool added it. '
+                "Drop it and add it again for all rows, or leave those rows out by putting this in your filter: "
+                f"{filters.name(column)} IS NOT NULL"
+                if missing
+                else None
+            )
         gaps = self.gaps(column)
         if missing := self._count(where, [id for id, gap in gaps.items() if gap == "missing"]):
             return (
@@ -158,7 +216,7 @@ class Freshness:
                 return (
                     f'Column "{name}" was computed only where {covered}, and {counted(outside, "row")} '
                     f"outside that would be read. Add that condition to your filter, or run: "
-                    f"{replace(self.table.provenance[name], where=[]).remedy(self.table.name)}"
+                    f"{self._command(name, where=[])}"
                 )
         return None
 

@@ -8,17 +8,19 @@ manifest alone shows whether a fragment's values still follow from its inputs, w
 import hashlib
 import json
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 import pyarrow as pa
 
+from quintain import commands
 from quintain.errors import require_format
 
 FORMAT = 1
 METADATA_KEY = b"quintain:provenance"
+# Apart from the record above, whose fields are fixed for its version.
+_CALL_KEY = b"quintain:call"
 ROW_ADDRESS = "_rowaddr"
 
 _FILE_NAME = re.compile(r"([0-9a-f]{32})-([0-9a-f]{16})-(\d+)\.q1\.lance")
@@ -27,22 +29,6 @@ _FILE_NAME = re.compile(r"([0-9a-f]{32})-([0-9a-f]{16})-(\d+)\.q1\.lance")
 def digest(*values: Any) -> str:
     """A 128-bit hash of JSON values. It is part of the stored formats and must never change."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def command_line(*words: str, **options: Any) -> tuple[str, ...]:
-    """A command with those of its options that differ from their defaults, for `Provenance.command`."""
-    defaults = {
-        "tokenizer": "gpt2",
-        "text_column": "text",
-        "prefix": "",
-        "vector_column": "embedding",
-        "image_tokens": 64,
-        "ngram": 13,
-        "encoding": "utf-8",
-        "skip_lines": 0,
-    }
-    flags = [(f"--{key.replace('_', '-')}", str(value)) for key, value in options.items() if value != defaults.get(key)]
-    return (*words, *(word for flag in flags for word in flag))
 
 
 @dataclass(frozen=True)
@@ -64,6 +50,8 @@ class Provenance:
     failed: dict[str, int] = field(default_factory=dict)
     # For the column's readers, such as a tokenizer's special ids.
     details: dict[str, Any] = field(default_factory=dict)
+    # For a user's UDF: the Python expression for it, with its bound parameters. The first release recorded none.
+    call: str | None = None
 
     @classmethod
     def of(cls, column: pa.Field) -> Self | None:
@@ -73,27 +61,37 @@ class Provenance:
         record = json.loads(stored)
         require_format(record, FORMAT, f'The provenance of column "{column.name}"')
         del record["format"]
-        return cls(**record)
+        call = column.metadata.get(_CALL_KEY)
+        return cls(**record, call=call and call.decode())
 
     def stamp(self, column: pa.Field) -> pa.Field:
-        record = json.dumps({"format": FORMAT, **asdict(self)})
-        return column.with_metadata({**(column.metadata or {}), METADATA_KEY: record})
+        record = {"format": FORMAT, **asdict(self)}
+        call = {_CALL_KEY: text} if (text := record.pop("call")) else {}
+        return column.with_metadata({**(column.metadata or {}), METADATA_KEY: json.dumps(record), **call})
+
+    @property
+    def built_in(self) -> str | None:
+        """The UDF's name if it is one of Quintain's own. A user's UDF may have the same name."""
+        return self.udf if is_built_in(self.command) else None
 
     def key(self, rows: int, identities: Sequence[str], basis: str) -> str:
         """Names this UDF's result on a fragment whose `reads` lie in the files `identities`."""
         return digest(self.fingerprint, self.where, rows, identities, basis)
 
-    def covers(self, input: Self) -> bool:
-        """Whether this column's command also brings that input of it up to date."""
-        return self.whole_table and self.command[:1] == input.command[:1] and not input.whole_table
-
     def remedy(self, table: str) -> str:
-        """What to run to make the column whole."""
+        """What to run to compute the column again as it was computed."""
+        lenient = self.failed and self.command[:1] in ([], ["backfill"], ["tokenize"])
+        options = {"where": self.where[-1] if self.where else None, "on_error": "null" if lenient else None}
         if self.command:
-            where = ["--where", self.where[-1]] if self.where else []
-            return shlex.join(["quintain", self.command[0], table, *self.command[1:], *where])
-        arguments = f", where={self.where[-1]!r}" if self.where else ""
-        return f"quintain.backfill({table!r}, {self.udf}{arguments})"
+            return commands.recorded(self.command, table, **options)
+        names = [name.removeprefix("parameter ") for name in self.ingredients if name.startswith("parameter ")]
+        return commands.backfill_call(
+            table, self.call or commands.bound(self.udf, dict.fromkeys(names, ...)), **options
+        )
+
+
+def is_built_in(command: Sequence[str]) -> bool:
+    return bool(command) and command[0] != "backfill"
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pyarrow as pa
 
 from quintain.errors import QuintainError, cause, choices
+from quintain.table import numeric_text
 from quintain.table.snapshot import Snapshot
 
 
@@ -53,3 +54,27 @@ def run(table: Snapshot, query: str) -> pa.RecordBatchReader:
             yield from (batch.cast(schema) for batch in reader)
 
     return pa.RecordBatchReader.from_batches(schema, batches())
+
+
+def plan_of(table: Snapshot, query: str) -> str:
+    """The engine's logical plan, as text."""
+    return run(table, f"EXPLAIN {query}").read_all()["plan"][0].as_py()
+
+
+def require_number_order(table: Snapshot, query: str) -> None:
+    """Refuse a valid query that would sort or compare numbers as text. Ids are names, and may be."""
+    try:
+        plan = plan_of(table, query)
+    except QuintainError:  # a statement that has no plan, such as EXPLAIN itself
+        return
+    for column in table.schema.names:
+        if column == "id" or not numeric_text.is_text(table, column):
+            continue
+        own = rf"\w+\.{re.escape(column)}"
+        aliases = [rf"(?:\w+\.)?{alias}" for alias in re.findall(rf"{own} AS (\w+)(?![\w)])", plan)]
+        named = rf"(?<![\w.])(?:{'|'.join([own, *aliases])})(?![\w.])"
+        ordered = rf"{named} (?:ASC|DESC)|(?:min|max|greatest|least)\((?:[^()]*, )?{named}[,)]|{named} [<>]=? \w+\."
+        literals = re.findall(rf'{named} [<>]=? \w*Utf8\w*\("([^"]*)"\)', plan)
+        if (literals or re.search(ordered, plan)) and numeric_text.sorts_wrongly(table, [column], literals):
+            spelt = column if re.fullmatch(r"[a-z_][a-z0-9_]*", column) else quote(column)
+            raise QuintainError(f"Cannot run the SQL: {numeric_text.advice(column, spelt)}")

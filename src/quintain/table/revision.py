@@ -18,7 +18,7 @@ from lance.commit import CommitConflictError
 from lance.fragment import DataFile, FragmentMetadata
 from lance.lance import LanceSchema
 
-from quintain.errors import QuintainError
+from quintain.errors import QuintainError, writing
 from quintain.table.snapshot import Snapshot, field_ids
 
 _TOMBSTONE = -2  # Lance's id for a column of a file that no field uses any more
@@ -147,7 +147,8 @@ class Revision:
             # table before that, it looks for the version 0 that we built on.
             if not self._base and ("Dataset already exists" in str(error) or "0.manifest" in str(error)):
                 return None
-            raise
+            with writing(f"the next version of {self._uri}"):
+                raise
 
 
 def _without(files: list[DataFile], ids: set[int]) -> list[DataFile]:

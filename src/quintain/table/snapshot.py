@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from lance.fragment import FragmentMetadata
 
+from quintain import commands
 from quintain.errors import QuintainError, cause, choices
 from quintain.table.provenance import ROW_ADDRESS, ColumnFile, Provenance
 from quintain.table.store import Location, Store, absolute, in_threads, reaching
@@ -44,11 +45,11 @@ class Snapshot:
             if version is None:
                 raise NoTable(
                     f"There is no Lance table at {self.name}. Check the path, or make one with: "
-                    f"quintain ingest {self.name} FILES"
+                    + commands.shell("ingest", self.name, "FILES")
                 ) from None
             raise QuintainError(
                 f"{self.name} has no version {version}; a clean-up may have removed it. "
-                f"List those it has with: quintain versions {Snapshot(table).name}"
+                f"List those it has with: {commands.shell('versions', Snapshot(table).name)}"
             ) from None
         self.version: int = self.dataset.version
         self.schema: pa.Schema = self.dataset.schema

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from lance.file import LanceFileSession
 
-from quintain.errors import QuintainError, cause
+from quintain.errors import QuintainError, cause, writing
 from quintain.progress import say
 
 Location = str | os.PathLike[str]
@@ -80,11 +80,26 @@ class Store:
     def __init__(self, root: str) -> None:
         self.root, self.session = root, LanceFileSession(root)
 
+    @contextmanager
+    def writing(self, path: str) -> Iterator[None]:
+        with writing(f"{self.root}/{path}"), reaching(self.root):
+            yield
+
+    def upload(self, local: Location, path: str) -> None:
+        with self.writing(path):
+            self.session.upload_file(os.fspath(local), path)
+
     def write(self, path: str, data: bytes) -> None:
-        with tempfile.NamedTemporaryFile() as scratch, reaching(self.root):
+        with self.staged(path) as scratch:
             scratch.write(data)
-            scratch.flush()
-            self.session.upload_file(scratch.name, path)
+
+    @contextmanager
+    def staged(self, path: str) -> Iterator[IO[bytes]]:
+        """A local temporary file, which becomes `path` once it is written."""
+        with writing(f"a copy of {self.root}/{path} in {tempfile.gettempdir()}"), tempfile.NamedTemporaryFile() as file:
+            yield file
+            file.flush()
+            self.upload(file.name, path)
 
     def write_json(self, path: str, record: Any) -> None:
         self.write(path, json.dumps(record).encode())

@@ -74,6 +74,7 @@ def held_out(settings: Settings, **ranks: int) -> HeldOut:
     return found
 
 
-def validation_loss(trainer: Trainer, sources: HeldOut) -> float:
-    """Sources count by their weights."""
-    return sum(weight * trainer.evaluate(batches) for weight, batches in sources) / sum(each[0] for each in sources)
+def validation_loss(trainer: Trainer, sources: HeldOut) -> float | None:
+    """Sources count by their weights. One without a target has a loss of exactly 0, and does not count."""
+    losses = [(weight, loss) for weight, batches in sources if (loss := trainer.evaluate(batches))]
+    return sum(weight * loss for weight, loss in losses) / sum(weight for weight, _ in losses) if losses else None

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.nn import functional as F
 
+from quintain import commands
 from quintain.columns.examples import read_rows
 from quintain.errors import QuintainError
 from quintain.files.options import Options
@@ -39,9 +40,11 @@ def validation_loss(saved: Saved) -> float | None:
 
 
 def read_passages(file: Location) -> list[str]:
-    texts = [
-        row.get("text") for source in find_sources([os.fspath(file)], None, "") for row in read_rows(source, Options())
-    ]
+    try:
+        sources = find_sources([os.fspath(file)], None, "")
+    except QuintainError as error:
+        raise QuintainError(f"{commands.only_flags(str(error), [])} Give a file such as lambada.jsonl.") from None
+    texts = [row.get("text") for source in sources for row in read_rows(source, Options(), [])]
     if not texts or not all(isinstance(text, str) and " " in text.strip() for text in texts):
         raise QuintainError(f'Each row of {file} must have a "text" of several words, as OpenAI\'s LAMBADA has.')
     return [str(text) for text in texts]

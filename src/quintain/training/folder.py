@@ -77,9 +77,11 @@ class RunFolder:
         return record
 
     def save_checkpoint(self, record: dict[str, Any], keep: int) -> None:
-        with tempfile.NamedTemporaryFile() as scratch:
-            torch.save({"format": FORMAT, **record}, scratch.name)
-            self.store.session.upload_file(scratch.name, f"{_CHECKPOINTS}/{record['step']}.pt")
+        with self.store.staged(f"{_CHECKPOINTS}/{record['step']}.pt") as file:
+            try:
+                torch.save({"format": FORMAT, **record}, file)
+            except RuntimeError as error:  # torch's own complaint hides the disk's
+                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
         for step in self.checkpoints()[:-keep]:
             self.store.delete(f"{_CHECKPOINTS}/{step}.pt")
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from quintain import commands
 from quintain.errors import QuintainError
 from quintain.training import data
 from quintain.training.folder import RunFolder
@@ -57,7 +58,7 @@ class _Meter:
                 raise QuintainError(
                     f"The {name.replace('_', ' ')} is {value} at step {step}, so the run stops. Any earlier "
                     "checkpoint is kept: start a new run --from it, with --skip-steps or a lower --learning-rate. "
-                    f"To see that step's data, run: quintain trace {self._job.folder} {step}"
+                    f"To see that step's data, run: {commands.shell('trace', self._job.folder, step)}"
                 )
 
 
@@ -103,8 +104,8 @@ def _run(job: Job, rank: int, world_size: int, device: torch.device, stack: Exit
         if not (saving or validating):
             continue
         line = meter.line(*unread.pop())
-        if validating:
-            line["val_loss"] = data.validation_loss(trainer, held_out)
+        if validating and (loss := data.validation_loss(trainer, held_out)) is not None:
+            line["val_loss"] = loss
         weights = torch.nn.utils.get_total_norm(each.detach() for each in trainer.model.parameters()).item()
         meter.require_finite(step, validation_loss=line.get("val_loss", 0), size_of_the_weights=weights)
         record(line)

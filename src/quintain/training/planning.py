@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from itertools import islice
 from typing import Any
 
 from quintain.columns.tokenizer import Tokenizer, stored_path
 from quintain.errors import QuintainError, require_choice
-from quintain.progress import say
+from quintain.progress import counted, say
+from quintain.streaming.batches import NO_TARGET
 from quintain.streaming.source import Source, find_origin
 from quintain.streaming.supply import NoDocuments
 from quintain.table import filters
 from quintain.table.freshness import Freshness
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import absolute
-from quintain.training.data import open_stream
+from quintain.training.data import open_stream, stream_after
 from quintain.training.saved import Saved
 from quintain.training.settings import PRESETS, Settings
 
@@ -21,6 +23,8 @@ _EXCLUDED_BY_DEFAULT = ("is_dup", "is_contaminated")
 _SIZES = ("layers", "heads", "width")
 # A run from another reads on from where that was, if these are the same.
 _ORDER = ("sources", "seq_len", "seed", "packing", "validation", "bos_id", "eos_id")
+# A run on conversations must meet a target within so many steps.
+_STEPS_LOOKED_AT = 1000
 _PROBE = "A tokenizer's 12,345 ids:\n\tnaïve 文字 code()"
 
 
@@ -57,6 +61,15 @@ def _check(table: Snapshot, source: dict[str, Any], validation: float) -> None:
     with filters.blaming(table, where):
         if where and not table.dataset.count_rows(where):
             raise QuintainError(f'The filter "{where}" matches no row of {table.name}. Loosen it.')
+    if origin.assistant_mask and not any(
+        batch[0].flatten().cast("bool").true_count for batch in table.dataset.to_batches([origin.assistant_mask], where)
+    ):
+        made = table.provenance.get(origin.assistant_mask)
+        raise QuintainError(
+            f'No conversation has an answer to learn from: column "{origin.assistant_mask}" marks no token. An '
+            "answer is a message with a role such as assistant or gpt and a weight other than 0."
+            + (f" If there are some, run: {made.remedy(table.name)}" if made else "")
+        )
     if origin.n_images and table.dataset.count_rows(
         filters.narrowed(where, some := f"{filters.name(origin.n_images)} > 0")
     ):
@@ -125,7 +138,20 @@ def plan(sources: list[Source], asked: dict[str, Any], parent: Saved | None) -> 
         )
     if parent:
         _require_fit(settings, tokenizer, parent)
-    return _with_steps(settings, asked, parent), tokenizer
+    settings = _with_steps(settings, asked, parent)
+    if any(find_origin(table, each["column"]).assistant_mask for table, each in zip(tables, opened, strict=True)):
+        _require_targets(settings)
+    return settings, tokenizer
+
+
+def _require_targets(settings: Settings) -> None:
+    steps = min(settings.steps - settings.first_step, _STEPS_LOOKED_AT)
+    batches = islice(stream_after(settings, settings.first_step), steps)
+    if not any((batch["labels"][:, 1:] != NO_TARGET).any() for batch in batches):
+        raise QuintainError(
+            f"The first {counted(steps, 'step')} would have no target: the answers are cut off, left out or held out. "
+            "Raise --seq-len, or try --validation 0."
+        )
 
 
 def _require_fit(settings: Settings, tokenizer: Tokenizer | None, parent: Saved) -> None:

@@ -60,7 +60,7 @@ class Recorder:
             if "://" in self._folder.uri:
                 self._contents[name] += data
             else:
-                with open(os.path.join(self._folder.uri, name), "ab") as file:
+                with self._folder.store.writing(name), open(os.path.join(self._folder.uri, name), "ab") as file:
                     file.write(data)
         if time.monotonic() - self._flushed > _SECONDS_BETWEEN_UPLOADS:
             self._flush()

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from quintain import commands
 from quintain.columns.tokenizer import Tokenizer
 from quintain.columns.tokenizer_sources import find_tokenizer, tokenizer_file
 from quintain.errors import QuintainError
@@ -54,7 +55,8 @@ def load(location: Location) -> Saved:
     one = CHECKPOINT.search(place)
     if run := RunFolder.existing(place[: one.start() - 1] if one else place):
         return _from_run(name, *run, int(one[1]) if one else None)
-    missing = f"There is no run and no Hugging Face model at {name}. Train one with: quintain train TABLE --out {name}"
+    training = commands.shell("train", "TABLE", out=name)
+    missing = f"There is no run and no Hugging Face model at {name}. Train one with: {training}"
     on_hub = "://" not in place and not os.path.isabs(place)
     try:
         config = tokenizer_file(place, "config.json") if on_hub or os.path.isdir(place) else None

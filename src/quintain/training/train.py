@@ -32,7 +32,7 @@ _NOT_NEGATIVE = ("workers", "learning_rate", "warmup_steps", "weight_decay", "cl
 class Trained:
     out: str
     steps: int
-    # The last step's loss, and that on the held-out documents, if there are any.
+    # The loss of the last step that had a target, and that on the held-out documents, if there are any.
     loss: float
     val_loss: float | None
     seconds: float
@@ -140,7 +140,13 @@ def train(
             else:
                 launch(job, device, workers, address, wait)
     (last,) = folder.metrics(last=1)
-    return Trained(folder.uri, last["step"], last["loss"], last.get("val_loss"), time.monotonic() - began)
+    # A step without a target has a loss of exactly 0.
+    if not (loss := last["loss"] or next((each["loss"] for each in reversed(folder.metrics()) if each["loss"]), 0)):
+        raise QuintainError(
+            f"No step of {os.fspath(out)} had a target, so its model has learnt nothing. Check the tokens, and any "
+            "conversations' roles, and choose another --out."
+        )
+    return Trained(folder.uri, last["step"], loss, last.get("val_loss"), time.monotonic() - began)
 
 
 def _check(given: dict[str, Any]) -> None:

@@ -6,11 +6,24 @@ from numba import njit
 from quintain.columns.kernels.shingles import Shingles
 
 
-def minhash(shingles: Shingles, size: int) -> np.ndarray:
-    """`[texts, size]` uint32."""
+def _permutations(size: int) -> tuple[np.ndarray, np.ndarray]:
     random = np.random.RandomState(1)  # whose streams NumPy has frozen
     factors = random.randint(0, 2**31, size, np.uint32) * np.uint32(2) + np.uint32(1)
-    return _least(shingles.hashes, shingles.bounds, factors, random.randint(0, 2**32, size, np.uint32))
+    return factors, random.randint(0, 2**32, size, np.uint32)
+
+
+def minhash(shingles: Shingles, size: int) -> np.ndarray:
+    """`[texts, size]` uint32."""
+    return _least(shingles.hashes, shingles.bounds, *_permutations(size))
+
+
+def count_shingles(signatures: np.ndarray) -> np.ndarray:
+    """How many different shingles each signature's values came from. For a short text, that is all of them."""
+    factors, terms = _permutations(signatures.shape[1])
+    shingles = signatures - terms
+    shingles *= np.array([pow(int(factor), -1, 2**32) for factor in factors], np.uint32)
+    shingles.sort(axis=1)
+    return 1 + (shingles[:, 1:] != shingles[:, :-1]).sum(axis=1)
 
 
 @njit(forceinline=True)

@@ -30,7 +30,7 @@ def report(
 ) -> str:
     """The page, which needs no other file, no network and no script."""
     snapshot = Snapshot(table, version)
-    where, training = filters.checked(snapshot, where), None if run is None else _training(run)
+    where, training = filters.checked(snapshot, where, repeatable=False), None if run is None else _training(run)
     Freshness(snapshot).require_whole([], where)
     tokens, rules = funnel.token_counts(snapshot), funnel.rules(snapshot)
     lengths, scores, measurements = _histograms(snapshot)
@@ -84,7 +84,7 @@ def _histograms(table: Snapshot) -> tuple[list[charts.Histogram], ...]:
         counted = [pa.record_batch({"characters": pc.utf8_length(batch[0])}) for batch in batches]
         lengths = charts.histograms(counted, counted, ["characters"])
     behind = [
-        each for each in found if each.title in table.provenance and table.provenance[each.title].udf == "quality"
+        each for each in found if each.title in table.provenance and table.provenance[each.title].built_in == "quality"
     ]
     return lengths, [each for each in found if each not in lengths + behind], behind
 

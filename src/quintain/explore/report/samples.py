@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from quintain.columns.conversations import find_columns, read_messages
+from quintain.columns.conversations import Conversations, find_conversations, place_images
 from quintain.errors import QuintainError
 from quintain.explore.funnel import Rule
 from quintain.streaming.images import bytes_of, upright
@@ -41,7 +41,7 @@ def _excerpt(text: Any) -> str:
 def _text_behind(table: Snapshot, column: str) -> str:
     """The column of text that a verdict was made from."""
     read = table.provenance[column].reads[0]
-    return table.provenance[read].reads[0] if table.provenance[column].udf == "dedup" else read
+    return table.provenance[read].reads[0] if table.provenance[column].built_in == "dedup" else read
 
 
 def _quote(table: Snapshot, text: str, where: str, count: int) -> list[tuple[Any, str]]:
@@ -92,11 +92,11 @@ def _thumbnail(stored: Any) -> str | None:
     return f"data:image/jpeg;base64,{base64.b64encode(out.getvalue()).decode()}"
 
 
-def _turns(stored: Any, images: int) -> list[tuple[str, str]]:
+def _turns(said: Conversations, row: dict[str, Any], images: int) -> list[tuple[str, str]]:
     try:
-        messages = read_messages(stored, images)
+        messages = place_images(said.of_row(row)[0], images)
     except QuintainError:
-        return [("", _excerpt(stored))]
+        return [("", _excerpt(row[said.columns[0]]))]
     return [(each["role"], _excerpt(" ".join(filter(None, each["content"])))) for each in messages[:_TURNS]]
 
 
@@ -109,18 +109,18 @@ def illustrated(table: Snapshot) -> list[Illustrated]:
     ):
         return []
     try:
-        said: str | None = find_columns(table, "text")[0]
+        said: Conversations | None = find_conversations(table, "text")
     except QuintainError:
-        said = "text" if "text" in names else None
+        said = Conversations((("text",),), None, None, images) if "text" in names else None
     total, found = table.dataset.count_rows(), []
-    columns = [name for name in ("id", images, said) if name and name in names]
+    columns = [name for name in ("id", images, *(said.columns if said else ())) if name in names]
     for start in np.unique(np.arange(_ILLUSTRATED) * total // _ILLUSTRATED)[:total].tolist():
         # The first with an image among a few rows, since finding out means reading them.
         for row in table.dataset.take(
             list(range(start, min(start + min(max(total // _ILLUSTRATED, 1), 16), total))), columns
         ).to_pylist():
             if stored := row[images] if isinstance(row[images], list | None) else [row[images]]:
-                turns = _turns(row[said], len(stored)) if said else []
+                turns = _turns(said, row, len(stored)) if said else []
                 found.append(Illustrated(row.get("id"), [_thumbnail(each) for each in stored[:_IMAGES]], turns))
                 break
     return found

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from quintain import commands
 from quintain.errors import QuintainError, require_at_least
 from quintain.files.export.shards import Framing
 from quintain.table import filters
@@ -24,7 +25,7 @@ def default_columns(table: Snapshot) -> list[str]:
 
 
 def framing_of(table: Snapshot, columns: Sequence[str], eos_id: int | None) -> Framing:
-    fix = f"To make tokens, run: quintain tokenize {table.name}"
+    fix = f"To make tokens, run: {commands.shell('tokenize', table.name)}"
     if len(columns) != 1:
         raise QuintainError("Megatron's files hold one column of tokens. Name just that with --columns.")
     kind = table.field(column := columns[0], fix).type
@@ -66,7 +67,7 @@ def addresses(table: Snapshot, where: str | None, tokens: str | None, seed: int 
 def _has_tokens(table: Snapshot, column: str) -> str:
     """The counts, where there are some, are far quicker to read than the tokens."""
     made = table.provenance.get(column)
-    twin = table.provenance.get(made.outputs[1]) if made and made.udf == "tokenize" else None
+    twin = table.provenance.get(made.outputs[1]) if made and made.built_in == "tokenize" else None
     return f"{filters.quote(made.outputs[1] if made and twin == made else column)} IS NOT NULL"
 
 

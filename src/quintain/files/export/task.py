@@ -9,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from quintain.engine.rows import BATCH_BYTES, read_span
+from quintain.errors import writing
 from quintain.files.export import shards
 from quintain.files.export.folder import Shard
 from quintain.table.snapshot import Snapshot, offsets_of
-from quintain.table.store import Store, reaching
+from quintain.table.store import Store
 
 _MOST_ROWS_A_TAKE = 65_536
 
@@ -41,7 +42,10 @@ class Writing:
     def __call__(self, part: Part) -> Shard:
         table, store, tokens = Snapshot(self.uri, self.version), Store(self.out), None
         batches = self._anywhere(table, part.addresses) if self.shuffled else self._in_order(table, part.addresses)
-        with tempfile.TemporaryDirectory(prefix="quintain-export-") as scratch:
+        with (
+            tempfile.TemporaryDirectory(prefix="quintain-export-") as scratch,
+            writing(f"{part} in {scratch}", also_reads=True),
+        ):
             # `datasets` takes files named so as the split "train", and no other file with them.
             stem = Path(scratch, f"train-{part.number:05}-of-{self.parts:05}")
             if self.framing:
@@ -51,9 +55,8 @@ class Writing:
             else:
                 shards.write_jsonl(stem, batches)
             files = {path.name: path.stat().st_size for path in sorted(Path(scratch).iterdir())}
-            with reaching(self.out):
-                for name in files:
-                    store.session.upload_file(Path(scratch, name), name)
+            for name in files:
+                store.upload(Path(scratch, name), name)
         (shard := Shard(part.number, len(part.addresses), tokens, files)).mark_done(store)
         return shard
 

@@ -46,7 +46,8 @@ def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput | Note]
     except (FileNotFoundError, PermissionError) as error:
         raise BadInput(f"it cannot be opened ({cause(error)}). Every worker must be able to read it") from None
     except (pa.ArrowException, OSError, EOFError, lzma.LZMAError) as error:
-        if isinstance(error, OSError) and not any(word in str(error).lower() for word in _DAMAGE):
+        damaged = any(word in str(error).lower() for word in _DAMAGE) and not str(error).startswith("Cannot write")
+        if isinstance(error, OSError) and not damaged:
             raise
         what = " ".join(filter(None, [source.compression, source.format]))
         raise BadInput(f"it is cut off, damaged or not {what} ({cause(error)}). Fetch it again") from None

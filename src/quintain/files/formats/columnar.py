@@ -1,6 +1,5 @@
 """Parquet and Arrow IPC."""
 
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from quintain.errors import writing
 from quintain.files.formats.decoded_size import decoded_sizes, slices
 from quintain.files.options import (
     FRAGMENT_BYTES,
@@ -54,8 +54,10 @@ def _seekable(source: Source) -> Iterator[Any]:
             yield file
             return
     with open_bytes(source) as stream, tempfile.NamedTemporaryFile() as copy:
-        shutil.copyfileobj(stream, copy)
-        copy.flush()
+        while block := stream.read(1 << 20):
+            with writing(copy.name):
+                copy.write(block)
+                copy.flush()
         with pa.OSFile(copy.name) as file:
             yield file
 

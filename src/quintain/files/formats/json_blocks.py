@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from itertools import groupby, pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ from quintain.files.formats.json_layouts import as_row
 from quintain.files.options import BadInput, Note, Options
 from quintain.files.shapes import Unfit, as_text, map_leaves, require_within_limits
 
-Parsed = pa.Table | BadInput | Note
+Parsed: TypeAlias = pa.Table | BadInput | Note
 
 _SAMPLE_BYTES = 30_000
 # Arrow gives every object a cell for every key that any has, at about 12 bytes each.

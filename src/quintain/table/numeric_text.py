@@ -1,0 +1,68 @@
+"""Columns of text that hold numbers, as those from CSV do. Compared as text, "10" comes before "9"."""
+
+import re
+from collections.abc import Iterable
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from quintain.table.snapshot import Snapshot
+
+_NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
+# Such numbers sort rightly as text, as long as all have equally many digits before the point.
+_PLAIN = r"^(?P<digits>[0-9]+)(?:\.[0-9]*)?$"
+_ROWS_LOOKED_AT = 4096
+# In place of a count of digits: an empty text, and any other value that is not such a number.
+_BLANK, _OTHER = 0, -1
+
+
+def is_text(table: Snapshot, column: str) -> bool:
+    return column in table.schema.names and table.field(column).type in (pa.string(), pa.large_string())
+
+
+def as_numbers(texts: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Null for a text that is no number. Integers stay exact."""
+    texts = pc.utf8_trim_whitespace(texts)
+    texts = pc.if_else(pc.match_substring_regex(texts, _NUMBER), texts, pa.scalar(None, texts.type))
+    try:
+        return texts.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return texts.cast(pa.float64())
+
+
+def _digits(texts: pa.Array) -> set[int]:
+    texts = texts.drop_null()
+    counts = pc.binary_length(pc.struct_field(pc.extract_regex(texts, _PLAIN), "digits")).fill_null(_OTHER)
+    return set(pc.if_else(pc.equal(texts, ""), _BLANK, counts).unique().to_pylist())
+
+
+def holds_numbers(table: Snapshot, column: str) -> bool:
+    """Whether it is a column of text, and most of its first values are numbers."""
+    if not is_text(table, column):
+        return False
+    first = table.dataset.to_table([column], f"`{column}` <> ''", limit=_ROWS_LOOKED_AT)[0]
+    return 2 * as_numbers(first).null_count < len(first)
+
+
+def sorts_wrongly(table: Snapshot, columns: list[str], literals: Iterable[str] = (), blanks: bool = False) -> bool:
+    """Whether all these hold numbers, which comparing them as text may put in the wrong order.
+
+    With `blanks`, an empty text counts as out of order: it sorts first, where a missing number should come last.
+    """
+    literals = list(literals)
+    if not all(re.match(_NUMBER, each) for each in literals) or not all(holds_numbers(table, c) for c in columns):
+        return False
+    found = _digits(pa.array(literals, pa.string()))
+    for batch in table.dataset.to_batches(list(dict.fromkeys(columns)), batch_size=65_536):
+        found.update(*map(_digits, batch.columns))
+        if _OTHER in found or len(found if blanks else found - {_BLANK}) > 1:
+            return True
+    return False
+
+
+def advice(column: str, spelt: str) -> str:
+    """`spelt` is the column as the user's SQL must name it."""
+    return (
+        f'column "{column}" holds numbers as text, in which "10" comes before "9". Write TRY_CAST({spelt} AS double) '
+        f"for it, and numbers without quotes. To compare it as text all the same, write lower({spelt})."
+    )
