@@ -163,6 +163,7 @@ def test_oversized_input_is_refused_under_a_cap_on_memory_and_time(tmp_path, nam
 
 INFLATING = {
     "repeats.parquet": (lambda path: write_parquet(repeats(6000), path), 6000),
+    "after a null.parquet": (lambda path: write_parquet(repeats(1).take([None] + [0] * 1999), path), 2000),
     "dictionary.parquet": (lambda path: write_parquet(repeats(2000), path, store_schema=True), 2000),
     "dictionary.feather": (lambda path: pyarrow.feather.write_feather(pa.table({"text": repeats(2000)}), path), 2000),
 }

@@ -18,6 +18,7 @@ from quintain.files.reading import read_sources
 from quintain.files.sources import Source, find_sources
 from quintain.files.staging import Stage
 from quintain.progress import say
+from quintain.table.freshness import INGEST_FILE
 from quintain.table.revision import NEW_TABLE_VERSION, attempts, storage_version
 from quintain.table.snapshot import NoTable, Snapshot
 from quintain.table.store import Location, Store, absolute, in_threads
@@ -111,9 +112,15 @@ def _require_free_place(table: Location) -> None:
     uri = absolute(table)
     if "://" not in uri and os.path.exists(uri):
         inside = set(os.listdir(uri)) if os.path.isdir(uri) else {uri}
-        if inside and not inside & {"_versions", "_quintain"} and not (uri.endswith(".lance") and inside == {"data"}):
+        if inside and not inside & {"_versions", "_quintain"} and not (inside == {"data"} and _just_begun(uri)):
             usage = commands.shell("ingest", "TABLE", "SOURCE...")
             raise QuintainError(f"{table} exists and is not a Lance table. The table comes first: {usage}")
+
+
+def _just_begun(uri: str) -> bool:
+    """Whether the folder "data" is that of an ingest which has not yet written a checkpoint."""
+    names = os.listdir(folder) if os.path.isdir(folder := os.path.join(uri, "data")) else [folder]
+    return uri.endswith(".lance") or all(INGEST_FILE.match(name) or name.startswith(".tmp") for name in names)
 
 
 def _open(table: Location) -> Snapshot | None:

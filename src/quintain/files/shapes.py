@@ -42,7 +42,8 @@ def map_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) 
     return _relisted(kind, map_leaves(kind.value_type, change)) if is_list(kind) else change(kind)
 
 
-def require_within_limits(schema: pa.Schema) -> None:
+def require_within_limits(schema: pa.Schema) -> int:
+    """Returns the number of fields, nested ones included."""
     level, count = list(schema), 0
     for _ in range(MAX_NESTING):
         count += len(level)
@@ -51,6 +52,7 @@ def require_within_limits(schema: pa.Schema) -> None:
         level = [each.type.field(place) for each in level for place in range(each.type.num_fields)]
     if level:
         raise Unfit(TOO_DEEP)
+    return count
 
 
 def storable_leaf(kind: pa.DataType) -> pa.DataType:

@@ -84,10 +84,14 @@ def read_parquet(piece: Piece, options: Options) -> Iterator[pa.Table]:
                 held.append(part)
                 size += _BATCH_BYTES if len(part) < len(batch) else part.nbytes
                 if size >= _BATCH_BYTES // 2:
-                    yield pa.Table.from_batches(held)
+                    yield pa.Table.from_batches(held).combine_chunks()
                     held, size = [], 0
         if held:
-            yield pa.Table.from_batches(held)
+            yield pa.Table.from_batches(held).combine_chunks()
+
+
+def _dictionary_bytes(chunk: Any) -> int:
+    return min(chunk.data_page_offset - chunk.dictionary_page_offset, chunk.total_compressed_size)
 
 
 def _longest_repeat(chunk: Any) -> int:
@@ -99,7 +103,7 @@ def _longest_repeat(chunk: Any) -> int:
         return size
     if not chunk.has_dictionary_page:
         return size if any("DICTIONARY" in each for each in chunk.encodings) else 8
-    dictionary = min(chunk.data_page_offset - chunk.dictionary_page_offset, stored)
+    dictionary = _dictionary_bytes(chunk)
     return max(dictionary * size // stored, size - _MOST_COMPRESSION * (stored - dictionary))
 
 
@@ -112,11 +116,27 @@ def _worst_row(file: Any, footer: Any, place: int, columns: list[str]) -> int:
         values = -(-chunk.num_values // max(group.num_rows, 1))
         if 8 * values > MAX_DOCUMENT_BYTES:
             raise BadInput(f"a row is too large: {TOO_LARGE}")
-        size = values * _longest_repeat(chunk)
+        longest = _longest_repeat(chunk)
+        # Where the dictionary is a small part of the column, a look at it costs less than small batches would.
+        in_dictionary = chunk.has_dictionary_page and "DELTA_BYTE_ARRAY" not in chunk.encodings
+        if (
+            in_dictionary
+            and longest > _WORST_BATCH_BYTES // 2048
+            and 4 * _dictionary_bytes(chunk) < chunk.total_compressed_size
+        ):
+            longest = _longest_in_dictionary(file, footer, place, chunk.path_in_schema) or longest
+        size = values * longest
         if values > 1 and size > _WORST_BATCH_BYTES and chunk.has_dictionary_page:
             size = _longest_list(file, footer, place, chunk.path_in_schema)
         worst += size
     return worst
+
+
+def _longest_in_dictionary(file: Any, footer: Any, place: int, path: str) -> int:
+    """The first row, read as a dictionary, brings all of that with it. 0 if it does not."""
+    reader = pq.ParquetFile(file, metadata=footer, read_dictionary=[path], buffer_size=1 << 20, pre_buffer=False)
+    values = next(reader.iter_batches(1, [place], [path], use_threads=False))[0]
+    return int(decoded_sizes(values.dictionary).max(initial=0)) if pa.types.is_dictionary(values.type) else 0
 
 
 def _longest_list(file: Any, footer: Any, place: int, path: str) -> int:

@@ -9,11 +9,11 @@ import io
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import TextIO
 
 import pyarrow as pa
 
-from quintain.files.formats.quoting import RecordLines
+from quintain.files.formats.cells import CellReader, Record
 from quintain.files.naming import text_names
 from quintain.files.options import MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput, NeedsFlag, Note, Options
 from quintain.files.pieces import Piece, open_bytes
@@ -23,8 +23,6 @@ _BATCH_CHARACTERS = 4_000_000
 _LINES_LOOKED_AT, _CHARACTERS_LOOKED_AT = 12, 100_000
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _NO_HEADER = "If the file has no header, name its columns with --column-names, such as id,text"
-
-Record = tuple[int, list[str]]
 
 
 def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput | Note]:
@@ -40,9 +38,9 @@ def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput | Note]
         else:
             delimiter = delimiter or _delimiter(head, candidates)
             _require_header_first(head, above, piece.source.format, options)
-        feed = RecordLines(itertools.chain(head, lines), delimiter, options.quotes, above)
-        yield from _tables(_records(feed, options), options)
-        yield from feed.notes
+        reader = CellReader(itertools.chain(head, lines), delimiter, options.quotes, above)
+        yield from _tables(_records(reader, options), options)
+        yield from reader.notes
 
 
 def _head(lines: Iterator[str]) -> list[str]:
@@ -122,31 +120,15 @@ def _header(line: int, cells: list[str], options: Options) -> Iterator[Note]:
         yield Note(f"A file's first line was read as its header: {', '.join(names)[:200]}. {_NO_HEADER}.")
 
 
-def _records(feed: RecordLines, options: Options) -> Iterator[Record | BadInput]:
-    """Each row that has anything in it, with the line that it starts on."""
-    quoting: Any = csv.QUOTE_NONE if options.quotes is False else csv.QUOTE_MINIMAL
-    reader = csv.reader(feed, delimiter=feed.delimiter, quoting=quoting, strict=True)
-    while True:
-        line = feed.begin_record()
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise BadInput(f"{TOO_LARGE}, or close its quote", line) from None
-            fix = "If quotes in this file are plain text, pass --no-quotes"
-            if "end of data" in str(error):
-                raise BadInput(
-                    f"a quote opens here and never closes, so the file may be cut off. {fix}", line
-                ) from None
-            yield BadInput(f"a quoted cell goes on after its closing quote. {fix}", line)
-            continue
-        if cells is None:
-            return
-        feed.end_record(cells)
+def _records(reader: CellReader, options: Options) -> Iterator[Record | BadInput]:
+    """Each row that has anything in it."""
+    for record in reader:
+        if isinstance(record, BadInput):
+            yield record
         # In a file of one column, a pair of quotes is an empty document. Elsewhere it is an empty row.
-        if cells == [""] or any(cell and not cell.isspace() for cell in cells):
-            undecoded = any(not cell.isascii() and _UNDECODED.search(cell) for cell in cells)
-            yield BadInput(options.undecodable, line) if undecoded else (line, cells)
+        elif (text := "".join(record[1])).strip() or record[1] == [""]:
+            undecoded = not text.isascii() and _UNDECODED.search(text)
+            yield BadInput(options.undecodable, record[0]) if undecoded else record
 
 
 def _tables(records: Iterator[Record | BadInput], options: Options) -> Iterator[pa.Table | BadInput | Note]:

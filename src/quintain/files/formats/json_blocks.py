@@ -35,28 +35,36 @@ class BlockParser:
         # Set once Arrow has taken some text for a time, to save parsing every later block twice.
         self._schema: pa.Schema | None = None
         self._sampled = False
+        # The schema of the last block that Arrow parsed, and how many fields that has, nested ones included.
+        self._last: pa.Schema | None = None
+        self._fields = 0
 
     def parse(self, block: bytes, line: Callable[[int], int]) -> Iterator[Parsed]:
         """`line` gives the number in the file of each line of the block."""
         if not block or block.isspace():
             return
-        data = np.frombuffer(block, np.uint8)
-        sparse = np.count_nonzero(data == ord("{")) * np.count_nonzero(data == ord(":")) > _MOST_CELLS
-        if (sparse or json_values.has_too_many_values(block)) and (cut := _middle_line(block)):
+        data, too_many = np.frombuffer(block, np.uint8), json_values.has_too_many_values(block)
+        objects = np.count_nonzero(data == ord("{"))
+        # Whether the block could take too much memory, if most of its keys were different.
+        sparse = objects * np.count_nonzero(data == ord(":")) > _MOST_CELLS
+        known_keys = sparse and not too_many and 0 < objects * self._fields <= _MOST_CELLS
+        if known_keys and (table := self._quickly(block, only_known_keys=True)) is not None:
+            yield table
+        elif (sparse or too_many) and (cut := _middle_line(block)):
             yield from self.parse(block[:cut], line)
             yield from self.parse(block[cut:], lambda place: line(place + block.count(b"\n", 0, cut)))
-        elif json_values.has_too_many_values(block):
+        elif too_many:
             yield BadInput(json_values.TOO_MANY_VALUES, line(0))
         elif not sparse and (table := self._quickly(block)) is not None:
             yield table
         else:
             yield from self._line_by_line(block, line)
 
-    def _quickly(self, block: bytes) -> pa.Table | None:
+    def _quickly(self, block: bytes, only_known_keys: bool = False) -> pa.Table | None:
         if _CONVERSATION.match(block):
             block = _CONVERSATION.sub(rb'{"messages":\g<0>}', block)
         try:
-            table = None if _may_be_deep(block) else self._by_arrow(block)
+            table = None if _may_be_deep(block) else self._by_arrow(block, only_known_keys)
         except (pa.ArrowException, Unfit, UnicodeError):
             return None
         # Text made from Arrow's values would not be the JSON that the file has.
@@ -66,18 +74,18 @@ class BlockParser:
     def _is_declared_text(self, name: str) -> bool:
         return name.strip().lower() in self._declared_text
 
-    def _by_arrow(self, block: bytes) -> pa.Table:
+    def _by_arrow(self, block: bytes, only_known_keys: bool = False) -> pa.Table:
         if not self._sampled and (end := block.find(b"\n", _SAMPLE_BYTES)) > 0:
             # Objects whose keys are data would take rows times keys of memory. Better to learn that early.
             self._sampled = True
             self._by_arrow(block[:end])
         try:
-            table = _read(block, self._schema)
+            table = _read(block, self._last, "error") if only_known_keys else _read(block, self._schema)
         except pa.ArrowInvalid:
-            if self._schema is None:
+            if self._schema is None or only_known_keys:
                 raise
             table, self._schema = _read(block, None), None
-        require_within_limits(table.schema)
+        count = require_within_limits(table.schema)
         fields = [field.with_type(map_leaves(field.type, _untimed)) for field in table.schema]
         if fields != list(table.schema):
             self._schema = pa.schema(fields)
@@ -88,6 +96,7 @@ class BlockParser:
         ]:
             table = _read(block, pa.schema(_unsigned(pa.struct(table.schema), path)))
         table.validate(full=True)
+        self._last, self._fields = table.schema, count
         return table
 
     def _line_by_line(self, block: bytes, line: Callable[[int], int]) -> Iterator[Parsed]:
@@ -144,9 +153,11 @@ def _put_content_in_parts(row: dict[str, Any]) -> None:
             message["content"] = [{"type": "text", "text": text}]
 
 
-def _read(block: bytes, schema: pa.Schema | None) -> pa.Table:
+def _read(block: bytes, schema: pa.Schema | None, other_keys: str = "infer") -> pa.Table:
     options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
-    return pyarrow.json.read_json(pa.BufferReader(block), options, pyarrow.json.ParseOptions(schema))
+    return pyarrow.json.read_json(
+        pa.BufferReader(block), options, pyarrow.json.ParseOptions(schema, unexpected_field_behavior=other_keys)
+    )
 
 
 def _untimed(leaf: pa.DataType) -> pa.DataType:

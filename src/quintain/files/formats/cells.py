@@ -1,0 +1,109 @@
+"""Cuts the lines of CSV and TSV into cells, and watches for what Python's reader would take without a word.
+
+That is a row too large to hold, and a TSV file whose quotes are plain text: many programs write TSV without quoting.
+"""
+
+import csv
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+from quintain.files.options import MAX_CELLS, MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput, NeedsFlag, Note
+
+# The line that a row starts on, and its cells.
+Record = tuple[int, list[str]]
+
+_CHOICE = "Pass --no-quotes if the file's quotes are plain text, or --quotes if they enclose cells"
+_IF_PLAIN = "If quotes in this file are plain text, pass --no-quotes"
+
+
+class CellReader:
+    def __init__(self, lines: Iterator[str], delimiter: str, quotes: bool | None, lines_above: int) -> None:
+        self._lines, self._delimiter, self._quotes = enumerate(lines, lines_above + 1), delimiter, quotes is not False
+        mark = re.escape(delimiter)
+        self._cell = re.compile(rf'(?:"[^"]*+(?:""[^"]*+)*+"?+)?+[^{mark}]*+(?:({mark})|$)')
+        # Whether it is still open how the file uses quotes, and the first line that showed each use.
+        self._in_doubt = quotes is None and delimiter == "\t"
+        self._enclosing = self._plain = 0
+        # Of a row with quotes: its first and last line, and how many tabs its lines have, blank ones aside.
+        self._start = self._end = 0
+        self._tabs: set[int] = set()
+        self.notes: list[Note] = []
+
+    def __iter__(self) -> Iterator[Record | BadInput]:
+        delimiter, quotes = self._delimiter, self._quotes
+        for number, line in self._lines:
+            if len(line) >= MAX_CELLS:
+                _require_few_cells(self._count(line), number)
+            if quotes and '"' in line:
+                yield self._quoted(number, line)
+            elif line := line.rstrip("\r\n"):
+                yield number, line.split(delimiter)
+
+    def _quoted(self, number: int, line: str) -> Record | BadInput:
+        self._start = self._end = number
+        try:
+            cells = next(csv.reader(self._lines_of_row(line), delimiter=self._delimiter, strict=True))
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise BadInput(f"{TOO_LARGE}, or close its quote", number) from None
+            if "end of data" in str(error):
+                reason = "a quote opens here and never closes, so the file may be cut off"
+                raise BadInput(f"{reason}. {_IF_PLAIN}", number) from None
+            return BadInput(f"a quoted cell goes on after its closing quote. {_IF_PLAIN}", number)
+        if self._in_doubt:
+            self._check_quotes(line, cells)
+        return number, cells
+
+    def _lines_of_row(self, first: str) -> Iterator[str]:
+        """The reader asks for another line only within quotes."""
+        yield first
+        size, cells, in_doubt, self._tabs = len(first), 0, self._in_doubt, {first.count("\t")}
+        for self._end, line in self._lines:
+            if (size := size + len(line)) > MAX_DOCUMENT_BYTES + MAX_CELLS:
+                raise BadInput(f"{TOO_LARGE}, or close its quote", self._start)
+            if '"' in line:
+                _require_few_cells(cells := cells + self._count('"' + line), self._start)
+            if in_doubt and line.strip("\r\n"):
+                self._tabs.add(line.count("\t"))
+            yield line
+
+    def _count(self, line: str) -> int:
+        """The delimiters outside quotes, up to the limit."""
+        if not self._quotes or '"' not in line:
+            return line.count(self._delimiter)
+        return sum(cell[1] is not None for cell in islice(self._cell.finditer(line), MAX_CELLS))
+
+    def _check_quotes(self, first: str, cells: list[str]) -> None:
+        if self._end > self._start:
+            self._check_joined_lines(cells)
+        elif len(written := first.rstrip("\r\n").split("\t")) == len(cells):
+            # A program that quotes cells also quotes each cell that has a quote in it.
+            if any(raw == cell and '"' in cell for raw, cell in zip(written, cells, strict=True)):
+                self._plain = self._plain or self._start
+            if written != cells:
+                self._enclosing = self._enclosing or self._start
+        if self._plain and self._enclosing:
+            raise NeedsFlag(
+                f"quotes seem to enclose a cell here, but on line {self._plain:,} one is plain text. {_CHOICE}",
+                self._enclosing,
+            )
+
+    def _check_joined_lines(self, cells: list[str]) -> None:
+        self._enclosing = self._enclosing or self._start
+        # Quotes do enclose cells if one was doubled, or if the lines could not each be a row.
+        if self._tabs != {len(cells) - 1} or any('"' in cell and re.search("[\r\n]", cell) for cell in cells):
+            self._in_doubt = False
+        elif len(cells) > 1:
+            raise NeedsFlag(
+                f"a quote joins the lines from here to line {self._end:,} into one row, though each could be a row "
+                f"of its own. {_CHOICE}",
+                self._start,
+            )
+        elif not self.notes:  # with one column, every text of several lines looks like this
+            self.notes.append(Note(f"In a TSV file, quotes joined several lines into one row. {_CHOICE}."))
+
+
+def _require_few_cells(delimiters: int, line: int) -> None:
+    if delimiters >= MAX_CELLS:
+        raise BadInput(f"it is over the limit of {MAX_CELLS:,} cells for one row. Check --delimiter", line)
