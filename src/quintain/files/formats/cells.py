@@ -59,7 +59,8 @@ class CellReader:
         """The reader asks for another line only within quotes."""
         yield first
         size, cells, in_doubt, self._tabs = len(first), 0, self._in_doubt, {first.count("\t")}
-        for self._end, line in self._lines:
+        for number, line in self._lines:
+            self._end = number
             if (size := size + len(line)) > MAX_DOCUMENT_BYTES + MAX_CELLS:
                 raise BadInput(f"{TOO_LARGE}, or close its quote", self._start)
             if '"' in line:
