@@ -76,6 +76,9 @@ def run(corpus: Path, scratch: Path) -> None:
     peer = peer_python(
         scratch, "datatrove==0.10.1", "spacy", "regex", "pycld2==0.42", "lingua-language-detector==2.1.1"
     )
-    texts, web = (pq.read_table(each, columns=["text"])[0].to_pylist() for each in (corpus, corpus.with_name("web")))
+    texts, web = (
+        pq.read_table(each, columns=["text"])[0].to_pylist()
+        for each in (corpus, corpus.parent / "web/fineweb-700.parquet")
+    )
     languages(peer, texts, web, scratch)
     cleaning(peer, web, scratch)

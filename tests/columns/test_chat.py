@@ -185,6 +185,14 @@ def test_files_in_several_layouts_share_a_table(tmp_path):
     assert spelt(table) == [EXCHANGE] * 3 + [None]
 
 
+def test_a_system_column_a_number_and_a_weight_stored_as_text_are_read(tmp_path):
+    turns = [{**message, "weight": weight} for message, weight in zip(chat("a", "b"), ("true", "0"), strict=True)]
+    (text,) = spelt(tokenized(tmp_path / "a", system=["Be brief."], messages=[turns], tools=["calculator"]))
+    assert text.startswith("<|im_start|>system\nBe brief.") and "[[" not in text
+    (text,) = spelt(tokenized(tmp_path / "b", instruction=["Double"], input=[0], output=[0]))
+    assert text == EXCHANGE.replace("Hi\n\nyou", "Double\n\n0").replace("Yo", "0")
+
+
 def test_alpacas_system_and_history_come_first(tmp_path):
     row = {"system": ["Be brief."], "history": [[["Q", "A"]]], "instruction": ["Hi\n\nyou"], "output": ["Yo"]}
     before = "<|im_start|>system\nBe brief.<|im_end|>\n" + EXCHANGE.replace("Hi\n\nyou", "Q").replace("Yo", "A")

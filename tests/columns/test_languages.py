@@ -41,8 +41,8 @@ def test_without_the_extra_the_message_says_how_to_install_it(table, monkeypatch
         qt.language(table)
 
 
-@pytest.mark.parametrize(("folder", "step"), [("corpus", 20), ("web", 1)])
+@pytest.mark.parametrize(("folder", "step"), [("corpus", 20), ("web/fineweb-700.parquet", 1)])
 def test_real_english_comes_out_as_english(data, folder, step):
     texts = pq.read_table(data / folder, columns=["text"])[0][::step].to_pylist()
     found = [identify(text)[0] for text in texts if len(text) > 200]
-    assert found.count("en") >= 0.98 * len(found) > 600
+    assert found.count("en") >= 0.9985 * len(found) > 600

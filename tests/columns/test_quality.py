@@ -114,12 +114,13 @@ def test_any_text_has_finite_measurements_that_are_its_own(texts):
 
 def test_verdicts_agree_with_datatroves(data):
     theirs = pq.read_table(data / "quality/datatrove-verdicts.parquet")
-    parts = [pq.read_table(data / folder, columns=["id", "text"]) for folder in ("corpus", "web")]
+    parts = [pq.read_table(data / folder, columns=["id", "text"]) for folder in ("corpus", "web/fineweb-700.parquet")]
     rows = pa.concat_tables(parts, promote_options="permissive")
     ours = judge(rows["text"].take(pc.index_in(theirs["id"], rows["id"])).combine_chunks())
     for column, own in zip(RULES, ours[:4], strict=True):
         a, b = np.array(pc.not_equal(own, "ok")), np.array(theirs[column].is_valid())
-        assert (a == b).mean() >= 0.97 and (a & b).sum() >= 0.9 * max(a.sum(), b.sum()), column
+        stated = {"gopher_quality": 0.996, "gopher_repetition": 1, "fineweb": 0.996, "c4": 0.999}[column]
+        assert round((a == b).mean(), 3) >= stated and (a & b).sum() >= 0.95 * max(a.sum(), b.sum()), column
 
 
 def test_the_table_gets_verdicts_and_measurements_and_the_result_counts_reasons(tmp_path):

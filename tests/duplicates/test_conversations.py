@@ -58,3 +58,16 @@ def test_an_example_is_found_in_any_message_of_any_layout(tmp_path):
     for table in tables:
         assert qt.decontaminate(table, examples, workers=0).flagged == 2
         assert read(table, "is_contaminated") == [False, True, True]
+
+
+def test_whatever_changes_the_tokens_or_the_labels_makes_another_conversation(tmp_path):
+    extras = [{}, {"weight": 0}, {"reasoning_content": "Hm."}, {}, {"weight": 1}]
+    rows = [[{"role": "assistant", "content": "a", **extra}] for extra in extras]
+    table = write(tmp_path / "t", messages=rows, system=[None, None, None, "Be brief.", None], tools=["calculator"] * 5)
+    qt.dedup(table, workers=0)
+    assert read(table, "dup_of") == [None, None, None, None, 0]
+
+
+def test_conversations_beside_text_are_not_passed_over_in_silence(tmp_path, capsys):
+    qt.dedup(write(tmp_path / "t", text=["a", None], messages=[None, chat("a")]), workers=0)
+    assert '1 row with a conversation in "messages" and no text' in capsys.readouterr().err

@@ -314,3 +314,15 @@ def test_a_numba_function_counts_by_its_code(fingerprint, decorator):
         return {"udfs.py": f"{HEAD}{kernel}{DECLARED}    return kernel(n)"}
 
     assert fingerprint(files(2)) == fingerprint(files(2)) != fingerprint(files(3))
+
+
+def test_a_setting_that_the_program_changes_in_a_late_import_counts(tmp_path, monkeypatch):
+    body = "    import own_settings\n    return own_settings.step() * own_settings.FACTOR"
+    settings = "FACTOR = 1\ncalls = 0\ndef step():\n    global calls\n    calls += 1\n    return 1"
+    monkeypatch.syspath_prepend(tmp_path)
+    (udf,) = load_udfs([project(tmp_path, {"udfs.py": HEAD + DECLARED + body, "own_settings.py": settings})])
+    before = ingredients(udf)
+    assert udf(1) == 1 and ingredients(udf) == before
+    sys.modules["own_settings"].FACTOR = 2
+    assert differences(before, ingredients(udf)) == "its constant FACTOR changed"
+    del sys.modules["own_settings"]

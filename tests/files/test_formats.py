@@ -27,13 +27,13 @@ ROWS = [
 @pytest.mark.parametrize("compression", COMPRESSORS)
 @pytest.mark.parametrize("format", FORMATS)
 def test_real_web_rows_read_back_identical(data, tmp_path, format, compression):
-    rows = pq.read_table(data / "web").to_pylist()
+    rows = pq.read_table(data / "web/fineweb-700.parquet").to_pylist()
     assert ingested(tmp_path, {f"a.{format}{compression}": COMPRESSORS[compression](encode(rows, format))}) == rows
 
 
 @pytest.mark.parametrize("compression", COMPRESSORS)
 def test_real_web_texts_read_back_from_a_file_each(data, tmp_path, compression):
-    texts = pq.read_table(data / "web")["text"].to_pylist()
+    texts = pq.read_table(data / "web/fineweb-700.parquet")["text"].to_pylist()
     files = {
         f"{n:03}.{['txt', 'md'][n % 2]}{compression}": COMPRESSORS[compression](t.encode()) for n, t in enumerate(texts)
     }

@@ -52,7 +52,7 @@ def test_another_file_of_the_same_name_size_and_time_is_added(tmp_path):
         (tmp_path / name).unlink()
 
 
-def test_a_file_that_changed_while_its_folder_moved_is_not_doubled(tmp_path, old):
+def test_a_file_that_grew_while_its_folder_moved_is_not_doubled(tmp_path, old):
     ingest(table := tmp_path / "t", save(old, {"c.jsonl": ROWS[6:7]}))
     save(old.rename(new := tmp_path / "new"), {"c.jsonl": ROWS[6:]})
     with pytest.raises(qt.QuintainError, match=r"new/c\.jsonl has changed") as error:
@@ -60,6 +60,27 @@ def test_a_file_that_changed_while_its_folder_moved_is_not_doubled(tmp_path, old
     eval(str(error.value).split("delete them with ")[1].split(" and ingest")[0], {"lance": lance})
     assert ingest(table, new) == 3
     assert (read(table, "id"), read(table, "source_file")[-1]) == (IDS, str(new / "c.jsonl"))
+
+
+def test_another_days_files_of_the_same_names_are_added(tmp_path, capsys):
+    for day, rows in enumerate([ROWS[:3], ROWS[3:]]):
+        folder = save(
+            tmp_path / f"day{day}", {"empty.jsonl": "", "data.jsonl": rows, "large.txt": str(day) * 1_100_000}
+        )
+        os.utime(folder / "large.txt", (0, 0))
+        assert ingest(tmp_path / "t", folder) == len(rows) + 1
+        shutil.rmtree(folder)
+    assert "may be a version of" in capsys.readouterr().err
+
+
+def test_following_the_advice_file_by_file_applies_new_options_to_all(tmp_path, old):
+    ingest(table := tmp_path / "t", old)
+    with pytest.raises(qt.QuintainError, match="and 1 other file"):
+        ingest(table, old, text_column="body")
+    for name in ("a.jsonl", "b.parquet"):
+        lance.dataset(table).delete(f"source_file LIKE '%{name}'")
+        assert ingest(table, old, text_column="body") == 3
+    assert read(table, "text") == [row["body"] for row in ROWS[:6]]
 
 
 def test_a_folder_that_moves_to_s3_and_within_it_is_not_doubled(tmp_path, old, s3):

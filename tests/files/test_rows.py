@@ -37,6 +37,8 @@ def without_ids(rows):
         ("a.jsonl", jsonl([{"messages": CHATS[0]}, CHATS[1]]), CHATS),
         ("a.json.gz", COMPRESSORS[".gz"](jsonl(SHAREGPT)), SHAREGPT),
         ("a.json", jsonl(TIMED), TIMED),
+        ("a.json", jsonl([[{"role": "user", "text": "a"}]] * 2), [[{"role": "user", "text": "a"}]] * 2),
+        ("a.json", jsonl([[{"user": "a", "assistant": "b"}]] * 2), [[{"user": "a", "assistant": "b"}]] * 2),
         ("a.json", json.dumps(CHATS), CHATS),
         ("a.json", json.dumps(CHATS, indent=1), CHATS),
         ("a.json", json.dumps(CHATS[0], indent=1), CHATS[:1]),
@@ -65,6 +67,7 @@ LAYOUTS = {
     "split without index": pd.DataFrame(ROWS).to_json(orient="split", index=False),
     "lists": json.dumps(pd.DataFrame(ROWS).to_dict("list")),
     "wrapped": json.dumps({"version": "1.0", "data": ROWS}, indent=2),
+    "wrapped with an id": json.dumps({"id": "set", "data": ROWS}),
     "wrapped by another name": json.dumps({"articles": ROWS}) + "\n\n",
 }
 
@@ -103,12 +106,21 @@ def test_lists_of_texts_and_of_values_are_rows_too(tmp_path):
         ("a.json", {"tags": ["a", "b"], "authors": ["c", "d"]}, {}),
         ("a.json", {"translation": {"en": "a", "de": "b"}}, {}),
         ("a.json", {"texts": [{"user": "a", "assistant": "b"}]}, {}),
+        ("a.json", {"paper": "p", "abstract": [{"text": "a"}], "body": [{"text": "b"}, {"text": "c"}]}, {}),
+        ("a.json", {"description": "the document", "items": [{"k": 1}, {"k": 2}]}, {}),
         ("a.jsonl", {"text": ["a", "b"]}, {}),
         ("a.json", {"text": ["a", "b"]}, {"format": "jsonl"}),
     ],
 )
 def test_a_single_document_stays_one_row(tmp_path, name, row, options):
     assert without_ids(ingested(tmp_path, {name: json.dumps(row)}, **options)) == [row]
+
+
+def test_one_object_without_a_text_says_how_to_read_it_as_a_table(tmp_path, capsys):
+    files = {"a.json": json.dumps({"question": ["a", "b"], "answer": ["c", "d"]})}
+    assert len(ingested(tmp_path, files)) == 1
+    assert "was read as one row" in capsys.readouterr().err
+    assert [row["text"] for row in ingested(tmp_path / "table", files, text_column="answer")] == ["c", "d"]
 
 
 def test_a_layout_that_could_be_rows_or_columns_is_refused_until_the_text_is_named(tmp_path):
@@ -211,6 +223,11 @@ def test_a_file_without_a_header_is_refused_until_its_columns_are_named(tmp_path
     assert [list(row.values()) for row in stored(tmp_path / "t")] == [each.split("\t") for each in content.splitlines()]
 
 
+@pytest.mark.parametrize("header", ["0,1", "Question asked by the user,Answer"])
+def test_an_unusual_header_is_still_a_header(tmp_path, header):
+    assert list(ingested(tmp_path, {"a.csv": f"{header}\nx,y\n"})[0])[1:] == header.split(",")
+
+
 def test_a_header_that_names_nothing_known_is_shown(tmp_path, capsys):
     assert len(ingested(tmp_path, {"a.tsv": "pos\tgood\nneg\tbad\n"})) == 1
     assert "first line was read as its header: pos, good. If the file has no header" in capsys.readouterr().err
@@ -233,8 +250,9 @@ def test_tsv_quotes_that_may_be_plain_text_must_be_settled(tmp_path, content, me
     assert len(ingested(tmp_path / "enclosed", {"a.tsv": content}, quotes=True)) == enclosed
 
 
-def test_a_tsv_of_one_column_says_when_quotes_join_lines(tmp_path, capsys):
-    assert len(ingested(tmp_path, {"a.tsv": 'text\n"Best pizza\nfine\nthe 12"\n'})) == 1
+@pytest.mark.parametrize("content", ['text\n"Best pizza\nfine\nthe 12"\n', 'id\ttext\n1\t"Best\n2\t""\n3\tthe 12"\n'])
+def test_a_tsv_whose_quotes_may_well_be_meant_says_when_they_join_rows(tmp_path, capsys, content):
+    assert len(ingested(tmp_path, {"a.tsv": content})) == 1
     assert "quotes joined several lines into one row" in capsys.readouterr().err
 
 
@@ -276,3 +294,9 @@ def test_a_csv_never_turns_a_column_of_numbers_into_text_unasked(tmp_path):
         qt.ingest(tmp_path / "t.lance", new, workers=0)
     qt.ingest(tmp_path / "t.lance", new, types={"score": "double"}, workers=0)
     assert read(tmp_path / "t.lance", "score") == [9.5, 10]
+
+
+def test_a_type_is_refused_for_a_column_that_the_table_has_as_text(tmp_path):
+    ingested(tmp_path, {"a.csv": "text,score\nx,9\n"})
+    with pytest.raises(qt.QuintainError, match="already text"):
+        qt.ingest(tmp_path / "t.lance", save(tmp_path / "new", {"b.csv": "text,score\ny,10"}), types={"score": "int"})

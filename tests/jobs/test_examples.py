@@ -43,7 +43,7 @@ def test_pretrain_goes_from_files_to_a_model_and_carries_on(job, tmp_path):
 
 
 def test_fineweb_narrows_step_by_step_and_dedups_within_each_crawl(job, data, tmp_path):
-    texts = pq.read_table(data / "web")["text"].to_pylist()[:60]
+    texts = pq.read_table(data / "web/fineweb-700.parquet")["text"].to_pylist()[:60]
     german = "Die alte Brücke war wegen Bauarbeiten gesperrt, also nahmen wir jeden Morgen die Fähre. " * 9
     texts += [f"Home\n{texts[1]}", texts[1], german, None, "This is English, but there is not enough of it here."]
     dumps = ["a"] * 61 + ["b"] * 4

@@ -106,7 +106,7 @@ def test_an_append_can_make_a_line_common(tmp_path):
 
 
 def test_a_footer_planted_in_real_articles_goes_and_they_stay(data, tmp_path, ray_address):
-    articles = pq.read_table(data / "web")["text"].to_pylist()[:100]
+    articles = pq.read_table(data / "web/fineweb-700.parquet")["text"].to_pylist()[:100]
     table = make(tmp_path / "t", [f"{text}\n{FOOTER}" for text in articles] + articles[:1] * 60)
     qt.clean(table, c4=False, emails=False, ips=False, repeated_lines=50)
     assert read(table, "clean_text") == articles + articles[:1] * 60

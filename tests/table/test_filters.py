@@ -51,7 +51,9 @@ def test_a_comment_does_not_swallow_what_is_added_to_a_filter(table):
     assert lance.dataset(table).count_rows(filters.all_of([where, "n > 5"])) == 3
 
 
-@pytest.mark.parametrize("where", ["random() < 0.25", "n >= 0 AND RAND ( ) <= .25", "uuid() < '4'"])
+@pytest.mark.parametrize(
+    "where", ["random() < 0.25", "n >= 0 AND RAND ( ) <= .25", "uuid() < '4'", "`random`() < 0.25"]
+)
 def test_a_random_filter_is_refused_with_a_repeatable_one(tmp_path, where):
     qt.tokenize(table := make_table(tmp_path / "t", 4000, 1000), workers=0)
     with pytest.raises(qt.QuintainError, match="each rank and each rerun other rows") as error:

@@ -35,11 +35,11 @@ def test_the_survivor_is_chosen_by_number_and_the_cells_stay_text(scored, keep, 
 @settings(max_examples=15)
 @given(st.lists(st.integers(-(2**62), 2**62), min_size=2) | st.lists(st.floats(-1e30, 1e30), min_size=2))
 def test_any_numbers_as_text_sort_as_numbers(tmp_path_factory, numbers):
-    scores = ["N/A", *map(str, numbers)]
+    scores = [*["N/A"] * 4, *map(str, numbers)]
     rows = pa.table({"id": range(len(scores)), "text": ["same"] * len(scores), "score": scores})
     lance.write_dataset(rows, table := tmp_path_factory.mktemp("t"))
     qt.dedup(table, keep="score DESC", workers=0)
-    assert matching(table, "NOT is_dup") == [1 + numbers.index(max(numbers))]
+    assert matching(table, "NOT is_dup") == [4 + numbers.index(max(numbers))]
 
 
 @pytest.mark.parametrize(
@@ -51,6 +51,8 @@ def test_any_numbers_as_text_sort_as_numbers(tmp_path_factory, numbers):
         "score IN (9, 10)",
         "score > '5'",
         "'5' <= score",
+        "(score) > '5'",
+        "true AND (score) > ('5')",
         "score BETWEEN '5' AND '50'",
         "score > `Other`",
     ],
@@ -76,6 +78,10 @@ def test_text_comparisons_that_are_right_or_meant_go_through(scored, where, ids)
         "SELECT score AS best FROM corpus c ORDER BY 1",
         'SELECT id FROM corpus ORDER BY "Other"',
         "SELECT max(score) FROM corpus",
+        *(
+            f"SELECT id FROM corpus ORDER BY {key}"
+            for key in ("nullif(score, '')", "coalesce(score, '0')", "trim(score)")
+        ),
         "SELECT rank() OVER (ORDER BY score) FROM corpus",
         "SELECT id FROM corpus WHERE '5' < score",
     ],

@@ -11,7 +11,7 @@ import pyarrow as pa
 from tokenizers import AddedToken
 
 from quintain.columns.chat_template import Template
-from quintain.columns.conversations import Conversations, Message, count_images, place_images
+from quintain.columns.conversations import Conversations, Message, count_images, has_no_weight, place_images
 from quintain.columns.tokenizer import Tokenizer, open_tokenizer_json
 from quintain.errors import QuintainError
 
@@ -65,7 +65,7 @@ class ChatEncoder:
         )
         ids, offsets = self._real[encoding.ids], np.array(encoding.offsets).reshape(-1, 2)
         mask = np.zeros(len(ids), bool)
-        for at in (at for at, turn in enumerate(turns) if turn["role"] == "assistant" and turn.get("weight") != 0):
+        for at in (at for at, turn in enumerate(turns) if turn["role"] == "assistant" and not has_no_weight(turn)):
             start, stop = self._span(text, turns, tools, at)
             mask |= (offsets[:, 1] > start) & (offsets[:, 0] < stop)
         if not images:

@@ -80,7 +80,7 @@ def decontaminate(
     began = time.monotonic()
     require_at_least(1, ngram=ngram)
     snapshot = Snapshot(table)
-    text = TextInput.of(snapshot, text_column)
+    (text := TextInput.of(snapshot, text_column)).note_unread(snapshot)
     specs = [
         absolute(each) for file in eval_files for each in ([file] if isinstance(file, str | os.PathLike) else file)
     ]

@@ -78,7 +78,21 @@ def _is_text(kind: pa.DataType) -> bool:
 
 def layouts_in(table: Snapshot) -> list[tuple[str, ...]]:
     names = {each.name for each in table.schema if _is_list(each.type) or _is_text(each.type)}
-    return [tuple(name for name in each if name in names) for each in _LAYOUTS if {each[0], each[-1]} <= names]
+    # An answer or an input may be a number.
+    others = names | {
+        each.name for each in table.schema if pa.types.is_integer(each.type) or pa.types.is_floating(each.type)
+    }
+    return [
+        tuple(name for name in each if name in others) for each in _LAYOUTS if each[0] in names and each[-1] in others
+    ]
+
+
+def _holds_tools(table: Snapshot, column: str) -> bool:
+    """Whether it has lists or objects, and not just a tool's name."""
+    if not _is_text(kind := table.field(column).type):
+        return pa.types.is_nested(kind)
+    first = table.dataset.to_table([column], f"{column} <> ''", limit=1)[0].to_pylist()
+    return bool(first) and isinstance(_parsed(first[0]), list | dict)
 
 
 def find_conversations(table: Snapshot, named: str) -> Conversations:
@@ -100,12 +114,10 @@ def find_conversations(table: Snapshot, named: str) -> Conversations:
         ):
             layouts = layouts[:count]
             break
-    # OpenAI's and the Cauldron's layouts have the system's message among the others.
-    apart = any(each[0] not in ("messages", "texts") for each in layouts)
     return Conversations(
         tuple(layouts),
-        "system" if apart and _is_text(kinds.get("system", pa.null())) else None,
-        next((name for name in ("tools", "functions") if name in kinds and not pa.types.is_null(kinds[name])), None),
+        "system" if _is_text(kinds.get("system", pa.null())) else None,
+        next((name for name in ("tools", "functions") if name in kinds and _holds_tools(table, name)), None),
         next((name for name in ("images", "image") if name in kinds), None),
     )
 
@@ -156,6 +168,7 @@ def _messages(turn: dict[str, Any]) -> list[Message]:
 
 def _exchange(row: dict[str, Any], layout: tuple[str, ...]) -> list[Message]:
     """A question and its answer in columns of their own, as Alpaca has them. Either may be a list of messages."""
+    row = {name: str(value) if isinstance(value, int | float) else value for name, value in row.items()}
     question, answer = row[layout[0]], row[layout[-1]]
     if isinstance(question, str):
         question = "\n\n".join(
@@ -183,7 +196,12 @@ def _was_misread(turn: dict[str, Any]) -> bool:
         return "human" in turn
     if "content" not in turn and turn.keys() & {"value", "text"}:
         return True
-    return _ROLES.get(role.strip().lower(), role) != role or turn.get("weight") == 0 or "function_call" in turn
+    return _ROLES.get(role.strip().lower(), role) != role or has_no_weight(turn) or "function_call" in turn
+
+
+def has_no_weight(message: Message) -> bool:
+    """Ingest stores weights as text if some are numbers and others are not."""
+    return str(message.get("weight")).lower() in ("0", "0.0", "false")
 
 
 def parts_of(message: Message) -> list[Any]:

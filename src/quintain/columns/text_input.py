@@ -9,8 +9,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from quintain.columns.conversations import Conversations, Message, find_conversations, layouts_in, parts_of
+from quintain.columns.conversations import (
+    Conversations,
+    Message,
+    find_conversations,
+    has_no_weight,
+    layouts_in,
+    parts_of,
+)
 from quintain.engine.udf import Udf, udf
+from quintain.progress import counted, say
 from quintain.table.snapshot import Snapshot
 
 
@@ -35,6 +43,16 @@ class TextInput:
         found = find_conversations(table, named)
         types = " ".join(str(table.field(layout[0]).type) for layout in found.layouts)
         return cls(found.columns, found, bool(found.images or re.search("image|audio|video|file", types)))
+
+    def note_unread(self, table: Snapshot) -> None:
+        """A table may have text in some rows and conversations in others."""
+        if self.columns == ["text"] and not self.conversations and (layouts := layouts_in(table)):
+            column = layouts[0][0]
+            if unread := table.dataset.count_rows(f"text IS NULL AND {column} IS NOT NULL"):
+                say(
+                    f'Note: {counted(unread, "row")} with a conversation in "{column}" and no text will not be looked '
+                    "at. For those, run this again with --text-column and --prefix."
+                )
 
     def _texts(self, spell: Callable[[list[Message], Any], str], arrays: tuple[pa.Array, ...]) -> pa.Array:
         if self.conversations is None:
@@ -98,6 +116,12 @@ def _joined(messages: list[Message]) -> str:
     return "\n".join(text for message in messages for text in _contents(message))
 
 
+def _rest(message: Message) -> str:
+    """What else a template or the labels may depend on."""
+    rest = {key: value for key, value in message.items() if key in ("name", "thinking") or key.startswith("reasoning")}
+    return (_as_json(rest) if rest else "") + " (no weight)" * has_no_weight(message)
+
+
 def _with_roles(messages: list[Message], tools: Any) -> str:
-    turns = [f"{message['role']}: {_joined([message])}" for message in messages]
+    turns = [f"{message['role']}: {_joined([message])}{_rest(message)}" for message in messages]
     return "\x1e".join([*turns, *([_as_json(tools)] if tools else [])])

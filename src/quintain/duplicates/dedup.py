@@ -87,6 +87,7 @@ def dedup(
     snapshot = Snapshot(table)
     where = filters.checked(snapshot, where)
     planned = plan_dedup(snapshot, rules, where)
+    planned.text.note_unread(snapshot)
     made = snapshot.provenance.get("is_dup")
     if near and not where and not prefix and text_column == "text" and made and "gopher_quality" in made.reads:
         # Flags that `prepare` made go on preferring the copies that pass the quality rules.

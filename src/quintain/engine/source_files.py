@@ -5,13 +5,14 @@ import importlib.util
 import os
 import sys
 import tokenize
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from quintain.engine.shipping import is_module, is_own_file, namespace
-from quintain.engine.syntax import as_json
+from quintain.engine.syntax import as_json, parse
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class SourceFile:
     def read(cls, path: str, package: str) -> "SourceFile":
         try:
             with tokenize.open(path) as file:
-                return cls(package, text := file.read(), ast.parse(text).body)
+                return cls(package, text := file.read(), parse(text).body)
         except (OSError, SyntaxError, ValueError):  # importing it would fail, which the UDF may well allow for
             return cls(package, "", [])
 
@@ -124,6 +125,10 @@ def reached_code(modules: Iterable[str], names: Iterable[str]) -> Iterator[tuple
             wanted |= _uses(statement)
             _read_new(_imports(statement, file.package), files)
     for module in sorted(files):
+        # The module's own code changes these, so their values depend on whether it has run yet.
+        nodes = [node for statement in files[module].statements for node in ast.walk(statement)]
+        stores = Counter(each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
+        rebound = {name for name, count in stores.items() if count > 1}
         for place, statement in enumerate(
             each for each in files[module].statements if each in reached and as_json([each])
         ):
@@ -131,6 +136,17 @@ def reached_code(modules: Iterable[str], names: Iterable[str]) -> Iterator[tuple
             kind = f"constant {_defines(statement)[0]}" if is_constant else f"module {module}"
             title = f"helper {statement.name}" if hasattr(statement, "name") else kind
             yield title, [module, place, as_json(statement)]
+            if is_constant and _defines(statement)[0] not in rebound and (changed := _changed_value(module, statement)):
+                yield title, changed
+
+
+def _changed_value(module: str, statement: Any) -> str | None:
+    """A plain setting that the program has given another value since it imported the module."""
+    loaded = sys.modules.get(module)
+    if not is_module(loaded) or not isinstance(statement.value, ast.Constant) or statement.value.value is None:
+        return None
+    value = namespace(loaded).get(_defines(statement)[0])  # type: ignore[arg-type]
+    return repr(value) if type(value) in (bool, int, float, str) and value != statement.value.value else None
 
 
 @dataclass(frozen=True)

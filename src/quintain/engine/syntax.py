@@ -4,11 +4,20 @@ import ast
 import dis
 import functools
 import linecache
+import threading
 import types
 from collections.abc import Iterator
 from typing import Any
 
 _IGNORED = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx"}
+# Python 3.11 counts a tree's depth in one place for all threads, and fails if two parse at once.
+_parsing = threading.Lock()
+
+
+@functools.lru_cache(maxsize=256)
+def parse(source: str) -> ast.Module:
+    with _parsing:
+        return ast.parse(source)
 
 
 def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -38,8 +47,8 @@ def syntax_of(function: types.FunctionType) -> Any:
 def _parsed(source: str) -> tuple[dict[tuple[str, int], list[Any]], list[types.CodeType]]:
     """A file's functions by name and first line, and all the code that it compiles to."""
     try:
-        tree = ast.parse(source)
-        compiled = list(nested_code(compile(tree, "<source>", "exec", dont_inherit=True)))
+        tree = parse(source)
+        compiled = list(nested_code(compile(source, "<source>", "exec", dont_inherit=True)))
     except SyntaxError:
         return {}, []
     nodes: dict[tuple[str, int], list[Any]] = {}

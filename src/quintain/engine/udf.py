@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -74,9 +75,11 @@ class Udf:
     def expression(self) -> str:
         """How the user's program would spell it, with its bound parameters."""
         function = self.function.__call__ if inspect.isclass(self.function) else self.function
+        scopes = getattr(function, "__globals__", {}), vars(sys.modules["__main__"])
         names = [
             name
-            for name, each in getattr(function, "__globals__", {}).items()
+            for scope in scopes
+            for name, each in list(scope.items())
             if type(each) is Udf and (each.function, each.name) == (self.function, self.name)
             if each.parameters.keys() <= self.parameters.keys()
         ]

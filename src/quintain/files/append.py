@@ -103,6 +103,12 @@ def _settle(base: Snapshot | None, placed: list[Placed]) -> Shape:
 
 def _require_declared_types(base: Snapshot, shape: Shape, formats: dict[str, str], options: Options) -> None:
     """Cells of CSV are text only for want of a type, which is no reason to turn a column of numbers into text."""
+    for name in options.types.keys() & shape.notes.keys():
+        if options.types[name] != str(shape.columns[name].type):
+            raise QuintainError(
+                f'Column "{shape.columns[name].name}" is already text in {base.name}, so it cannot become '
+                f"{options.types[name]}. Leave it out of --types, or ingest into a new table. Nothing was added."
+            )
     if {"csv", "tsv"}.isdisjoint(formats.values()):
         return
     for field in base.schema:

@@ -93,6 +93,6 @@ def checksum(source: Source) -> int | None:
     with open_raw(source) as file:
         if "://" in source.uri:
             file.seek(max(source.size - _TAIL_BYTES, 0))
-        while block := file.read(1 << 20):
+        while block := file.read(min(1 << 20, source.size - file.tell())):
             total = zlib.crc32(block, total)
     return total

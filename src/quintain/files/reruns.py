@@ -39,9 +39,8 @@ def compare(
     held = [(now, then) for now, then in known if then.uri in entries and now.uri not in left_out]
     reread = [(now, then) for now, then in held if entries[then.uri].options not in (None, options.given(now.format))]
     present = _files_with_rows(table) if changed or reread else set()
-    anew = [pair for pair in changed if pair[1].uri not in present]
-    if all(then.uri not in present for _, then in reread):
-        anew, reread = anew + reread, []
+    anew = [pair for pair in changed + reread if pair[1].uri not in present]
+    reread = [pair for pair in reread if pair[1].uri in present]
     messages = [
         f"{now.uri} has changed since it was ingested. To replace its rows, {_replacing(table, then)}"
         for now, then in changed
@@ -53,6 +52,8 @@ def compare(
     if reread:
         _report_options(table, [then for _, then in reread], entries, options, len(reread) == len(sources))
     _report_unrecorded([then for _, then in held if entries[then.uri].options is None], options)
+    if emptied := [then for _, then in anew if entries[then.uri].rows]:
+        say(f"Reading {counted(len(emptied), 'file')} again whose rows were deleted, such as {emptied[0].location}.")
     for now, then in anew:
         del entries[then.uri]
         moved.pop(now.uri, None)
@@ -85,10 +86,13 @@ def _report_options(
     half_read = [source for source in sources if not entries[source.uri].complete]
     source = (half_read or sources)[0]
     now, more = options.given(source.format), f" and {counted(len(sources) - 1, 'other file')}" * (len(sources) > 1)
+    then = entries[source.uri].options or {}
+    # Deleting rows would leave their columns' types as they are.
+    replacing = f", or replace each file's rows. For this one, {_replacing(table, source)}"
     message = (
-        f"{source.location}{more} went in with {_flags(entries[source.uri].options or {})}, and this run has "
-        f"{_flags(now)}. Rows that the table has are not read again. To apply the new options, ingest into a new "
-        f"table, or replace a file's rows: {_replacing(table, source)}"
+        f"{source.location}{more} went in with {_flags(then)}, and this run has {_flags(now)}. Rows that the table "
+        "has are not read again. To apply the new options, ingest into a new table"
+        + (replacing if then.get("types") == now.get("types") else ".")
     )
     if half_read or (nothing_else and now):
         raise QuintainError(message)
@@ -159,28 +163,28 @@ def _find_moved(sources: list[Source], entries: dict[str, Entry]) -> dict[str, S
         for uri in uris:
             if uri in free and source.uri not in moved and not _exists(uri):  # renamed
                 claim(source, uri, True)
-    # A file that changed on the way is known by the others of its folder.
+    # A file that has grown on the way still begins with the bytes that went in.
     folders = {posixpath.dirname(uri): posixpath.dirname(source.uri) for uri, source in moved.items()}
+    unsure = [(each.uri, uris[0]) for each, uris in alike.items() if uris[0] in free and free[uris[0]].checksum is None]
     for source in new:
         folder, name = posixpath.split(source.uri)
-        if (uri := f"{folders.get(folder)}/{name}") in free and not _exists(uri):
-            claim(source, uri, False)
+        if source.uri not in moved and (uri := f"{folders.get(folder)}/{name}") in free and not _exists(uri):
+            start = replace(source, uri=uri, spooled=source.uri, size=free[uri].size)
+            if 0 < start.size < source.size and checksum(start) == free[uri].checksum:
+                claim(source, uri, False)
+            else:
+                unsure.append((source.uri, uri))
     if copies := [(source.uri, uris[0]) for source, uris in equal if uris and source.uri not in moved]:
         say(f"Note: {copies[0][0]} has the same bytes as {copies[0][1]}, so the table will have those rows twice.")
-    elif unsure := [
-        (source.uri, uri) for source in alike for uri in alike[source][:1] if uri in free and free[uri].checksum is None
-    ]:
-        say(f"Note: {unsure[0][0]} may be a copy of {unsure[0][1]}. If so, the table will have those rows twice.")
+    elif unsure:
+        say(f"Note: {unsure[0][0]} may be a version of {unsure[0][1]}. If so, the table will have the rows of both.")
     return moved
 
 
 def _with_same_bytes(source: Source, uris: list[str], entries: dict[str, Entry]) -> list[str]:
     """Those of the ledger's files, all of the source's size, that are known to have its bytes."""
-    # On the Hub the stamp is a hash. Elsewhere it is a time, which a move keeps, so a large file need not be read.
-    if source.uri.startswith("hf://") or source.size >= _LARGE:
-        same = [uri for uri in uris if entries[uri].stamp == source.stamp]
-        if same := [uri for uri in same if uri.startswith("hf://") or not _exists(uri)]:
-            return same
+    if same := [uri for uri in uris if uri.startswith("hf://") and entries[uri].stamp == source.stamp]:
+        return same  # on the Hub, the stamp is a hash
     # The checksum must cover the same part of the file as the ledger's, which follows from the URI.
     examples = {"://" in uri: uri for uri in uris if entries[uri].checksum is not None}
     sums = {far: checksum(replace(source, uri=uri, spooled=source.uri)) for far, uri in examples.items()}

@@ -119,7 +119,7 @@ def blaming(table: Snapshot, where: str | None) -> Iterator[None]:
                 "compare it with text, put that in 'single quotes'."
             )
         else:
-            reason = f"{cause(error)}."
+            reason = f"{cause(error)}.{numeric_text.cast_advice(error)}"
         raise QuintainError(f'Cannot use the filter "{where}": {reason}') from None
 
 
@@ -150,7 +150,7 @@ def checked(table: Snapshot, where: str | None, repeatable: bool = True) -> str 
 
 
 def _unrepeatable(table: Snapshot, where: str, words: list[str]) -> str | None:
-    for word, following in zip(map(str.lower, words), [*words[1:], ""], strict=True):
+    for word, following in zip((each.lower().strip('`"') for each in words), [*words[1:], ""], strict=True):
         if word in _CLOCKS and (following == "(" or (word.startswith("current_") and word not in table.schema.names)):
             return (
                 f"{word} changes with time, so each rank and each rerun could get other rows. Write the time out, as "
@@ -168,9 +168,23 @@ def _unrepeatable(table: Snapshot, where: str, words: list[str]) -> str | None:
     return None
 
 
+def _without_idle_parentheses(words: list[str]) -> list[str]:
+    """`(score)` compares as `score` does."""
+    kept: list[str] = []
+    for word in words:
+        before = kept[-3].upper() if len(kept) > 2 else "("
+        is_call = before.isidentifier() and before not in ("AND", "OR", "NOT", "WHEN")
+        if word == ")" and kept[-2:-1] == ["("] and not is_call:
+            kept[-2:] = kept[-1:]
+        else:
+            kept.append(word)
+    return kept
+
+
 def _wrong_order(table: Snapshot, words: list[str]) -> str | None:
     """Ids are names, so it is no mistake to compare them as text."""
     names = [each for each in table.schema.names if each != "id" and numeric_text.is_text(table, each)]
+    words = _without_idle_parentheses(words)
     for place, word in enumerate(words[:-1]):
         if word in _ORDERING:
             sides = [words[place - 1], words[place + 1]]

@@ -37,10 +37,11 @@ def _digits(texts: pa.Array) -> set[int]:
 
 
 def holds_numbers(table: Snapshot, column: str) -> bool:
-    """Whether it is a column of text, and most of its first values are numbers."""
+    """Whether it is a column of text, and most of its first values are numbers, marks such as NA aside."""
     if not is_text(table, column):
         return False
-    first = table.dataset.to_table([column], f"`{column}` <> ''", limit=_ROWS_LOOKED_AT)[0]
+    present = f"lower(`{column}`) NOT IN ('', 'na', 'n/a', 'nan', 'null', 'none', '-', '?')"
+    first = table.dataset.to_table([column], present, limit=_ROWS_LOOKED_AT)[0]
     return 2 * as_numbers(first).null_count < len(first)
 
 
@@ -66,3 +67,8 @@ def advice(column: str, spelt: str) -> str:
         f'column "{column}" holds numbers as text, in which "10" comes before "9". Write TRY_CAST({spelt} AS double) '
         f"for it, and numbers without quotes. To compare it as text all the same, write lower({spelt})."
     )
+
+
+def cast_advice(error: Exception) -> str:
+    advice = " To use text as a number, with null for what is none, write TRY_CAST(COLUMN AS double)."
+    return advice if "Cannot cast string" in str(error) else ""

@@ -29,7 +29,7 @@ def blaming(table: Snapshot) -> Iterator[None]:
         elif missing := re.search(r"table '(?:datafusion\.public\.)?(.*)' not found", text):
             reason = f'there is no table "{missing[1]}". In a query, the table is called corpus.'
         else:
-            reason = f"{cause(error).removeprefix('External error: ')}."
+            reason = f"{cause(error).removeprefix('External error: ')}.{numeric_text.cast_advice(error)}"
         raise QuintainError(f"Cannot run the SQL: {reason}") from None
 
 
@@ -73,6 +73,9 @@ def require_number_order(table: Snapshot, query: str) -> None:
         own = rf"\w+\.{re.escape(column)}"
         aliases = [rf"(?:\w+\.)?{alias}" for alias in re.findall(rf"{own} AS (\w+)(?![\w)])", plan)]
         named = rf"(?<![\w.])(?:{'|'.join([own, *aliases])})(?![\w.])"
+        # Also once it is trimmed, or has a value in place of a missing one.
+        blank = r'\w+\("[^"]*"\)'
+        named = rf"(?:{named}|(?:btrim|nullif|coalesce)\({named}(?:, ?{blank})?\))"
         ordered = rf"{named} (?:ASC|DESC)|(?:min|max|greatest|least)\((?:[^()]*, )?{named}[,)]|{named} [<>]=? \w+\."
         literals = re.findall(rf'{named} [<>]=? \w*Utf8\w*\("([^"]*)"\)', plan)
         if (literals or re.search(ordered, plan)) and numeric_text.sorts_wrongly(table, [column], literals):

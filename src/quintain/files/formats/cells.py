@@ -25,6 +25,8 @@ class CellReader:
         # Whether it is still open how the file uses quotes, and the first line that showed each use.
         self._in_doubt = quotes is None and delimiter == "\t"
         self._enclosing = self._plain = 0
+        # Whether some row could only have been written by a program that quotes cells.
+        self._proven = False
         # Of a row with quotes: its first and last line, and how many tabs its lines have, blank ones aside.
         self._start = self._end = 0
         self._tabs: set[int] = set()
@@ -84,7 +86,7 @@ class CellReader:
                 self._plain = self._plain or self._start
             if written != cells:
                 self._enclosing = self._enclosing or self._start
-        if self._plain and self._enclosing:
+        if self._plain and self._enclosing and not self._proven:
             raise NeedsFlag(
                 f"quotes seem to enclose a cell here, but on line {self._plain:,} one is plain text. {_CHOICE}",
                 self._enclosing,
@@ -94,15 +96,19 @@ class CellReader:
         self._enclosing = self._enclosing or self._start
         # Quotes do enclose cells if one was doubled, or if the lines could not each be a row.
         if self._tabs != {len(cells) - 1} or any('"' in cell and re.search("[\r\n]", cell) for cell in cells):
-            self._in_doubt = False
-        elif len(cells) > 1:
+            self._proven = True
+        if self._tabs != {len(cells) - 1}:
+            return
+        if len(cells) > 1 and not self._proven:
             raise NeedsFlag(
                 f"a quote joins the lines from here to line {self._end:,} into one row, though each could be a row "
                 f"of its own. {_CHOICE}",
                 self._start,
             )
-        elif not self.notes:  # with one column, every text of several lines looks like this
-            self.notes.append(Note(f"In a TSV file, quotes joined several lines into one row. {_CHOICE}."))
+        if not self.notes:  # with one column, every text of several lines looks like this
+            self.notes.append(
+                Note(f"In a TSV file, quotes joined several lines into one row, though each could be a row. {_CHOICE}.")
+            )
 
 
 def _require_few_cells(delimiters: int, line: int) -> None:

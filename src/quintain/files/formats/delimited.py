@@ -105,6 +105,9 @@ def _require_header_first(head: list[str], above: int, format: str, options: Opt
 
 def _looks_like_a_row(cells: list[str]) -> bool:
     """Names of columns are seldom sentences or links, and the first is seldom a number."""
+    unnamed = cells == list(map(str, range(len(cells))))  # as pandas writes columns without names
+    if unnamed or not {"question", "answer", "label", "title", "url"}.isdisjoint(map(str.lower, cells)):
+        return False
     return bool(re.fullmatch(r"[-+]?[\d.]+", cells[0])) or any(
         len(cell) > 200 or len(cell.split()) > 3 or "://" in cell for cell in cells
     )

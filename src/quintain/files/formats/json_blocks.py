@@ -24,7 +24,7 @@ _SAMPLE_BYTES = 30_000
 _MOST_CELLS = 40_000_000
 _STRING = re.compile(json_values.STRING)
 _CONTENT_IN_PARTS = re.compile(rb'"content"\s*:\s*\[\s*\{')
-_CONVERSATION = re.compile(rb'^[ \t]*\[[ \t]*\{(?=.*?"(?:role|from)"[ \t]*:).*', re.MULTILINE)
+_CONVERSATION = re.compile(rb'^[ \t]*\[[ \t]*\{(?=.*?"(?:role|from|assistant)"[ \t]*:).*', re.MULTILINE)
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 

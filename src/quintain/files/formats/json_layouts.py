@@ -13,12 +13,18 @@ _ROLES = ("system", "developer", "user", "assistant", "human", "gpt")
 _MESSAGE_KEYS = {"role", "content", "from", "value", "name", "weight", "tool_calls", "tool_call_id", "function_call"}
 # The names under which APIs and exports put their list of rows.
 _WRAPPERS = ("data", "rows", "records", "items", "results", "documents", "examples", "instances", "train")
+_ABOUT_ROWS = {"version", "count", "total", "meta", "info", "features", "next", "status"}
+_ONE_ROW = Note(
+    "A JSON file that holds one object without a text was read as one row. If it is a table, name the column of its "
+    "text with --text-column."
+)
 
 
 def is_message(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
-    return ("role" in value and bool(value.keys() & {"content", "tool_calls"})) or value.keys() >= {"from", "value"}
+    pairs = ("role", "content"), ("role", "text"), ("role", "tool_calls"), ("from", "value"), ("user", "assistant")
+    return any(value.keys() >= set(pair) for pair in pairs)
 
 
 def opens_conversation(first: Any, json_lines: bool) -> bool:
@@ -53,11 +59,14 @@ def table_in(value: Any, options: Options, json_lines: bool) -> tuple[Iterable[A
         return None
     named = {name.strip().lower(): each for name, each in value.items()}
     texts = [named[name] for name in text_names(options) & named.keys()]
-    if any(isinstance(each, str) for each in texts) or isinstance(named.get("id"), str | int):
+    if any(isinstance(each, str) for each in texts):
         return None
     if found := _from_pandas(value):
         return found
-    return None if json_lines else _keyed(value, options) or _listed(value, texts) or _wrapped(value, options)
+    if json_lines:
+        return None
+    found = _keyed(value, options) or _listed(value, texts) or _wrapped(value, options)
+    return found or (None if texts else ([value], _ONE_ROW))
 
 
 def _note(layout: str, more: str = "") -> Note:
@@ -138,14 +147,15 @@ def _listed(value: Row, texts: list[Any]) -> tuple[Iterable[Any], Note] | None:
 def _wrapped(value: Row, options: Options) -> tuple[Iterable[Any], Note] | None:
     """An object with the list of rows under one of its keys."""
     lists = {name: each for name, each in value.items() if isinstance(each, list) and _all(each, dict)}
-    if any(is_message(each[0]) or "assistant" in each[0] for each in lists.values()):  # one conversation
+    if any(is_message(each[0]) for each in lists.values()):  # one conversation
         return None
     names = text_names(options)
-    found = [
-        name
-        for name, each in lists.items()
-        if name.lower() in _WRAPPERS or not names.isdisjoint(map(str.lower, each[0]))
-    ]
+    with_text = [name for name, each in lists.items() if not names.isdisjoint(map(str.lower, each[0]))]
+    # A document may have a list of paragraphs too. A table's other keys say little, or its list has a usual name.
+    if set(map(str.lower, value.keys() - lists.keys())) <= _ABOUT_ROWS:
+        found = [name for name in lists if name in with_text or name.lower() in _WRAPPERS]
+    else:
+        found = [name for name in with_text if name.lower() in _WRAPPERS]
     if not found:
         return None
     rest = ", ".join(f'"{name}"' for name in value if name not in found)
