@@ -1,10 +1,12 @@
-"""Runs the suites named on the command line, or all of them."""
+"""Runs the suites named on the command line, or all of them. It fails if a figure misses its target."""
 
 import os
 import sys
 import tempfile
 from importlib import import_module
 from pathlib import Path
+
+from benchmarks import measure
 
 SUITES = (
     "pipeline",
@@ -34,6 +36,8 @@ def main() -> None:
         print(f"\n== {name}, on {os.cpu_count()} cores", flush=True)
         with tempfile.TemporaryDirectory(prefix="quintain-bench-") as scratch:
             import_module(f"benchmarks.{name}").run(corpus, Path(scratch))
+    if measure.misses:
+        sys.exit("\n".join(["\nThese figures missed their targets:", *measure.misses]))
 
 
 main()

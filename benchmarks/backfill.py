@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import quintain as qt
-from benchmarks.measure import ROUNDS, against, figure, median, python, quintain, seconds
+from benchmarks.measure import ROUNDS, against, figure, median, python, quintain, repeat_figures, seconds
 from quintain.engine import cluster
 
 
@@ -90,7 +90,7 @@ def many_fragments(table: Path, count: int) -> Path:
 
 def run(corpus: Path, scratch: Path) -> None:
     quintain("ingest", table := scratch / "corpus.lance", corpus, "--workers", 0)
-    print("".join(line for line in python("-m", __name__, table).output.splitlines(True) if line[:3] == "   "), end="")
+    repeat_figures(python("-m", __name__, table).output)
 
     udf = f"{__file__}:n_bytes"
     quintain("backfill", table, udf, "--workers", 0)

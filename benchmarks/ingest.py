@@ -11,14 +11,14 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
 import quintain as qt
-from benchmarks.measure import ROUNDS, against, figure, python, quintain, seconds
+from benchmarks.measure import ROUNDS, against, figure, python, quintain, repeat_figures, seconds
 
 
 def by_hand(source: Path, format: str, table: Path) -> None:
     lance.write_dataset(ds.dataset(source, format=format).scanner().to_reader(), table)
 
 
-def on_warm_ray(corpus: Path, scratch: Path) -> None:
+def in_a_running_program(corpus: Path, scratch: Path) -> None:
     table = scratch / "t.lance"
 
     def timed(work: object, *arguments: object) -> float:
@@ -30,7 +30,7 @@ def on_warm_ray(corpus: Path, scratch: Path) -> None:
         rounds = [
             (timed(qt.ingest, table, source), timed(by_hand, source, format, table)) for _ in range(1 + 3 * ROUNDS)
         ]
-        ours, theirs = map(statistics.median, zip(*rounds[1:], strict=True))  # the first round starts Ray
+        ours, theirs = map(statistics.median, zip(*rounds[1:], strict=True))  # the first round warms up
         figure(f"{format}: ingest, and pyarrow with write_dataset", f"{ours:.2f} s, {theirs:.2f} s")
         against(f"{format}: ingest's speed to theirs", theirs / ours, "x", least=1)
 
@@ -40,8 +40,7 @@ def run(corpus: Path, scratch: Path) -> None:
     for file in corpus.glob("*.parquet"):
         with open(folder / f"{file.stem}.jsonl", "w", encoding="utf-8") as out:
             out.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in pq.read_table(file).to_pylist())
-    output = python("-m", __name__, corpus, scratch).output
-    print("".join(line for line in output.splitlines(True) if line[:3] == "   "), end="")
+    repeat_figures(python("-m", __name__, corpus, scratch).output)
 
     with open(huge := scratch / "huge.jsonl", "wb") as out:
         while out.tell() < 3e9:
@@ -60,4 +59,4 @@ def run(corpus: Path, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    on_warm_ray(Path(sys.argv[1]), Path(sys.argv[2]))
+    in_a_running_program(Path(sys.argv[1]), Path(sys.argv[2]))

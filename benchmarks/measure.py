@@ -15,6 +15,9 @@ from pathlib import Path
 import psutil
 
 ROUNDS = int(os.environ.get("QUINTAIN_BENCH_ROUNDS", 3))
+MISSED = "MISSED"
+# The figures so far that missed their targets.
+misses: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -80,10 +83,18 @@ def median(runs: Iterable[Run]) -> float:
 
 
 def figure(what: str, value: str) -> None:
-    print(f"   {what:<66}{value}", flush=True)
+    repeat_figures(f"   {what:<66}{value}")
+
+
+def repeat_figures(output: str) -> None:
+    """Prints the figures in the output of a benchmark's own process, and counts their misses."""
+    for line in output.splitlines():
+        if line.startswith("   "):
+            print(line, flush=True)
+            misses.extend([line] * (MISSED in line))
 
 
 def against(what: str, value: float, unit: str, least: float | None = None, most: float | None = None) -> None:
     met = value >= least if least is not None else most is not None and value <= most
     target = f"at least {least:g}" if least is not None else f"at most {most:g}"
-    figure(what, f"{value:.2f}{unit}  ({target}{unit}: {'met' if met else 'MISSED'})")
+    figure(what, f"{value:.2f}{unit}  ({target}{unit}: {'met' if met else MISSED})")

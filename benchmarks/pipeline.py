@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.measure import ROUNDS, Run, against, figure, median, quintain, seconds
+from benchmarks.measure import ROUNDS, Run, against, figure, median, python, quintain, seconds
 from quintain.columns.tokenizer_sources import find_tokenizer
 
 COMMANDS = ("ingest", "dedup", "tokenize")
@@ -26,6 +26,19 @@ def tiktoken_loop(column: pa.ChunkedArray) -> float:
     return loop
 
 
+def thousand_rows(rows: pa.Table, scratch: Path) -> None:
+    pq.write_table(rows.take(list(range(0, len(rows), len(rows) // 1000))[:1000]), source := scratch / "1000.parquet")
+    runs: dict[str, list[Run]] = defaultdict(list)
+    for _ in range(2 * ROUNDS):
+        runs["import"].append(python("-c", "import lance"))
+        for command in COMMANDS:
+            runs[command].append(quintain(command, scratch / "t.lance", *[source] * (command == "ingest")))
+        shutil.rmtree(scratch / "t.lance")
+    figure("import lance", f"{median(runs['import']):.2f} s")
+    for command in COMMANDS:
+        against(f"{command} on 1,000 rows, to that", median(runs[command]) / median(runs["import"]), "x", most=2.5)
+
+
 def run(corpus: Path, scratch: Path) -> None:
     rows = pq.read_table(corpus)
     loop, small = tiktoken_loop(rows["text"]), twenty_rows(rows, scratch)
@@ -42,5 +55,7 @@ def run(corpus: Path, scratch: Path) -> None:
         figure(f"{command}: the driver's peak memory, and on 20 rows", f"{driver:.0f} MB, {bare:.0f} MB")
     against("tokenize, start-up apart, to the loop", loop / (whole["tokenize"] - start["tokenize"]), "x", least=6)
     against("all three, start-up apart, to the loop", loop / (sum(whole.values()) - sum(start.values())), "x", least=2)
-    figure("the same two with start-up", f"{loop / whole['tokenize']:.2f}x, {loop / sum(whole.values()):.2f}x")
+    against("tokenize, whole, to the loop", loop / whole["tokenize"], "x", least=4)
+    against("all three, whole, to the loop", loop / sum(whole.values()), "x", least=1.5)
     against("the largest process", max(run.largest for each in runs.values() for run in each) / 1e9, " GB", most=1.5)
+    thousand_rows(rows, scratch)

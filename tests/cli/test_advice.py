@@ -238,5 +238,5 @@ def test_a_failed_write_names_its_path(tmp_path, command):
     done = subprocess.run(
         [sys.executable, "-c", code, command, *arguments], cwd=tmp_path, capture_output=True, text=True
     )
-    assert done.returncode and "Traceback" not in done.stderr, done.stderr
+    assert done.returncode and not re.search("Traceback|Trying again", done.stderr), done.stderr
     assert re.search(f"Cannot write .*{path}.*File too large", done.stderr.splitlines()[-1]), done.stderr

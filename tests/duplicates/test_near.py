@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import quintain as qt
 from quintain.duplicates import chunks
-from quintain.duplicates.matching import Matching
+from quintain.duplicates.matching import Bands, Matching
 from quintain.duplicates.similar import survivors
 from tests.support import quintain, read, states
 
@@ -53,7 +53,7 @@ def test_real_revisions_are_found_and_no_innocent_page_is_flagged(data, tmp_path
     qt.ingest(table, data / "neardup/wiki-revisions-docs.parquet", workers=0)
     survivor = dict(zip(read(table, "id"), near(table), strict=True))
     pairs = pq.read_table(data / "neardup/wiki-revisions-pairs.parquet").to_pylist()
-    for least, share in ((0.9, 0.99), (0.8, 0.9)):
+    for least, share in ((0.9, 1), (0.8, 292 / 293)):
         close = [(pair["id_a"], pair["id_b"]) for pair in pairs if pair["jaccard_5gram"] >= least]
         found = np.mean([(survivor[a] or a) == (survivor[b] or b) for a, b in close])
         print(f"{found:.2%} of the {len(close)} pairs at {least} or more")
@@ -61,7 +61,7 @@ def test_real_revisions_are_found_and_no_innocent_page_is_flagged(data, tmp_path
     texts = dict(zip(read(table, "id"), read(table, "text"), strict=True))
     lowest = min(jaccard(texts[id], texts[other]) for id, other in survivor.items() if other)
     print(f"the least similar flagged page: {lowest:.3f}")
-    assert lowest >= 0.55
+    assert round(lowest, 2) >= 0.70
 
 
 def test_a_chain_of_edits_does_not_join_its_ends(tmp_path):
@@ -237,3 +237,11 @@ def test_short_texts_whose_last_shingles_collide_in_32_bits_are_not_duplicates(t
     assert qt.dedup(table, near=True, workers=0).flagged == 0
     assert len(set(map(tuple, read(table, "minhash")))) == 1
     assert qt.dedup(table, near=True, threshold=0.5, workers=0).flagged == 1  # they share two shingles of four
+
+
+def test_the_bands_are_those_that_datasketch_picks():
+    from datasketch import MinHashLSH
+
+    for threshold in np.arange(30, 101) / 100:
+        theirs, ours = MinHashLSH(min(threshold, 0.95), 128, weights=(0.05, 0.95)), Bands.at(threshold)
+        assert (ours.count, ours.width) == (theirs.b, theirs.r), threshold

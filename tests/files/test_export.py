@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import quintain as qt
+from quintain.files.export.folder import Folder
 from quintain.table.store import Store
 from tests.support import append, cli, family, kill, make_table, read, start, wait_until
 
@@ -167,3 +168,23 @@ def test_an_export_to_s3_equals_a_local_one(table, tmp_path, s3):
         qt.export(table, out, format="jsonl", shard_size=15, workers=0)
     store = Store(f"{s3}/export")
     assert {name: store.read(name) for name in store.list()} == contents(tmp_path / "out")
+
+
+@pytest.mark.parametrize("other_is_done", [False, True])
+def test_two_different_exports_never_share_a_folder(table, tmp_path, monkeypatch, other_is_done):
+    """The other begins after this one has found the folder empty."""
+    out, begin = tmp_path / "out", Folder.begin
+
+    def let_the_other_begin(*arguments):
+        monkeypatch.setattr(Folder, "begin", begin)
+        with monkeypatch.context() as patch:
+            if not other_is_done:
+                patch.setattr(Folder, "end", lambda *arguments: None)
+            qt.export(table, out, where="n < 20", shard_size=10, workers=0)
+        begin(*arguments)
+
+    monkeypatch.setattr(Folder, "begin", let_the_other_begin)
+    with pytest.raises(qt.QuintainError, match="Another export has begun"):
+        qt.export(table, out, where="n >= 20", shard_size=10, workers=0)
+    qt.export(table, out, where="n < 20", shard_size=10, workers=0)
+    assert pq.read_table(out)["n"].to_pylist() == list(range(20))

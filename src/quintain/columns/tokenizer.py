@@ -18,6 +18,10 @@ from quintain.table.store import Store
 
 FORMAT = 1
 
+# Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+BYTE_SPELLINGS = {byte: 256 + at for at, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+
 # tiktoken's pattern backtracks over white space, and panics at about a million characters of it.
 _LONG_SPACE = 100_000
 _HAS_LONG_SPACE = re.compile(rf"(?<!\s)\s{{{_LONG_SPACE}}}")

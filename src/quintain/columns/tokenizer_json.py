@@ -7,11 +7,7 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from quintain.columns.tokenizer import Tokenizer
-
-# Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_SPELLINGS = {byte: 256 + at for at, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+from quintain.columns.tokenizer import BYTE_SPELLINGS, Tokenizer
 
 
 def as_tokenizer_json(tokenizer: Tokenizer) -> Any:
@@ -19,7 +15,7 @@ def as_tokenizer_json(tokenizer: Tokenizer) -> Any:
         return tokenizers.Tokenizer.from_str(tokenizer.definition)
     parts = json.loads(tokenizer.definition)
     words = parts["ranks"].split()
-    spelt = (base64.b64decode(word).decode("latin-1").translate(_SPELLINGS) for word in words[::2])
+    spelt = (base64.b64decode(word).decode("latin-1").translate(BYTE_SPELLINGS) for word in words[::2])
     ranks = dict(zip(spelt, map(int, words[1::2]), strict=True))
     # tiktoken joins any two neighbours that make a token, the lowest token first.
     merges = [

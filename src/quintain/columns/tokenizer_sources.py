@@ -1,21 +1,19 @@
 """Finds a tokenizer by name: GPT-2, a tiktoken encoding, a Hugging Face repository or a local file."""
 
 import base64
+import hashlib
 import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from quintain.columns.tokenizer import Tokenizer, open_tokenizer_json
+from quintain.columns.tokenizer import BYTE_SPELLINGS, Tokenizer, open_tokenizer_json
 from quintain.errors import QuintainError, cause
 
 _END_OF_TEXT = "<|endoftext|>"
 _USUAL_END_TOKENS = (_END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _GPT2_NAMES, _GPT2_REPOSITORY = ("gpt2", "r50k_base"), "openai-community/gpt2"
-_GPT2_FILES = {
-    "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
-    "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
-}
+_GPT2_VOCABULARY_HASH = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"
 
 
 def find_tokenizer(name: str, for_chat: bool = False) -> Tokenizer:
@@ -82,12 +80,15 @@ def _from_hub(repository: str, file: str) -> Path | None:
 
 
 def _gpt2(name: str) -> Tokenizer:
-    # tiktoken's own host is closed to many clusters. The hashes show that these are the same files.
-    from tiktoken.load import data_gym_to_mergeable_bpe_ranks
     from tiktoken_ext.openai_public import r50k_pat_str
 
-    merges, vocabulary = (str(_from_hub(_GPT2_REPOSITORY, file)) for file in _GPT2_FILES)
-    ranks = data_gym_to_mergeable_bpe_ranks(merges, vocabulary, _GPT2_FILES["merges.txt"], _GPT2_FILES["vocab.json"])
+    # tiktoken's own host is closed to many clusters. The hash shows that this is the same file.
+    file = _from_hub(_GPT2_REPOSITORY, "vocab.json")
+    if file is None or hashlib.sha256(data := file.read_bytes()).hexdigest() != _GPT2_VOCABULARY_HASH:
+        raise QuintainError(f"GPT-2's vocab.json is missing or damaged ({file}). Delete it, and it is fetched again.")
+    as_bytes = {spelling: byte for byte, spelling in BYTE_SPELLINGS.items()}
+    vocabulary = (each for each in json.loads(data).items() if each[0] != _END_OF_TEXT)
+    ranks = {token.translate(as_bytes).encode("latin-1"): id for token, id in vocabulary}
     return _from_ranks(name, r50k_pat_str, ranks, {_END_OF_TEXT: 50256})
 
 

@@ -37,11 +37,21 @@ class Bands:
 
     @classmethod
     def at(cls, threshold: float) -> "Bands":
-        from datasketch import MinHashLSH
+        """The bands that datasketch's `MinHashLSH` picks, without the second that it takes to import SciPy.
 
-        # A false candidate costs one comparison, and a missed one is a duplicate left in. datasketch wants two bands.
-        index = MinHashLSH(min(threshold, 0.95), SIGNATURE_SIZE, weights=(0.05, 0.95))
-        return cls(index.b, index.r, math.ceil(threshold * SIGNATURE_SIZE - 1e-9))
+        A false candidate costs one comparison, and a missed one is a duplicate left in, so that weighs 19 times more.
+        """
+        shapes = [(n, width) for n in range(1, SIGNATURE_SIZE + 1) for width in range(1, SIGNATURE_SIZE // n + 1)]
+        counts, widths = np.array(shapes).T[:, :, None]
+        nodes, weights = np.polynomial.legendre.leggauss(SIGNATURE_SIZE // 2 + 1)  # exact for these polynomials
+
+        def missed(low: float, high: float) -> np.ndarray:
+            """The chance that a pair shares no band, integrated over these similarities."""
+            return (1 - (low + (high - low) * (nodes + 1) / 2) ** widths) ** counts @ weights * (high - low) / 2
+
+        cut = min(threshold, 0.95)  # beyond which there would be a single band
+        count, width = shapes[np.argmin(0.05 * (cut - missed(0, cut)) + 0.95 * missed(cut, 1))]
+        return cls(count, width, math.ceil(threshold * SIGNATURE_SIZE - 1e-9))
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,11 @@ def _address(address: str | None) -> str | None:
     return None if address == "local" else address
 
 
+def must_start(address: str | None) -> bool:
+    """Whether using Ray would mean starting one on this machine, which takes about 8 seconds."""
+    return not _running() and not _address(address)
+
+
 def is_private(address: str | None = None) -> bool:
     """Whether work goes to a Ray that Quintain starts on this machine, and that cannot grow."""
     if _running():

@@ -97,7 +97,7 @@ class Task:
     timeout: float | None
     seconds: float = field(default_factory=lambda: CHECKPOINT_SECONDS)
     _table: Snapshot | None = None
-    _callers: dict[int, Caller] = field(default_factory=dict)
+    _callers: dict[int, Caller] = field(default_factory=dict, init=False)
 
     def __call__(self, span: Span) -> Checkpoint:
         work = span.work

@@ -1,11 +1,18 @@
-"""Runs tasks on Ray with a bounded number in flight and bounded retries, or in this process."""
+"""Runs tasks with a bounded number in flight and bounded retries: on Ray, on threads, or one by one in this process.
 
+Quintain's own tasks begin on threads if no Ray is at hand, since small work is over before one could start. They spend
+their time in Lance, Arrow and compiled kernels, outside the GIL. If the work turns out long, Ray gets the rest.
+"""
+
+import os
 import pickle
+import threading
 import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -20,6 +27,14 @@ Result = TypeVar("Result")
 
 ATTEMPTS = 8
 _STORAGE_ATTEMPTS = 4
+# Beyond this many, the Python between the kernels would hold the threads up.
+_MOST_THREADS = 8
+# Threads run for this long before their speed is judged.
+_SECONDS_OBSERVED = 3.0
+# Ray takes over if that would save the time that it takes to start, and for all work with more than the second to go.
+_SECONDS_TO_START_RAY, _SECONDS_WORTH_RAY = 8.0, 30.0
+# What no retry would cure.
+_LASTING = ("Permission denied", "File too large", "Read-only file system", "Operation not permitted")
 
 
 @dataclass
@@ -38,6 +53,10 @@ class _Try(Generic[Item]):
             raise QuintainError(
                 f"The disk is full: {cause(error)}. Finished work is kept: free some space and run the "
                 "same command again."
+            ) from error
+        if any(reason in str(error) for reason in _LASTING):
+            raise QuintainError(
+                f"{cause(error)}. Finished work is kept: fix that and run the same command again."
             ) from error
         if self.storage_errors == _STORAGE_ATTEMPTS:
             raise QuintainError(
@@ -88,7 +107,7 @@ class _GpuSlot:
 
 @dataclass(frozen=True)
 class Workers:
-    """Where tasks run: on at most `limit` Ray workers at once, or in this process if that is 0."""
+    """Where tasks run: on at most `limit` workers at once, or in this process if that is 0."""
 
     limit: int | None = None
     address: str | None = None
@@ -98,7 +117,7 @@ class Workers:
     # The places that tasks write to and read from, which all nodes must share.
     written: tuple[str, ...] = ()
     read: tuple[str, ...] = ()
-    # Whether the user chose `resources` and `wait`, and so can be told to change them.
+    # Whether the tasks run the user's UDFs. Those may crash or hang, so each needs a process of its own.
     users_udfs: bool = False
 
     def __post_init__(self) -> None:
@@ -108,10 +127,18 @@ class Workers:
     def _supply(self) -> Supply:
         return Supply(cluster.connect(self.address), self.resources, self.wait, self.users_udfs)
 
+    def _threads(self) -> int:
+        """How many threads to begin on; 0 to go straight to Ray."""
+        if self.users_udfs or self.resources.gpus or not cluster.must_start(self.address):
+            return 0
+        return min(_cores(), self.limit or _MOST_THREADS, _MOST_THREADS)
+
     def count(self) -> int:
-        """How many tasks can run at once now. Connects to Ray."""
+        """How many tasks can run at once now. It may connect to Ray."""
         if self.limit == 0:
             return 1
+        if threads := self._threads():
+            return threads
         slots = max(self._supply.slots(), 1)
         return min(slots, self.limit or slots)
 
@@ -123,11 +150,15 @@ class Workers:
     ) -> Iterator[tuple[Item, Result]]:
         """Yields each item with its result, as they finish. The caller may add to `queue` meanwhile.
 
-        An item whose worker died is tried again as `after_loss(item)`.
+        `function` is a dataclass, of which each worker gets its own copy. An item whose worker died is tried again as
+        `after_loss(item)`.
         """
         if self.limit == 0:
-            yield from _run_here(function, queue)
-        elif queue:
+            while queue:
+                yield (item := queue.popleft()), _with_retries(function, item)
+        elif threads := self._threads():
+            yield from _run_on_threads(function, queue, threads)
+        if queue:
             ray = cluster.connect(self.address)
             with sharing.signs(self.written, self.read) as signs:
                 yield from self._run_on_ray(ray, ray.put(pack((signs, function))), queue, after_loss)
@@ -191,14 +222,34 @@ def _task_raised(attempt: _Try[Any], error: Any) -> None:
     attempt.storage_failed(error.cause)
 
 
-def _run_here(function: Callable[[Item], Result], queue: deque[Item]) -> Iterator[tuple[Item, Result]]:
-    while queue:
-        attempt = _Try(queue.popleft())
-        while True:
-            time.sleep(attempt.delay)
-            try:
-                result = function(attempt.item)
-                break
-            except OSError as error:
-                attempt.storage_failed(error)
-        yield attempt.item, result
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _with_retries(function: Callable[[Item], Result], item: Item) -> Result:
+    attempt = _Try(item)
+    while True:
+        time.sleep(attempt.delay)
+        try:
+            return function(item)
+        except OSError as error:
+            attempt.storage_failed(error)
+
+
+def _run_on_threads(function: Any, queue: deque[Item], count: int) -> Iterator[tuple[Item, Any]]:
+    """Leaves the rest in `queue` once that is worth starting Ray for."""
+    own, began, cpu_began = threading.local(), time.monotonic(), time.process_time()
+    done, too_long = 0, False
+    flying: dict[Future[Any], Item] = {}
+    with ThreadPoolExecutor(count, "quintain-task", lambda: setattr(own, "function", replace(function))) as threads:
+        while flying or (queue and not too_long):
+            # Few at first, since tasks that hold the GIL would only slow each other.
+            while queue and len(flying) < min(count, 2 + done) and not too_long:
+                item = queue.popleft()
+                flying[threads.submit(lambda each: _with_retries(own.function, each), item)] = item
+            for future in wait(flying, return_when=FIRST_COMPLETED).done:
+                done += 1
+                yield flying.pop(future), future.result()
+            if (spent := time.monotonic() - began) > _SECONDS_OBSERVED:
+                left, idle = spent * len(queue) / done, 1 - (time.process_time() - cpu_began) / (spent * count)
+                too_long = too_long or left > _SECONDS_WORTH_RAY or left * idle > _SECONDS_TO_START_RAY

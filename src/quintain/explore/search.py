@@ -22,9 +22,6 @@ from quintain.table.provenance import ROW_ADDRESS
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
-# Writing so many fragments' flags is quicker than starting Ray.
-_FRAGMENTS_WITHOUT_RAY = 200
-
 
 def search(
     table: Location,
@@ -74,8 +71,7 @@ def search(
         require_own_name(snapshot, save_as, "search")
     snapshot = prepared(snapshot, query)
     if save_as is not None:
-        few = workers is None and address is None and len(snapshot.fragments) <= _FRAGMENTS_WITHOUT_RAY
-        _save(snapshot, query, save_as, limit, Workers(0 if few else workers, address, written=(snapshot.uri,)))
+        _save(snapshot, query, save_as, limit, Workers(workers, address, written=(snapshot.uri,)))
     shown = [name for name in dict.fromkeys(["id", text_column]) if name in snapshot.schema.names]
     rows = find(snapshot, query, shown, limit, exact=save_as is not None)
     texts = rows[text_column] if text_column in shown else pa.nulls(len(rows), pa.string())

@@ -7,12 +7,14 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from quintain.errors import QuintainError, require_format
+from quintain.table.provenance import digest
 from quintain.table.store import Location, Store, absolute, in_threads
 
 FORMAT = 1
 # Arrow, Spark and their like pass over names that start with an underscore.
 MANIFEST, _WORK = "_manifest.json", "_quintain"
 _PLAN = f"{_WORK}/plan.json"
+_CLAIM = f"{_WORK}/claim-"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ def _is_draft(path: str) -> bool:
     return bool(re.fullmatch(rf"({_WORK}/)?\.tmp[A-Za-z0-9]{{6}}", path))
 
 
+def _identify(plan: dict[str, Any]) -> str:
+    """The same for two exports that write the same shards, wherever their table lies."""
+    return digest(plan["asked"], plan["columns"], plan["rows_a_shard"], plan["data"])
+
+
 class Folder:
     def __init__(self, out: Location) -> None:
         self.name, self.uri = os.fspath(out), absolute(out)
@@ -45,7 +52,9 @@ class Folder:
         self._manifest = self._record(MANIFEST)
         # What an earlier run set out to write, if there was one.
         self.plan: dict[str, Any] | None = (self._manifest or self._record(_PLAN) or {}).get("export")
-        if self.plan is None and (others := [path for path in self._paths if not _is_draft(path)]):
+        if self.plan is None and (
+            others := [path for path in self._paths if not _is_draft(path) and not path.startswith(_CLAIM)]
+        ):
             raise QuintainError(
                 f"{self.name} holds something other than an export, such as {others[0]}. Name a new or empty folder."
             )
@@ -72,11 +81,23 @@ class Folder:
         return {shard.number: shard for shard, whole in zip(shards, intact, strict=True) if whole}
 
     def begin(self, plan: dict[str, Any], finished: list[Shard]) -> None:
+        self._claim(plan)
         self._store.write_json(_PLAN, {"format": FORMAT, "export": plan})
         if self._manifest:  # it has lost a shard, so it is whole no longer
             in_threads(lambda shard: shard.mark_done(self._store), finished)
             self._store.delete(MANIFEST)
             self._manifest = None
+
+    def _claim(self, plan: dict[str, Any]) -> None:
+        """Each export writes a claim and only then looks for others, so of two at once, at least one sees the other."""
+        own = _CLAIM + _identify(plan)
+        self._store.write(own, b"")
+        # The claims first: an export that ends writes its manifest before it removes its claim.
+        rivals = [path for path in self._store.list(_WORK) if path.startswith(_CLAIM) and path != own]
+        ended = self._store.read_json(MANIFEST)
+        if rivals or (ended and _identify(ended["export"]) != _identify(plan)):
+            self._store.delete(own)
+            raise QuintainError(f"Another export has begun in {self.name}. Name a new or empty folder.")
 
     def end(self, plan: dict[str, Any], shards: list[Shard], tokens: int | None) -> None:
         counts = {"rows": sum(shard.rows for shard in shards), "tokens": tokens}
