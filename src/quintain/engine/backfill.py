@@ -15,6 +15,7 @@ from quintain.engine.loading import load_udfs
 from quintain.engine.plan import Plan, Work, make_plan
 from quintain.engine.recipes import Recipe, recipes_for
 from quintain.engine.resources import Resources
+from quintain.engine.rows import BATCH_ROWS
 from quintain.engine.spans import Span, chain, cut, large_first, task_rows
 from quintain.engine.task import Task
 from quintain.engine.udf import Udf
@@ -160,7 +161,8 @@ def _compute(plan: Plan, task: Task, pool: Workers, known: list[Checkpoint]) -> 
     """Run the plan's work, adding each checkpoint to `known`. Returns how many rows that went through."""
     left = {work.name: chain(work, plan.parts[work.name]) for work in plan.work}
     total = sum(stop - start for _, gaps in left.values() for start, stop in gaps)
-    share = total // pool.count()
+    # For Quintain's own kernels, a second thread's set-up would cost more than a single batch.
+    share = max(total // pool.count(), BATCH_ROWS if pool.threads() else 0)
     queue: deque[Span] = deque()
     for work in large_first(plan.work):
         parts, gaps = left[work.name]

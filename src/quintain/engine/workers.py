@@ -29,10 +29,10 @@ ATTEMPTS = 8
 _STORAGE_ATTEMPTS = 4
 # Beyond this many, the Python between the kernels would hold the threads up.
 _MOST_THREADS = 8
-# Threads run for this long before their speed is judged.
-_SECONDS_OBSERVED = 3.0
+# Threads run for this long before their speed is judged: the first tasks are the largest, and load the kernels.
+_SECONDS_OBSERVED = 10.0
 # Ray takes over if that would save the time that it takes to start, and for all work with more than the second to go.
-_SECONDS_TO_START_RAY, _SECONDS_WORTH_RAY = 8.0, 30.0
+_SECONDS_TO_START_RAY, _SECONDS_WORTH_RAY = 8.0, 60.0
 # What no retry would cure.
 _LASTING = ("Permission denied", "File too large", "Read-only file system", "Operation not permitted")
 
@@ -127,9 +127,9 @@ class Workers:
     def _supply(self) -> Supply:
         return Supply(cluster.connect(self.address), self.resources, self.wait, self.users_udfs)
 
-    def _threads(self) -> int:
+    def threads(self) -> int:
         """How many threads to begin on; 0 to go straight to Ray."""
-        if self.users_udfs or self.resources.gpus or not cluster.must_start(self.address):
+        if self.limit == 0 or self.users_udfs or self.resources.gpus or not cluster.must_start(self.address):
             return 0
         return min(_cores(), self.limit or _MOST_THREADS, _MOST_THREADS)
 
@@ -137,7 +137,7 @@ class Workers:
         """How many tasks can run at once now. It may connect to Ray."""
         if self.limit == 0:
             return 1
-        if threads := self._threads():
+        if threads := self.threads():
             return threads
         slots = max(self._supply.slots(), 1)
         return min(slots, self.limit or slots)
@@ -156,7 +156,7 @@ class Workers:
         if self.limit == 0:
             while queue:
                 yield (item := queue.popleft()), _with_retries(function, item)
-        elif threads := self._threads():
+        elif threads := self.threads():
             yield from _run_on_threads(function, queue, threads)
         if queue:
             ray = cluster.connect(self.address)
