@@ -41,7 +41,7 @@ def test_the_readmes_commands_go_from_real_text_to_a_trained_model(tmp_path, dat
     script = ["bash", "-ec", f"{commands}python own.py"]
     done = subprocess.run(script, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert re.search(r"Flagged [1-9]\d* contaminated documents among 61,908 rows", done.stdout)
+    assert "Flagged 1 contaminated document among 61,908 rows" in done.stdout
     assert "Filter: NOT is_dup AND NOT is_contaminated" in done.stderr
     assert float(re.search(r"200 steps done.* validation loss ([\d.]+\d)", done.stdout)[1]) < 9
     assert "Once upon a time" in done.stdout and "torch.Size([8, 1024])" in done.stdout
