@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 import quintain as qt
 from benchmarks.measure import ROUNDS, against, figure, median, python, quintain, repeat_figures, seconds
-from quintain.engine import cluster
+from quintain.engine.executors import cluster
 
 
 @qt.udf(pa.int32())

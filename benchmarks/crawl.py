@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.measure import against, figure, peer_python, seconds
+from quintain.columns.clean.clean import _Cleaner
 from quintain.columns.languages import identify
-from quintain.pipelines.clean import _Cleaner
 
 GUIDE = "installation-guide-amd64"
 

@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 import pyarrow.fs
 
-from quintain.engine.cluster import quiet_home
+from quintain.engine.executors.cluster import quiet_home
 
 BUCKET = "bucket"
 RAY = str(Path(sys.executable).with_name("ray"))

@@ -22,7 +22,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def ray_address():
     """One Ray for the whole run, which this process uses and commands can join."""
-    from quintain.engine import cluster
+    from quintain.engine.executors import cluster
 
     return cluster.connect().get_runtime_context().gcs_address
 

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from quintain.columns.clean.clean import clean
     from quintain.columns.contamination import decontaminate
     from quintain.columns.derived import derive
     from quintain.columns.embeddings import embed
@@ -15,15 +16,14 @@ if TYPE_CHECKING:
     from quintain.columns.quality import quality
     from quintain.columns.tokens import tokenize
     from quintain.duplicates.dedup import dedup
-    from quintain.engine.backfill import backfill
-    from quintain.engine.status import status
-    from quintain.engine.udf import udf
+    from quintain.engine.backfill.backfill import backfill
+    from quintain.engine.maintenance.status import status
+    from quintain.engine.udfs.udf import udf
     from quintain.errors import QuintainError
     from quintain.explore.search import search
     from quintain.explore.sql import sql
     from quintain.files.export.export import export
-    from quintain.files.ingest import ingest
-    from quintain.pipelines.clean import clean
+    from quintain.files.ingest.ingest import ingest
     from quintain.pipelines.prepare import prepare
     from quintain.streaming.attention import cu_seqlens, document_mask
     from quintain.streaming.source import Source
@@ -62,8 +62,8 @@ _MODULES = {
     "QuintainError": "errors",
     "Source": "streaming.source",
     "Stream": "streaming.stream",
-    "backfill": "engine.backfill",
-    "clean": "pipelines.clean",
+    "backfill": "engine.backfill.backfill",
+    "clean": "columns.clean.clean",
     "cu_seqlens": "streaming.attention",
     "decontaminate": "columns.contamination",
     "dedup": "duplicates.dedup",
@@ -71,16 +71,16 @@ _MODULES = {
     "document_mask": "streaming.attention",
     "embed": "columns.embeddings",
     "export": "files.export.export",
-    "ingest": "files.ingest",
+    "ingest": "files.ingest.ingest",
     "language": "columns.languages",
     "prepare": "pipelines.prepare",
     "quality": "columns.quality",
     "search": "explore.search",
     "sql": "explore.sql",
-    "status": "engine.status",
+    "status": "engine.maintenance.status",
     "tokenize": "columns.tokens",
     "train": "training.train",
-    "udf": "engine.udf",
+    "udf": "engine.udfs.udf",
 }
 
 

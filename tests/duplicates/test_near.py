@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import quintain as qt
-from quintain.duplicates import chunks
+from quintain.duplicates.lsh import survivors
 from quintain.duplicates.matching import Bands, Matching
-from quintain.duplicates.similar import survivors
+from quintain.engine.stages import chunks
 from tests.support import quintain, read, states
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import quintain as qt
-from quintain.engine import spans, task
+from quintain.engine.backfill import spans, task
 from quintain.table.freshness import Freshness
 from quintain.table.snapshot import Snapshot
 from tests.support import Calls, append, data_files, make_table, read, rows, states
@@ -38,8 +38,8 @@ def sizes(table, extra=0):
     return [len(text) + extra for text in read(table, "text")]
 
 
-def require_whole(table, columns, where=None):
-    Freshness(Snapshot(table)).require_whole(columns, where)
+def require_complete(table, columns, where=None):
+    Freshness(Snapshot(table)).require_complete(columns, where)
 
 
 def test_only_new_rows_are_computed_and_only_new_bytes_written(table, size, calls):
@@ -62,7 +62,7 @@ def test_a_changed_udf_says_why_and_makes_what_depends_on_it_stale(table, size, 
     assert "Redoing size: its parameter extra changed" in capsys.readouterr().err
     assert states(table) == {"size": "complete", "twice": "stale"}
     with pytest.raises(qt.QuintainError, match=r'"twice" is stale for 40 rows.* quintain.backfill\(.*, twice\)'):
-        require_whole(table, [], "twice > 0")
+        require_complete(table, [], "twice > 0")
     qt.backfill(table, twice, workers=0)
     assert read(table, "twice") == [2 * each for each in sizes(table, 1)]
 
@@ -148,7 +148,7 @@ def test_dropping_or_renaming_columns_never_passes_for_current(table, size, call
     qt.backfill(table, size, twice, workers=0)
     lance.dataset(table).alter_columns({"path": "text", "name": "old"})
     with pytest.raises(qt.QuintainError, match='made from "text", which was dropped or renamed'):
-        require_whole(table, ["twice"])
+        require_complete(table, ["twice"])
     lance.dataset(table).add_columns({"text": "'x'"})
     assert states(table) == {"size": "stale", "twice": "stale"}
     with pytest.raises(qt.QuintainError, match='"size" is stale'):
@@ -195,15 +195,15 @@ def test_a_table_that_never_rests_gets_what_there_is_and_is_called_incomplete(ta
 def test_where_computes_matching_rows_and_later_filters_add_to_them(table, size, calls):
     qt.backfill(table, size, where="n < 5", workers=0)
     assert read(table, "size") == sizes(table)[:5] + [None] * 35
-    require_whole(table, [], "size > 0 AND (n < 3 AND id != 'r1')")
+    require_complete(table, [], "size > 0 AND (n < 3 AND id != 'r1')")
     for where in (None, "size > 0", "n < 6 AND size > 0", "size > 0 OR n < 3", "size IS NOT NULL"):
         with pytest.raises(qt.QuintainError, match=r"computed only where \(n < 5\)"):
-            require_whole(table, ["size"], where)
+            require_complete(table, ["size"], where)
     calls.take()
     qt.backfill(table, size, twice, where="n BETWEEN 4 AND 6", workers=0)
     assert calls.take() == ["r5", "r6"]
     assert qt.backfill(table, size, where="n < 5", workers=0).rows == 0
-    require_whole(table, ["twice"], "n BETWEEN 4 AND 6 AND twice > 0")
+    require_complete(table, ["twice"], "n BETWEEN 4 AND 6 AND twice > 0")
     qt.backfill(table, size, twice, workers=0)
     assert len(calls.take()) == 33
     assert qt.backfill(table, size, where="n < 5", workers=0).rows == 0

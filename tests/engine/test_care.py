@@ -12,9 +12,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import quintain as qt
-from quintain.engine import compaction
-from quintain.engine.compaction import compact
-from quintain.engine.drop import drop
+from quintain.engine.maintenance import compaction
+from quintain.engine.maintenance.compaction import compact
+from quintain.engine.maintenance.drop import drop
 from quintain.pipelines.reclaim import reclaim
 from quintain.table.history import versions
 from tests.support import append, data_files, make_table, read, rows, states

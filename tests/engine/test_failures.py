@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import quintain as qt
-from quintain.engine import task
+from quintain.engine.backfill import task
 from tests.support import Calls, quintain, read, states
 
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import quintain as qt
-from quintain.engine import checkpoints
+from quintain.engine.backfill import checkpoints
 from quintain.table.store import Store
 from tests.support import Calls, alive, family, finish, kill, make_table, quintain, read, start, states, wait_until
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 
 import quintain as qt
-from quintain.engine.fingerprint import differences, ingredients
-from quintain.engine.first_release import first_release_ingredients
-from quintain.engine.loading import load_udfs
-from quintain.engine.shipping import is_module, namespace
+from quintain.engine.executors.user_code import is_module, namespace
+from quintain.engine.udfs.fingerprint import differences, ingredients
+from quintain.engine.udfs.first_release import first_release_ingredients
+from quintain.engine.udfs.loading import load_udfs
 from tests.support import read
 
 HELPERS = """
@@ -169,7 +169,7 @@ def test_code_without_a_file_is_fingerprinted_too():
 
 def fingerprint_in_a_new_process(path, rules="fingerprint.ingredients", **environment):
     code = (
-        "import sys; from quintain.engine import fingerprint, first_release, loading;"
+        "import sys; from quintain.engine.udfs import fingerprint, first_release, loading;"
         "from quintain.table.provenance import digest;"
         f"print(digest({rules}(loading.load_udfs([sys.argv[1]])[0])))"
     )

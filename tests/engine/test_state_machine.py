@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 import quintain as qt
-from quintain.engine import spans
-from quintain.engine.compaction import compact
-from quintain.engine.drop import drop
+from quintain.engine.backfill import spans
+from quintain.engine.maintenance.compaction import compact
+from quintain.engine.maintenance.drop import drop
 from quintain.pipelines.reclaim import reclaim
 from tests.engine.test_backfill import rewrite_in_place
 from tests.support import append, make_table, read, states

@@ -14,8 +14,9 @@ from tests.support import states
 
 STEPS = """
 import sys, quintain as qt
-from quintain.engine import compaction, workers
-from quintain.files import pieces
+from quintain.engine.maintenance import compaction
+from quintain.engine.executors import workers
+from quintain.files.inputs import pieces
 
 pieces._FILES_A_TASK = 1
 {setup}

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 import quintain as qt
-from quintain.engine.compaction import compact
+from quintain.engine.maintenance.compaction import compact
 from tests.support import cli, read, states
 
 TEXTS = [

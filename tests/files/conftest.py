@@ -1,7 +1,8 @@
 import pytest
 
-from quintain.files import pieces, staging
 from quintain.files.formats import columnar, jsonl
+from quintain.files.ingest import staging
+from quintain.files.inputs import pieces
 
 
 @pytest.fixture

@@ -219,7 +219,7 @@ def test_after_sigkill_ingest_carries_on(tmp_path, ray_address):
     table = tmp_path / "t.lance"
     code = f"""
 import os, quintain
-from quintain.files import reading
+from quintain.files.ingest import reading
 def deadly(self, function, queue, run=reading.Workers.run):
     for count, result in enumerate(run(self, function, queue), 1):
         if count == 2:

@@ -4,7 +4,7 @@ import re
 import lance
 
 import quintain as qt
-from quintain.engine import task
+from quintain.engine.backfill import task
 from tests.columns.test_quality import GOOD, lines
 from tests.support import quintain, read, states
 

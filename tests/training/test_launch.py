@@ -62,7 +62,7 @@ from unittest.mock import patch
 
 import ray
 import quintain as qt
-from quintain.engine import cluster
+from quintain.engine.executors import cluster
 
 with patch("ray.init", lambda *given, init=ray.init, **options: init(*given, **options, num_gpus=8)):
     cluster.connect()

@@ -28,7 +28,7 @@ def answer_format(format: str | None, out: Path | None) -> str:
 def write_answer(reader: Any, format: str, file: BinaryIO) -> int:
     import pyarrow.parquet as pq
 
-    from quintain.files.writers import csv_lines, json_lines
+    from quintain.files.export.writers import csv_lines, json_lines
 
     rows = 0
 

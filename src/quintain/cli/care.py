@@ -41,7 +41,7 @@ def drop(
     unfinished: Annotated[bool, Option("--unfinished", help="Only give up their unfinished backfills.")] = False,
 ) -> None:
     """Drop columns, and their unfinished backfills. Older versions keep them until `reclaim`."""
-    from quintain.engine.drop import drop
+    from quintain.engine.maintenance.drop import drop
 
     version = drop(table, columns, unfinished)
     show(f"Dropped {'the checkpoints of ' if unfinished else ''}{', '.join(columns)}. Now at version {version}.")
@@ -50,7 +50,7 @@ def drop(
 @app.command()
 def compact(table: Table, workers: Workers = None, address: Address = None) -> None:
     """Join small fragments and shed deleted rows. Columns that are current stay current."""
-    from quintain.engine.compaction import compact
+    from quintain.engine.maintenance.compaction import compact
 
     done = compact(table, workers=workers, address=address)
     show(

@@ -13,13 +13,13 @@ from quintain import commands
 from quintain.columns.examples import Examples, index_examples
 from quintain.columns.flagged import Flagged, tally
 from quintain.columns.text_input import TextInput
-from quintain.engine.backfill import backfill
-from quintain.engine.rows import scatter
-from quintain.engine.udf import udf
+from quintain.engine.backfill.backfill import backfill
+from quintain.engine.udfs.udf import udf
 from quintain.errors import QuintainError, require_at_least
-from quintain.files.options import Options, as_names
-from quintain.files.sources import find_sources
+from quintain.files.inputs.options import Options, as_names
+from quintain.files.inputs.sources import find_sources
 from quintain.table import filters
+from quintain.table.rows import scatter
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location, absolute
 

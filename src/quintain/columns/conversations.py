@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from quintain.errors import QuintainError
-from quintain.files.shapes import without_nulls
+from quintain.files.inputs.schemas import without_nulls
 from quintain.progress import counted
 from quintain.table import filters
 from quintain.table.snapshot import Snapshot

@@ -7,9 +7,9 @@ from dataclasses import replace
 import lance
 import pyarrow as pa
 
-from quintain.engine.backfill import Backfilled, backfill
-from quintain.engine.recipes import require_own_name
-from quintain.engine.udf import udf
+from quintain.engine.backfill.backfill import Backfilled, backfill
+from quintain.engine.backfill.targets import require_own_name
+from quintain.engine.udfs.udf import udf
 from quintain.errors import QuintainError, cause
 from quintain.table import filters, queries
 from quintain.table.snapshot import Snapshot

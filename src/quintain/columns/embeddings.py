@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from quintain import commands
-from quintain.engine import cluster
-from quintain.engine.backfill import Backfilled, backfill
-from quintain.engine.rows import scatter
-from quintain.engine.udf import udf
+from quintain.engine.backfill.backfill import Backfilled, backfill
+from quintain.engine.executors import cluster
+from quintain.engine.udfs.udf import udf
 from quintain.errors import QuintainError, cause
+from quintain.table.rows import scatter
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 

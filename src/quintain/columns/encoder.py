@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from quintain.columns.buffers import text_buffers
 from quintain.columns.tokenizer import Tokenizer
-from quintain.engine.rows import scatter
-from quintain.engine.udf import StartOver
+from quintain.engine.udfs.udf import StartOver
 from quintain.progress import say
+from quintain.table.rows import scatter
 
 IDS = pa.list_(pa.int32())
 

@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 from quintain import commands
 from quintain.errors import QuintainError, choices
 from quintain.files import formats
-from quintain.files.options import BadInput, Note, Options
-from quintain.files.pieces import Piece
-from quintain.files.sources import Source
+from quintain.files.inputs.options import BadInput, Note, Options
+from quintain.files.inputs.pieces import Piece
+from quintain.files.inputs.sources import InputFile
 from quintain.progress import counted, say
 from quintain.table.provenance import digest
 
@@ -37,7 +37,7 @@ class Examples:
     digest: str
 
 
-def index_examples(sources: Sequence[Source], columns: Sequence[str], ngram: int, options: Options) -> Examples:
+def index_examples(sources: Sequence[InputFile], columns: Sequence[str], ngram: int, options: Options) -> Examples:
     from quintain.columns.kernels.shingles import shingles
 
     names: list[str] = []
@@ -75,7 +75,7 @@ def index_examples(sources: Sequence[Source], columns: Sequence[str], ngram: int
     return Examples(pa.array(names), unique, np.concatenate(origins)[places], identity)
 
 
-def read_rows(source: Source, options: Options, flags: Sequence[str]) -> Iterator[dict[str, Any]]:
+def read_rows(source: InputFile, options: Options, flags: Sequence[str]) -> Iterator[dict[str, Any]]:
     """`flags` are those of the command that reads, which its messages may name."""
     try:
         for item in formats.read(Piece(source), options):

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from quintain.columns.buffers import text_buffers
 from quintain.columns.text_input import TextInput
-from quintain.engine.udf import Udf, udf
+from quintain.engine.udfs.udf import Udf, udf
 
 HASH = pa.binary(16)
 

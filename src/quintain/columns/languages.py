@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from quintain import commands
 from quintain.columns.flagged import tally
-from quintain.engine.backfill import backfill
-from quintain.engine.udf import udf
+from quintain.engine.backfill.backfill import backfill
+from quintain.engine.udfs.udf import udf
 from quintain.errors import QuintainError
 from quintain.table import filters
 from quintain.table.snapshot import Snapshot

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from quintain import commands
 from quintain.columns.flagged import Flagged, tally
-from quintain.engine.backfill import backfill
-from quintain.engine.udf import Udf, udf
+from quintain.engine.backfill.backfill import backfill
+from quintain.engine.udfs.udf import Udf, udf
 from quintain.table import filters
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location

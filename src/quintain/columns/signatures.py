@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from quintain.columns.text_input import TextInput
-from quintain.engine.udf import Udf, udf
+from quintain.engine.udfs.udf import Udf, udf
 
 SHINGLE_WORDS = 5
 # At this size, a pair with a similarity of 0.55 passes for 0.75 about once in a million times.

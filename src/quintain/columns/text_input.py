@@ -17,7 +17,7 @@ from quintain.columns.conversations import (
     layouts_in,
     parts_of,
 )
-from quintain.engine.udf import Udf, udf
+from quintain.engine.udfs.udf import Udf, udf
 from quintain.progress import counted, say
 from quintain.table.snapshot import Snapshot
 

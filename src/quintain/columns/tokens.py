@@ -12,9 +12,9 @@ from quintain.columns.conversations import find_conversations, layouts_in, misre
 from quintain.columns.encoder import Encoder
 from quintain.columns.tokenizer import Tokenizer, stored_path
 from quintain.columns.tokenizer_sources import find_tokenizer, with_special_tokens
-from quintain.engine.backfill import Backfilled, backfill
-from quintain.engine.recipes import has_results
-from quintain.engine.udf import Udf, udf
+from quintain.engine.backfill.backfill import Backfilled, backfill
+from quintain.engine.backfill.targets import has_results
+from quintain.engine.udfs.udf import Udf, udf
 from quintain.errors import QuintainError, require_at_least
 from quintain.progress import counted, say
 from quintain.table import filters

@@ -14,22 +14,22 @@ from quintain.columns.hashes import text_hash
 from quintain.columns.quality import RULES, verdicts
 from quintain.columns.signatures import signature
 from quintain.columns.text_input import TextInput
-from quintain.duplicates.chunks import POSITION, Chunks
 from quintain.duplicates.matching import SURVIVOR, Bands, Matching
 from quintain.duplicates.rules import Order, Rules
-from quintain.duplicates.stages import Spill, Stages, read_partition
-from quintain.engine import checkpoints
-from quintain.engine.backfill import TableChanged, backfill, run
-from quintain.engine.recipes import has_results, recipes_for, require_free_names
-from quintain.engine.rows import scatter
-from quintain.engine.task import Task
-from quintain.engine.udf import Udf, udf
-from quintain.engine.workers import Workers
+from quintain.engine.backfill import checkpoints
+from quintain.engine.backfill.backfill import TableChanged, backfill, run
+from quintain.engine.backfill.targets import has_results, require_free_names, targets_for
+from quintain.engine.backfill.task import Task
+from quintain.engine.executors.workers import Workers
+from quintain.engine.stages.chunks import POSITION, Chunks
+from quintain.engine.stages.shuffle import Spill, Stages, read_partition
+from quintain.engine.udfs.udf import Udf, udf
 from quintain.errors import QuintainError
 from quintain.progress import say
 from quintain.table import filters, numeric_text
-from quintain.table.freshness import Freshness, NotWhole
+from quintain.table.freshness import Freshness, IncompleteColumnError
 from quintain.table.provenance import ROW_ADDRESS, digest
+from quintain.table.rows import scatter
 from quintain.table.snapshot import Snapshot, offsets_of
 from quintain.table.store import Location, Store
 
@@ -106,8 +106,8 @@ def run_dedup(snapshot: Snapshot, planned: Dedup, workers: int | None, address: 
             snapshot = snapshot.at(_flag(snapshot.at(hashed.version), planned, pool))
         except TableChanged:
             continue
-        except NotWhole:  # because rows came in meanwhile, or else the user must mend a column
-            Freshness(snapshot).require_whole(set(rules.columns) - set(hashes[0].columns), where)
+        except IncompleteColumnError:  # because rows came in meanwhile, or else the user must mend a column
+            Freshness(snapshot).require_complete(set(rules.columns) - set(hashes[0].columns), where)
             continue
         flag, chars = filters.name(flags.columns[0]), hashes[0].columns[1]
         batches = snapshot.dataset.to_batches([chars], filters.narrowed(where, flag), batch_size=65_536)
@@ -185,9 +185,9 @@ def is_from_first_release(table: Snapshot, flags: Udf) -> bool:
 
 def _flag(table: Snapshot, planned: Dedup, pool: Workers) -> int:
     rules, where, flags = planned.rules, planned.where, planned.flags
-    (recipe,) = recipes_for(table, [flags], where)
+    (target,) = targets_for(table, [flags], where)
     freshness = Freshness(table)
-    if all(recipe.previous(table, column) and not freshness.gaps(column) for column in flags.columns):
+    if all(target.previous(table, column) and not freshness.gaps(column) for column in flags.columns):
         if is_from_first_release(table, flags):
             say(
                 f"Note: Quintain 0.1 made {flags.columns[0]}, which stays as it is. It could flag a very short "
@@ -200,13 +200,13 @@ def _flag(table: Snapshot, planned: Dedup, pool: Workers) -> int:
             say(f'Note: column "{each.column}" holds numbers as text. They are sorted as numbers, and the rest last.')
     compared, hash_column = flags.whole_table[:2]
     bands, chunks = None if rules.threshold is None else Bands.at(rules.threshold), Chunks.of(table)
-    key = digest(recipe.made.fingerprint, freshness.rows(recipe.made), str(bands), chunks.size)
+    key = digest(target.provenance.fingerprint, freshness.rows(target.provenance), str(bands), chunks.size)
     stages = Stages(table, f"{checkpoints.scratch(flags.columns[0])}/{key}", pool)
     matching = Matching(chunks, compared, bands, where, planned.by, planned.keep, planned.text)
     duplicates = matching.run(stages) if len(chunks) else []
     _require_telling_ids(table, duplicates, hash_column, where)
-    recipe = replace(recipe, udf=flags.bind(uri=table.uri, chunks=chunks, duplicates=duplicates))
-    version = run(table, Task(table.uri, [recipe], lenient=False, timeout=None), pool, time.monotonic()).version
+    target = replace(target, udf=flags.bind(uri=table.uri, chunks=chunks, duplicates=duplicates))
+    version = run(table, Task(table.uri, [target], lenient=False, timeout=None), pool, time.monotonic()).version
     checkpoints.discard_scratch(table.store, flags.columns[0])
     return version
 

@@ -16,9 +16,9 @@ import pyarrow.compute as pc
 
 from quintain.columns.signatures import FEW_SHINGLES, SIGNATURE_SIZE, as_matrix, few_shingles
 from quintain.columns.text_input import TextInput
-from quintain.duplicates.chunks import POSITION, Chunks
 from quintain.duplicates.rules import Order
-from quintain.duplicates.stages import Spill, Stages, read_partition
+from quintain.engine.stages.chunks import POSITION, Chunks
+from quintain.engine.stages.shuffle import Spill, Stages, read_partition
 from quintain.table.snapshot import Snapshot
 
 SURVIVOR = "survivor"
@@ -97,7 +97,7 @@ class Matching:
         return salts
 
     def _band_keys(self, table: Snapshot, chunk: int) -> Produced:
-        from quintain.duplicates.similar import band_keys
+        from quintain.duplicates.lsh import band_keys
 
         assert self.bands
         rows = self._read(table, chunk, self.by)
@@ -115,7 +115,7 @@ class Matching:
 
     def _groups(self, links: list[Spill], table: Snapshot, _: int) -> Produced:
         """The one task that sees the whole table, at 9 bytes a row and some 40 a linked one."""
-        from quintain.duplicates.similar import roots, unite
+        from quintain.duplicates.lsh import roots, unite
 
         parents, linked = np.arange(self.chunks.rows), np.zeros(self.chunks.rows, bool)
         for spill in links:
@@ -159,7 +159,7 @@ class Matching:
         rows = rows.take(pc.sort_indices(keys, directions))  # nulls sort last
         groups = np.array(rows[_GROUP])
         if self.bands:
-            from quintain.duplicates.similar import survivors
+            from quintain.duplicates.lsh import survivors
 
             bands, shingles = self.bands, as_matrix(rows[_SHINGLES])
             chosen = survivors(as_matrix(rows[self.column]), groups, bands.count, bands.width, bands.least, shingles)

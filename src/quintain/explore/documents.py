@@ -50,7 +50,7 @@ def look_up(
     narrowed = filters.all_of(
         [filters.checked(snapshot, where, repeatable=False), None if id is None else filters.with_id(snapshot, id)]
     )
-    with filters.blaming(snapshot, where):
+    with filters.translate_errors(snapshot, where):
         positions: Any = snapshot.positions(narrowed) if narrowed else range(snapshot.dataset.count_rows())
     if not len(positions):
         asked = " and ".join([*[f"has the id {id!r}"] * (id is not None), *[f'matches "{where}"'] * bool(where)])

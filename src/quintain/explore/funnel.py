@@ -51,7 +51,7 @@ def rules(table: Snapshot) -> list[Rule]:
 
 
 def left(table: Snapshot, after: str, where: str | None, tokens: str | None) -> Left:
-    with filters.blaming(table, where):
+    with filters.translate_errors(table, where):
         if tokens is None:
             return Left(after, table.dataset.count_rows(where), None)
         batches = table.dataset.to_batches([tokens], where, batch_size=65_536)

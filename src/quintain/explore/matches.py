@@ -47,14 +47,14 @@ def prepared(table: Snapshot, query: Query) -> Snapshot:
         fix = f"To make vectors, run: {commands.shell('embed', table.name)}"
         if not pa.types.is_fixed_size_list(kind := table.field(query.vector_column, fix).type):
             raise QuintainError(f'Column "{query.vector_column}" holds {kind}, not vectors. {fix}')
-    Freshness(table).require_whole(query.columns, query.where)
+    Freshness(table).require_complete(query.columns, query.where)
     table = table if query.mode == "vector" else indices.with_text_index(table, query.text_column)
     return table if query.mode == "words" else indices.with_vector_index(table, query.vector_column)
 
 
 def find(table: Snapshot, query: Query, columns: list[str], limit: int | None, exact: bool = False) -> pa.Table:
     """The best rows first, with their `score`, their address and these columns. Without `limit`, all of them."""
-    with filters.blaming(table, query.where):
+    with filters.translate_errors(table, query.where):
         if query.mode == "words":
             return _by_words(table, query, columns, limit, query.any_word)
         if query.mode == "vector":

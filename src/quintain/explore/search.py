@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from quintain import commands
-from quintain.engine.backfill import TableChanged, run
-from quintain.engine.recipes import recipes_for, require_own_name
-from quintain.engine.task import Task
-from quintain.engine.udf import udf
-from quintain.engine.workers import Workers
+from quintain.engine.backfill.backfill import TableChanged, run
+from quintain.engine.backfill.targets import require_own_name, targets_for
+from quintain.engine.backfill.task import Task
+from quintain.engine.executors.workers import Workers
+from quintain.engine.udfs.udf import udf
 from quintain.errors import QuintainError, require_at_least
 from quintain.explore import words
 from quintain.explore.matches import Query, find, prepared
@@ -101,9 +101,9 @@ def _save(table: Snapshot, query: Query, name: str, limit: int, pool: Workers) -
         command=(*command, *([] if query.text is None else ["--", query.text])),
         details={"search": query.text if query.like is None else f"like {query.like}"},
     )
-    recipes = recipes_for(table, [flags], None, whole_where=query.where)
+    targets = targets_for(table, [flags], None, whole_where=query.where)
     try:
-        version = run(table, Task(table.uri, recipes, lenient=False, timeout=None), pool, time.monotonic()).version
+        version = run(table, Task(table.uri, targets, lenient=False, timeout=None), pool, time.monotonic()).version
     except TableChanged:
         raise QuintainError(f"The rows of {table.name} changed during the search. Run it again.") from None
     say(

@@ -9,9 +9,9 @@ from pathlib import Path
 from quintain import commands
 from quintain.columns.tokens import tokenize
 from quintain.duplicates.dedup import dedup
-from quintain.engine import cluster
+from quintain.engine.executors import cluster
 from quintain.errors import QuintainError
-from quintain.files.ingest import ingest
+from quintain.files.ingest.ingest import ingest
 from quintain.pipelines.python_docs import documents
 from quintain.progress import counted, duration, scaled
 from quintain.table.snapshot import Snapshot

@@ -11,8 +11,8 @@ from quintain.columns.tokenizer_sources import find_tokenizer
 from quintain.columns.tokens import encoding_with
 from quintain.duplicates.dedup import is_from_first_release, plan_dedup, run_dedup
 from quintain.duplicates.rules import Rules
-from quintain.engine.backfill import backfill
-from quintain.files.ingest import Ingested, ingest
+from quintain.engine.backfill.backfill import backfill
+from quintain.files.ingest.ingest import Ingested, ingest
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 

@@ -9,9 +9,9 @@ from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from typing import Any
 
-from quintain.engine import checkpoints
+from quintain.engine.backfill import checkpoints
 from quintain.errors import require_at_least
-from quintain.files import ledger, staging
+from quintain.files.ingest import ledger, staging
 from quintain.table.provenance import ColumnFile
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location, in_threads

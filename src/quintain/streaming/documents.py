@@ -40,11 +40,11 @@ class Documents:
 def find_documents(table: Snapshot, origin: Origin) -> Documents:
     """The rows that match the filter and whose tokens are not null."""
     counts = [origin.n_tokens or origin.column, *filter(None, [origin.n_images])]
-    Freshness(table).require_whole([origin.column, *counts, *filter(None, [origin.assistant_mask])], origin.where)
+    Freshness(table).require_complete([origin.column, *counts, *filter(None, [origin.assistant_mask])], origin.where)
     # Pages that are never written take no memory, so a narrow filter pays only for its own rows.
     rows, found = table.dataset.count_rows(), 0
     positions, numbers = np.empty(rows, index_type(rows)), np.empty((len(counts), rows), np.int32)
-    with filters.blaming(table, origin.where):
+    with filters.translate_errors(table, origin.where):
         for slab in _slabs(table, origin, counts):
             positions[found : found + len(slab)] = table.positions_of(np.asarray(slab[ROW_ADDRESS]))
             for name, values in zip(counts, numbers, strict=True):

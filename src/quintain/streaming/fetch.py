@@ -12,7 +12,7 @@ from quintain.streaming.order import Line
 from quintain.streaming.source import Origin
 from quintain.streaming.supply import Supply
 from quintain.table.snapshot import Snapshot
-from quintain.table.store import patiently
+from quintain.table.store import with_retries
 
 
 def fetch(table: Snapshot, supply: Supply, wanted: Sequence[tuple[Line, int]]) -> list[np.ndarray]:
@@ -24,7 +24,7 @@ def fetch(table: Snapshot, supply: Supply, wanted: Sequence[tuple[Line, int]]) -
     rows, places = np.unique(documents, return_inverse=True)
     columns = [origin.column, *filter(None, [origin.assistant_mask])]
     positions = pa.array(supply.documents.positions[rows], pa.int64())
-    taken = patiently(table.uri, lambda: table.dataset.take(positions, columns))
+    taken = with_retries(table.uri, lambda: table.dataset.take(positions, columns))
     lengths = supply.documents.lengths[rows].astype(np.int64)
     values = _checked(origin, taken[0].chunk(0), lengths)
     specials = np.array([supply.bos_id or 0, supply.eos_id], np.int32)

@@ -16,7 +16,7 @@ from quintain.streaming.batches import Step
 from quintain.streaming.supply import Supply
 from quintain.streaming.threads import thread_pool
 from quintain.table.snapshot import Snapshot
-from quintain.table.store import patiently
+from quintain.table.store import with_retries
 
 MAX_PIXELS = 80_000_000
 # Pillow knows others, some of which it reads by running a program.
@@ -81,7 +81,7 @@ def _read(table: Snapshot, supply: Supply, documents: list[int], size: int) -> I
     origin, found = supply.origin, supply.documents.take(np.array(documents))
     assert origin.images and found.images is not None
     columns = [origin.images]
-    cells = patiently(table.uri, lambda: table.dataset.take(found.positions.tolist(), columns))[0].to_pylist()
+    cells = with_retries(table.uri, lambda: table.dataset.take(found.positions.tolist(), columns))[0].to_pylist()
     for cell, position, count in zip(cells, found.positions.tolist(), found.images.tolist(), strict=True):
         stored = cell if isinstance(cell, list) else [] if cell is None else [cell]
         try:

@@ -20,7 +20,7 @@ from quintain.streaming.source import Origin, Source, find_origin, require_one_v
 from quintain.streaming.state import Bookmark, read_state, write_state
 from quintain.streaming.stats import Stats, measure
 from quintain.streaming.supply import Layout, Supply
-from quintain.table.freshness import NotWhole
+from quintain.table.freshness import IncompleteColumnError
 from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
@@ -107,7 +107,7 @@ class Stream(IterableDataset[Batch]):
         self._start = self._position = self._beginning
         self._bookmark: Bookmark | None = None
         # A state may yet be loaded that names an earlier, whole version. If not, first use refuses.
-        with suppress(*[NotWhole] if None in versions else []):
+        with suppress(*[IncompleteColumnError] if None in versions else []):
             self._schedule = self._plan(self._origins)
 
     def _find(self, tables: list[Snapshot]) -> list[Origin]:

@@ -99,7 +99,7 @@ def conditions(where: str | None) -> list[str]:
 
 
 @contextmanager
-def blaming(table: Snapshot, where: str | None) -> Iterator[None]:
+def translate_errors(table: Snapshot, where: str | None) -> Iterator[None]:
     """Report Lance's complaints about a filter as the user's mistake. Storage errors pass through."""
     try:
         yield
@@ -140,7 +140,7 @@ def checked(table: Snapshot, where: str | None, repeatable: bool = True) -> str 
                 f"Cannot use the filter {where}: Lance reads {token[0]} as text, not as the column. "
                 f"Write {quote(name)} for the column, or '{name}' for the text."
             )
-    with blaming(table, where):
+    with translate_errors(table, where):
         # Without the parentheses, Lance ignores whatever follows the first complete expression.
         table.dataset.scanner(columns=[], filter=f"({where})", with_row_address=True).explain_plan()
     words = [token[0] for token in _TOKEN.finditer(where)]

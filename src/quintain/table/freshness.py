@@ -25,7 +25,7 @@ INGEST_FILE = re.compile(r"[0-9a-f]{40}\.lance")
 Gap = Literal["missing", "stale"]
 
 
-class NotWhole(QuintainError):
+class IncompleteColumnError(QuintainError):
     """A column is incomplete or stale for the rows that a reader wants."""
 
 
@@ -33,14 +33,14 @@ def voucher(identity: str, key: str) -> str:
     return digest(identity, key)
 
 
-def _is_main_output(main: Provenance, made: Provenance) -> bool:
+def _is_main_output(main: Provenance, provenance: Provenance) -> bool:
     """Whether `main` is what the command that made the other is run for, as `is_dup` is beside `text_hash`."""
 
     def prefix(command: list[str]) -> list[str]:
         return command[command.index("--prefix") :][:2] if "--prefix" in command else []
 
-    same_command = made.built_in and main.built_in == made.command[0]
-    return bool(same_command) and prefix(main.command) == prefix(made.command)
+    same_command = provenance.built_in and main.built_in == provenance.command[0]
+    return bool(same_command) and prefix(main.command) == prefix(provenance.command)
 
 
 class Freshness:
@@ -58,9 +58,9 @@ class Freshness:
                 found.update(record["vouchers"])
         return found
 
-    def rows(self, made: Provenance) -> str:
+    def rows(self, provenance: Provenance) -> str:
         """Names every row of the columns that `made` reads."""
-        if (columns := tuple(made.reads)) not in self._rows:
+        if (columns := tuple(provenance.reads)) not in self._rows:
             self._rows[columns] = digest(
                 [
                     (each.id, deletions(each), [self.table.identity(each, column) for column in columns])
@@ -69,14 +69,14 @@ class Freshness:
             )
         return self._rows[columns]
 
-    def basis(self, made: Provenance, fragment: FragmentMetadata) -> str:
+    def basis(self, provenance: Provenance, fragment: FragmentMetadata) -> str:
         """What a key must cover beyond the fragment's own inputs."""
-        return f"{self.rows(made)}:{fragment.id}" if made.whole_table else ""
+        return f"{self.rows(provenance)}:{fragment.id}" if provenance.whole_table else ""
 
-    def key(self, made: Provenance, fragment: FragmentMetadata, identities: Sequence[str] = ()) -> str:
+    def key(self, provenance: Provenance, fragment: FragmentMetadata, identities: Sequence[str] = ()) -> str:
         """The key of `made` on this fragment, with the table's own inputs unless others are given."""
-        identities = identities or [self.table.identity(fragment, column) for column in made.reads]
-        return made.key(fragment.physical_rows, identities, self.basis(made, fragment))
+        identities = identities or [self.table.identity(fragment, column) for column in provenance.reads]
+        return provenance.key(fragment.physical_rows, identities, self.basis(provenance, fragment))
 
     def holds(self, fragment: FragmentMetadata, column: str, key: str) -> bool:
         """Whether the column's stored values in this fragment are the result that `key` names."""
@@ -90,18 +90,18 @@ class Freshness:
         if column not in self._gaps:
             # Renames can make provenance circular, and a column that waits on itself proves nothing.
             self._gaps[column] = {each.id: "stale" for each in self.table.fragments}
-            made = self.table.provenance.get(column)
-            self._gaps[column] = self._find_gaps(column, made) if made else {}
+            provenance = self.table.provenance.get(column)
+            self._gaps[column] = self._find_gaps(column, provenance) if provenance else {}
         return self._gaps[column]
 
-    def _find_gaps(self, column: str, made: Provenance) -> dict[int, Gap]:
-        doubtful = {id for read in made.reads for id in self.gaps(read)}
-        hopeless = bool(self.lost_inputs(column)) or (made.whole_table and bool(doubtful))
+    def _find_gaps(self, column: str, provenance: Provenance) -> dict[int, Gap]:
+        doubtful = {id for read in provenance.reads for id in self.gaps(read)}
+        hopeless = bool(self.lost_inputs(column)) or (provenance.whole_table and bool(doubtful))
         gaps: dict[int, Gap] = {}
         for each in self.table.fragments:
             if not self.table.identity(each, column):
                 gaps[each.id] = "missing"
-            elif hopeless or each.id in doubtful or not self.holds(each, column, self.key(made, each)):
+            elif hopeless or each.id in doubtful or not self.holds(each, column, self.key(provenance, each)):
                 gaps[each.id] = "stale"
         return gaps
 
@@ -130,9 +130,9 @@ class Freshness:
         seen, order = set(), []
 
         def visit(column: str) -> None:
-            if column not in seen and (made := self.table.provenance.get(column)):
+            if column not in seen and (provenance := self.table.provenance.get(column)):
                 seen.add(column)
-                for read in made.reads:
+                for read in provenance.reads:
                     visit(read)
                 order.append(column)
 
@@ -152,15 +152,20 @@ class Freshness:
 
         Only the latest options are safe to repeat. A column that they no longer make can only be dropped.
         """
-        made, others = self.table.provenance[column], self.table.provenance.values()
-        main = next((each for each in others if each.udf != made.udf and _is_main_output(each, made)), made)
-        replaced = any(self.table.provenance.get(name, made).fingerprint != made.fingerprint for name in made.outputs)
-        if (main is not made and made.outputs[0] not in main.reads) or (replaced and made.built_in):
-            left = [name for name, each in self.table.provenance.items() if each.fingerprint == made.fingerprint]
+        provenance, others = self.table.provenance[column], self.table.provenance.values()
+        main = next(
+            (each for each in others if each.udf != provenance.udf and _is_main_output(each, provenance)), provenance
+        )
+        replaced = any(
+            self.table.provenance.get(name, provenance).fingerprint != provenance.fingerprint
+            for name in provenance.outputs
+        )
+        if (main is not provenance and provenance.outputs[0] not in main.reads) or (replaced and provenance.built_in):
+            left = [name for name, each in self.table.provenance.items() if each.fingerprint == provenance.fingerprint]
             return commands.shell("drop", self.table.name, *left)
         return replace(main, **changes).remedy(self.table.name)
 
-    def require_whole(self, columns: Iterable[str], where: str | None) -> None:
+    def require_complete(self, columns: Iterable[str], where: str | None) -> None:
         """Refuse unless `columns`, and those in `where`, are current on every row that `where` may match.
 
         A condition counts as leaving rows out only once the columns in it are known to be whole.
@@ -175,10 +180,10 @@ class Freshness:
         ]
         while doubted:
             trusted = filters.all_of(part for part in filters.conditions(where) if not filters.mentioned(part, doubted))
-            with filters.blaming(self.table, where):
+            with filters.translate_errors(self.table, where):
                 faults = {column: fault for column in doubted if (fault := self._fault(column, trusted))}
             if len(faults) == len(doubted):
-                raise NotWhole(faults[doubted[0]])
+                raise IncompleteColumnError(faults[doubted[0]])
             doubted = list(faults)
         for column in self.lineage(wanted):
             if failed := sum(self.table.provenance[column].failed.values()):

@@ -16,7 +16,7 @@ def quote(column: str) -> str:
 
 
 @contextmanager
-def blaming(table: Snapshot) -> Iterator[None]:
+def translate_errors(table: Snapshot) -> Iterator[None]:
     """Report what the engine says of a query as the user's mistake. Storage errors pass through."""
     try:
         yield
@@ -45,12 +45,12 @@ def without_views(schema: pa.Schema) -> pa.Schema:
 
 def run(table: Snapshot, query: str) -> pa.RecordBatchReader:
     """Reads only the columns that the query needs, and gives its answer as it goes."""
-    with blaming(table):
+    with translate_errors(table):
         reader = table.dataset.sql(query).table_name("corpus").batch_size(2048).build().to_stream_reader()
     schema = without_views(reader.schema)
 
     def batches() -> Iterator[pa.RecordBatch]:
-        with blaming(table):
+        with translate_errors(table):
             yield from (batch.cast(schema) for batch in reader)
 
     return pa.RecordBatchReader.from_batches(schema, batches())

@@ -13,7 +13,7 @@ from lance.fragment import FragmentMetadata
 from quintain import commands
 from quintain.errors import QuintainError, cause, choices
 from quintain.table.provenance import ROW_ADDRESS, ColumnFile, Provenance
-from quintain.table.store import Location, Store, absolute, in_threads, reaching
+from quintain.table.store import Location, Store, absolute, in_threads, translate_storage_errors
 
 
 class NoTable(QuintainError):
@@ -37,7 +37,7 @@ class Snapshot:
         self.name = os.fspath(table)  # as the user wrote it, for messages
         self.uri = absolute(table)
         try:
-            with reaching(self.name):
+            with translate_storage_errors(self.name):
                 self.dataset = lance.dataset(self.uri, version=version, **options)
         except (ValueError, OSError) as error:
             if "not found" not in str(error).lower():
@@ -74,7 +74,7 @@ class Snapshot:
     @cached_property
     def provenance(self) -> dict[str, Provenance]:
         """Of the columns that Quintain made."""
-        return {field.name: made for field in self.schema if (made := Provenance.of(field))}
+        return {field.name: provenance for field in self.schema if (provenance := Provenance.of(field))}
 
     @cached_property
     def field_ids(self) -> dict[str, list[int]]:

@@ -41,7 +41,7 @@ def _is_missing(error: Exception) -> bool:
 
 
 @contextmanager
-def reaching(uri: str) -> Iterator[None]:
+def translate_storage_errors(uri: str) -> Iterator[None]:
     """Turns the refusals of object storage that no retry would cure into the user's mistakes."""
     try:
         yield
@@ -60,11 +60,11 @@ def reaching(uri: str) -> Iterator[None]:
         raise
 
 
-def patiently(uri: str, read: Callable[[], R]) -> R:
+def with_retries(uri: str, read: Callable[[], R]) -> R:
     """Rides out an outage of object storage of up to five minutes."""
     for pause in _PAUSES if "://" in uri else ():
         try:
-            with reaching(uri):
+            with translate_storage_errors(uri):
                 return read()
         except (OSError, ValueError) as error:
             if _is_missing(error):
@@ -82,7 +82,7 @@ class Store:
 
     @contextmanager
     def writing(self, path: str) -> Iterator[None]:
-        with writing(f"{self.root}/{path}"), reaching(self.root):
+        with writing(f"{self.root}/{path}"), translate_storage_errors(self.root):
             yield
 
     def upload(self, local: Location, path: str) -> None:
@@ -108,7 +108,7 @@ class Store:
         """The file's bytes, or None if there is no such file."""
         with tempfile.TemporaryDirectory() as folder:
             try:
-                with reaching(self.root):
+                with translate_storage_errors(self.root):
                     self.session.download_file(path, scratch := Path(folder, "file"))
             except OSError as error:
                 if _is_missing(error):
@@ -129,7 +129,7 @@ class Store:
             raise
 
     def list(self, folder: str | None = None) -> list[str]:
-        with reaching(self.root):
+        with translate_storage_errors(self.root):
             return sorted(self.session.list(folder))
 
     def delete(self, path: str) -> None:

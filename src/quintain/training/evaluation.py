@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from quintain import commands
 from quintain.columns.examples import read_rows
 from quintain.errors import QuintainError
-from quintain.files.options import Options
-from quintain.files.sources import find_sources
+from quintain.files.inputs.options import Options
+from quintain.files.inputs.sources import find_sources
 from quintain.progress import Progress
 from quintain.table.store import Location
 from quintain.training import data

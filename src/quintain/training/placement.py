@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from quintain.engine import cluster
+from quintain.engine.executors import cluster
 from quintain.errors import QuintainError
 from quintain.progress import counted, duration, say
 

@@ -57,8 +57,8 @@ def _check(table: Snapshot, source: dict[str, Any], validation: float) -> None:
     origin, where = find_origin(table, source["column"]), source["where"]
     if validation:
         table.field("id", "Validation documents are chosen by it; --validation 0 holds out none.")
-    Freshness(table).require_whole([origin.column], where)
-    with filters.blaming(table, where):
+    Freshness(table).require_complete([origin.column], where)
+    with filters.translate_errors(table, where):
         if where and not table.dataset.count_rows(where):
             raise QuintainError(f'The filter "{where}" matches no row of {table.name}. Loosen it.')
     if origin.assistant_mask and not any(

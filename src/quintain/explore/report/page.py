@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from markupsafe import Markup
 
-from quintain.engine.status import status
+from quintain.engine.maintenance.status import status
 from quintain.errors import QuintainError
 from quintain.explore import funnel
 from quintain.explore.packing import try_packings
@@ -31,7 +31,7 @@ def report(
     """The page, which needs no other file, no network and no script."""
     snapshot = Snapshot(table, version)
     where, training = filters.checked(snapshot, where, repeatable=False), None if run is None else _training(run)
-    Freshness(snapshot).require_whole([], where)
+    Freshness(snapshot).require_complete([], where)
     tokens, rules = funnel.token_counts(snapshot), funnel.rules(snapshot)
     lengths, scores, measurements = _histograms(snapshot)
     sections = {

@@ -8,14 +8,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from quintain.engine.workers import Workers
+from quintain.engine.executors.workers import Workers
 from quintain.errors import QuintainError, require_choice
 from quintain.files.export import selection
 from quintain.files.export.folder import Folder
 from quintain.files.export.task import Part, Writing
 from quintain.progress import Progress, counted, say
 from quintain.table import filters
-from quintain.table.freshness import Freshness, NotWhole
+from quintain.table.freshness import Freshness, IncompleteColumnError
 from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot, deletions
 from quintain.table.store import Location, absolute
@@ -145,11 +145,11 @@ def _as_before(table: Snapshot, folder: Folder, asked: dict[str, Any], pinned: b
 def _schema(table: Snapshot, columns: list[str], where: str | None, shuffle: bool) -> pa.Schema:
     """Without Quintain's metadata, which would be false anywhere else."""
     fields = [table.field(name) for name in columns]
-    Freshness(table).require_whole([], where)
+    Freshness(table).require_complete([], where)
     try:
-        Freshness(table).require_whole(columns, where)
-    except NotWhole as error:
-        raise NotWhole(f"Mend this column, or leave it out with --columns. {error}") from None
+        Freshness(table).require_complete(columns, where)
+    except IncompleteColumnError as error:
+        raise IncompleteColumnError(f"Mend this column, or leave it out with --columns. {error}") from None
     for field in fields:
         if b"lance-encoding:blob" in (field.metadata or {}) and shuffle:
             raise QuintainError(

@@ -47,7 +47,7 @@ def framing_of(table: Snapshot, columns: Sequence[str], eos_id: int | None) -> F
 
 def addresses(table: Snapshot, where: str | None, tokens: str | None, seed: int | None) -> np.ndarray:
     """In the table's order, or with a seed in one that no library's release can change. Null `tokens` are left out."""
-    with filters.blaming(table, where):
+    with filters.translate_errors(table, where):
         narrowed = filters.all_of([where, tokens and _has_tokens(table, tokens)])
         scanner = table.dataset.scanner([], narrowed, with_row_address=True, fragment_readahead=256, batch_size=65_536)
         found = np.asarray(scanner.to_table()[ROW_ADDRESS])

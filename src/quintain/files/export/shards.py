@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from quintain.errors import QuintainError
-from quintain.files.writers import json_lines
+from quintain.files.export.writers import json_lines
 
 _ROW_GROUP_BYTES = 32_000_000
 # Megatron's codes for the types of a token.

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from quintain.engine.rows import BATCH_BYTES, read_span
 from quintain.errors import writing
 from quintain.files.export import shards
 from quintain.files.export.folder import Shard
+from quintain.table.rows import BATCH_BYTES, read_span
 from quintain.table.snapshot import Snapshot, offsets_of
 from quintain.table.store import Store
 

@@ -7,9 +7,9 @@ import pyarrow as pa
 
 from quintain.errors import cause
 from quintain.files.formats import columnar, delimited, jsonl, plain
-from quintain.files.options import BadInput, NeedsFlag, Note, Options
-from quintain.files.pieces import Piece, open_raw
-from quintain.files.sources import Source
+from quintain.files.inputs.options import BadInput, NeedsFlag, Note, Options
+from quintain.files.inputs.pieces import Piece, open_raw
+from quintain.files.inputs.sources import InputFile
 
 _READERS = {
     "parquet": columnar.read_parquet,
@@ -25,7 +25,7 @@ _MAGIC = {b"\x1f\x8b": "gz", b"\x28\xb5\x2f\xfd": "zst", b"\xfd7zXZ\x00": "xz", 
 _DAMAGE = ("trunc", "corrupt", "inflate", "decompress", "thrift", "parquet", "expected to", "invalid", "page")
 
 
-def split(source: Source, options: Options) -> Iterator[Piece]:
+def split(source: InputFile, options: Options) -> Iterator[Piece]:
     """A file's pieces. One that cannot be looked into stays whole, and its reader says what is wrong."""
     splitter = {"parquet": columnar.split_parquet, "json": jsonl.split}.get(source.format)
     try:
@@ -53,7 +53,7 @@ def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput | Note]
         raise BadInput(f"it is cut off, damaged or not {what} ({cause(error)}). Fetch it again") from None
 
 
-def _require_data(source: Source) -> None:
+def _require_data(source: InputFile) -> None:
     if "://" in source.uri and source.size > 1024:  # too large for a pointer, and a look costs a request
         return
     with open_raw(source) as file:

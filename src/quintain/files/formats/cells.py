@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from quintain.files.options import MAX_CELLS, MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput, NeedsFlag, Note
+from quintain.files.inputs.options import MAX_CELLS, MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput, NeedsFlag, Note
 
 # The line that a row starts on, and its cells.
 Record = tuple[int, list[str]]

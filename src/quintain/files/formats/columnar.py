@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from quintain.errors import writing
 from quintain.files.formats.decoded_size import decoded_sizes, slices
-from quintain.files.options import (
+from quintain.files.inputs.options import (
     FRAGMENT_BYTES,
     FRAGMENT_ROWS,
     MAX_DOCUMENT_BYTES,
@@ -18,8 +18,8 @@ from quintain.files.options import (
     BadInput,
     Options,
 )
-from quintain.files.pieces import Piece, open_bytes, open_raw
-from quintain.files.sources import Source
+from quintain.files.inputs.pieces import Piece, open_bytes, open_raw
+from quintain.files.inputs.sources import InputFile
 
 _BATCH_BYTES = 4_000_000
 # What a batch may take if every one of its rows repeats the longest value.
@@ -28,7 +28,7 @@ _WORST_BATCH_BYTES = 256_000_000
 _MOST_COMPRESSION = 20
 
 
-def split_parquet(source: Source, options: Options) -> list[Piece]:
+def split_parquet(source: InputFile, options: Options) -> list[Piece]:
     with open_raw(source) as file:
         footer = pq.read_metadata(file)
     pieces, start, size, rows = [], 0, 0, 0
@@ -47,7 +47,7 @@ def split_parquet(source: Source, options: Options) -> list[Piece]:
 
 
 @contextmanager
-def _seekable(source: Source) -> Iterator[Any]:
+def _seekable(source: InputFile) -> Iterator[Any]:
     with open_raw(source) as file:
         # "data.parquet.gzip" is the usual name for a Parquet file whose pages are compressed.
         if not source.compression or file.read_at(4, 0) == b"PAR1":

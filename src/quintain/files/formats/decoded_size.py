@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from quintain.files.options import MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput
+from quintain.files.inputs.options import MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput
 
 _BINARY = pa.string(), pa.large_string(), pa.binary(), pa.large_binary()
 

@@ -14,9 +14,9 @@ from typing import TextIO
 import pyarrow as pa
 
 from quintain.files.formats.cells import CellReader, Record
-from quintain.files.naming import text_names
-from quintain.files.options import MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput, NeedsFlag, Note, Options
-from quintain.files.pieces import Piece, open_bytes
+from quintain.files.inputs.naming import text_names
+from quintain.files.inputs.options import MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput, NeedsFlag, Note, Options
+from quintain.files.inputs.pieces import Piece, open_bytes
 
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
 _BATCH_CHARACTERS = 4_000_000

@@ -14,8 +14,8 @@ import pyarrow.json
 from quintain.errors import cause
 from quintain.files.formats import json_values
 from quintain.files.formats.json_layouts import as_row
-from quintain.files.options import BadInput, Note, Options
-from quintain.files.shapes import Unfit, as_text, map_leaves, require_within_limits
+from quintain.files.inputs.options import BadInput, Note, Options
+from quintain.files.inputs.schemas import SchemaConflict, as_text, map_leaves, require_within_limits
 
 Parsed: TypeAlias = pa.Table | BadInput | Note
 
@@ -65,7 +65,7 @@ class BlockParser:
             block = _CONVERSATION.sub(rb'{"messages":\g<0>}', block)
         try:
             table = None if _may_be_deep(block) else self._by_arrow(block, only_known_keys)
-        except (pa.ArrowException, Unfit, UnicodeError):
+        except (pa.ArrowException, SchemaConflict, UnicodeError):
             return None
         # Text made from Arrow's values would not be the JSON that the file has.
         declared = [each.type for each in table.schema if self._is_declared_text(each.name)] if table else []
@@ -115,7 +115,7 @@ class BlockParser:
                     yield self._row(text, in_parts, notes)
             except UnicodeDecodeError:
                 yield BadInput(self._options.undecodable, line(place))
-            except Unfit as error:
+            except SchemaConflict as error:
                 yield BadInput(str(error), line(place))
 
     def _row(self, text: str, in_parts: bool, notes: dict[Note, None]) -> dict[str, Any]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from quintain.files.naming import text_names
-from quintain.files.options import NeedsFlag, Note, Options
-from quintain.files.shapes import Unfit
+from quintain.files.inputs.naming import text_names
+from quintain.files.inputs.options import NeedsFlag, Note, Options
+from quintain.files.inputs.schemas import SchemaConflict
 
 Row = dict[str, Any]
 
@@ -38,13 +38,13 @@ def as_row(value: Any, options: Options) -> Row:
     if isinstance(value, dict):
         return value
     if not isinstance(value, list):
-        raise Unfit('it is not an object. Write each document like {"text": "..."}')
+        raise SchemaConflict('it is not an object. Write each document like {"text": "..."}')
     if options.column_names:
         if len(value) != len(options.column_names):
-            raise Unfit(f"it has {len(value):,} values, and --column-names has {len(options.column_names)}")
+            raise SchemaConflict(f"it has {len(value):,} values, and --column-names has {len(options.column_names)}")
         return dict(zip(options.column_names, value, strict=True))
     if value and not is_message(value[0]):
-        raise Unfit("it is a list, not an object or a conversation. Name its values with --column-names")
+        raise SchemaConflict("it is a list, not an object or a conversation. Name its values with --column-names")
     return {"messages": value}
 
 

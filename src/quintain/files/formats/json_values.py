@@ -9,8 +9,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from quintain.files.options import MAX_FIELDS, MAX_JSON_VALUES, MAX_NESTING, TOO_DEEP, TOO_WIDE, BadInput, Note
-from quintain.files.shapes import Unfit, as_text, kept_as_text
+from quintain.files.inputs.options import MAX_FIELDS, MAX_JSON_VALUES, MAX_NESTING, TOO_DEEP, TOO_WIDE, BadInput, Note
+from quintain.files.inputs.schemas import SchemaConflict, as_text, kept_as_text
 
 STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 AS_LINES = "If it is a whole table, save it as JSON Lines, with a row in each line"
@@ -36,16 +36,16 @@ def load(text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_CONSTANTS.get)
     except RecursionError:
-        raise Unfit(TOO_DEEP) from None
+        raise SchemaConflict(TOO_DEEP) from None
     except ValueError as error:
         where = f"{error.msg}, at character {error.pos + 1:,}" if isinstance(error, json.JSONDecodeError) else error
-        raise Unfit(f"it is not JSON ({where}). Correct the line") from None
+        raise SchemaConflict(f"it is not JSON ({where}). Correct the line") from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(members := dict(pairs)) < len(pairs):
         repeated = next(a for a, b in pairwise(sorted(name for name, _ in pairs)) if a == b)
-        raise Unfit(f'it has the field "{repeated}" twice. Remove one')
+        raise SchemaConflict(f'it has the field "{repeated}" twice. Remove one')
     return members
 
 
@@ -59,7 +59,7 @@ def require_shallow(value: Any) -> None:
         inner = (each.values() if type(each) is dict else each for each in level if type(each) in (dict, list))
         if not (level := [each for members in inner for each in members if each is not None]):
             return
-    raise Unfit(TOO_DEEP)
+    raise SchemaConflict(TOO_DEEP)
 
 
 @dataclass

@@ -13,10 +13,10 @@ import pyarrow as pa
 
 from quintain.files.formats import json_layouts, json_values
 from quintain.files.formats.json_blocks import BlockParser, Parsed
-from quintain.files.options import FRAGMENT_BYTES, MAX_DOCUMENT_BYTES, TOO_DEEP, TOO_LARGE, BadInput, Options
-from quintain.files.pieces import Piece, open_bytes
-from quintain.files.shapes import Unfit
-from quintain.files.sources import Source
+from quintain.files.inputs.options import FRAGMENT_BYTES, MAX_DOCUMENT_BYTES, TOO_DEEP, TOO_LARGE, BadInput, Options
+from quintain.files.inputs.pieces import Piece, open_bytes
+from quintain.files.inputs.schemas import SchemaConflict
+from quintain.files.inputs.sources import InputFile
 
 _BLOCK_BYTES = 4_000_000
 _START = re.compile(
@@ -31,7 +31,7 @@ Framing = Literal["lines", "values", "items"]
 Block = tuple[bytes, Callable[[int], int], bool]
 
 
-def _open(source: Source, options: Options) -> io.BufferedReader:
+def _open(source: InputFile, options: Options) -> io.BufferedReader:
     file: Any = open_bytes(source)
     if options.encoding != "utf-8":
         file = pa.transcoding_input_stream(pa.PythonFile(file, "r"), options.encoding, "utf-8")
@@ -42,7 +42,7 @@ def _text(file: BinaryIO) -> io.TextIOWrapper:
     return io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
 
 
-def _framing(head: bytes, source: Source, options: Options) -> Framing:
+def _framing(head: bytes, source: InputFile, options: Options) -> Framing:
     if not (start := _START.match(head)):
         return "lines"
     if not start["array"]:
@@ -54,7 +54,7 @@ def _framing(head: bytes, source: Source, options: Options) -> Framing:
         with _open(source, options) as file:
             try:
                 first = json_values.load(next(_values(_text(file), "items", 1))[0].decode())
-            except (BadInput, Unfit, UnicodeError):  # reading will come to it again, and say so
+            except (BadInput, SchemaConflict, UnicodeError):  # reading will come to it again, and say so
                 return "items"
         if not json_layouts.is_message(first):
             return "items"
@@ -67,7 +67,7 @@ def _framing(head: bytes, source: Source, options: Options) -> Framing:
     return "items"
 
 
-def split(source: Source, options: Options) -> list[Piece]:
+def split(source: InputFile, options: Options) -> list[Piece]:
     count = math.ceil(source.size / FRAGMENT_BYTES)
     if count < 2 or options.encoding != "utf-8":
         return []
@@ -100,12 +100,12 @@ def read(piece: Piece, options: Options) -> Iterator[Parsed]:
                 yield from parser.parse(*block[:2])
 
 
-def _table_in(data: bytes, source: Source, options: Options) -> Any:
+def _table_in(data: bytes, source: InputFile, options: Options) -> Any:
     if json_values.has_too_many_values(data):
         return None
     try:
         value = json_values.load(data.decode())
-    except (Unfit, UnicodeError):  # the parser will say what is wrong
+    except (SchemaConflict, UnicodeError):  # the parser will say what is wrong
         return None
     return json_layouts.table_in(value, options, source.json_lines)
 
@@ -123,7 +123,7 @@ def _as_lines(rows: Iterable[Any]) -> Iterator[bytes]:
 class _LineCounter:
     """Finds the line at a place in a file. Only errors need that, so it is not kept up while reading."""
 
-    def __init__(self, source: Source, options: Options) -> None:
+    def __init__(self, source: InputFile, options: Options) -> None:
         self._open = lambda: _open(source, options)
         self._file: BinaryIO | None = None
         self._position, self._line = 0, 1

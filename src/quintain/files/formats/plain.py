@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from quintain.files.options import MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput, Options
-from quintain.files.pieces import Piece, open_bytes
+from quintain.files.inputs.options import MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput, Options
+from quintain.files.inputs.pieces import Piece, open_bytes
 
 
 def read(piece: Piece, options: Options) -> Iterator[pa.Table]:

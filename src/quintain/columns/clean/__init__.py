@@ -1,0 +1,1 @@
+"""`clean`: each text without its boilerplate lines and personal addresses."""

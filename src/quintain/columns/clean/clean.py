@@ -1,0 +1,167 @@
+"""`clean`: counts repeated lines if asked to, and writes each text without its boilerplate and addresses."""
+
+import time
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from quintain import commands
+from quintain.columns.clean import pii
+from quintain.columns.clean.lines import Lines, line_hashes
+from quintain.columns.clean.repeated_lines import CommonLines, load_common
+from quintain.engine.backfill import checkpoints
+from quintain.engine.backfill.backfill import TableChanged, backfill, run
+from quintain.engine.backfill.targets import has_results, require_free_names, targets_for
+from quintain.engine.backfill.task import Task
+from quintain.engine.executors.workers import Workers
+from quintain.engine.stages.chunks import Chunks
+from quintain.engine.stages.shuffle import Spill, Stages
+from quintain.engine.udfs.udf import Udf, udf
+from quintain.errors import QuintainError, require_at_least
+from quintain.progress import say
+from quintain.table import filters
+from quintain.table.freshness import Freshness
+from quintain.table.provenance import digest
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Location
+
+_COUNTS = ("removed_c4_lines", "removed_repeated_lines", "replaced_emails", "replaced_ips")
+
+
+@dataclass(frozen=True)
+class Cleaned:
+    version: int
+    rows: int
+    # By the column that counts them: how many lines or addresses went, and from how many documents.
+    removed: dict[str, tuple[int, int]]
+    # The documents that had text, and have none left.
+    emptied: int
+    seconds: float
+
+
+class _Cleaner:
+    def __init__(
+        self, c4: bool, emails: bool, ips: bool, crlf: bool = True, common: tuple[str, list[Spill]] | None = None
+    ) -> None:
+        self._c4, self._emails, self._ips, self._crlf = c4, emails, ips, crlf
+        self._common = load_common(*common) if common else np.empty(0, np.uint64)
+
+    def __call__(self, texts: pa.Array) -> tuple[pa.Array, ...]:
+        lines = Lines.of(texts)
+        aside = repeated = emails = ips = np.zeros(len(lines.values), bool)
+        if self._c4:
+            aside = lines.set_aside_by_c4()
+        if len(self._common):
+            hashes = lines.hashes()
+            repeated = ~aside & (self._common.take(np.searchsorted(self._common, hashes), mode="clip") == hashes)
+        kept, values = ~aside & ~repeated, lines.values
+        if self._crlf:
+            values = pc.ascii_rtrim(values, "\r")
+        if self._emails:
+            values, emails = pii.without_emails(values)
+        if self._ips:
+            values, ips = pii.without_ips(values)
+        cleaned = pc.if_else(texts.is_valid(), replace(lines, values=values).join(kept), None)
+        counts = aside & ~lines.blank(), repeated, emails * kept, ips * kept
+        return (cleaned, *(pa.array(np.diff(lines.running(each))) for each in counts))
+
+
+def clean(
+    table: Location,
+    *,
+    c4: bool = True,
+    repeated_lines: int | None = None,
+    emails: bool = True,
+    ips: bool = True,
+    crlf: bool | None = None,
+    text_column: str = "text",
+    prefix: str = "",
+    where: str | None = None,
+    workers: int | None = None,
+    address: str | None = None,
+) -> Cleaned:
+    """Write `clean_text`, and four columns that count what it lacks. The text itself is left alone.
+
+    Args:
+        table: A Lance table's path or URI.
+        c4: Remove the lines that C4's rules set aside.
+        repeated_lines: Remove the lines that at least so many different documents have, such as menus and footers.
+        emails, ips: Replace email addresses and public IP addresses. This is not full anonymisation.
+        crlf: Turn CRLF into LF. It is on by default, except to carry on a column that was made without it.
+        text_column: The column to read.
+        prefix: Put before the new columns' names.
+        where: A SQL filter. Other rows stay null, and their lines are not counted.
+        workers: The most tasks to run at once; 0 runs them in this process.
+        address: The Ray cluster to use.
+    """
+    began = time.monotonic()
+    require_at_least(2, repeated_lines=repeated_lines)
+    parts = {"c4": bool(c4), "emails": bool(emails), "ips": bool(ips)}
+    if not any(parts.values()) and not repeated_lines and not crlf:
+        raise QuintainError("Every part of clean is turned off, so there is nothing to do. Turn one on.")
+    snapshot = Snapshot(table)
+    snapshot.require_text(text_column)
+    where = filters.checked(snapshot, where)
+    outputs = {f"{prefix}clean_text": pa.string()} | {prefix + name: pa.int32() for name in _COUNTS}
+    off = [f"--no-{name}" for name, on in parts.items() if not on]
+    identity = {name: str(on) for name, on in parts.items()}
+    # Other rows would give other counts, so here a new filter cannot just add to the old.
+    identity |= {"repeated_lines": str(repeated_lines), "where": str(where)} if repeated_lines else {}
+
+    def declared(lf_only: bool) -> Udf:
+        options = {"repeated_lines": repeated_lines, "text_column": text_column, "prefix": prefix}
+        return replace(
+            udf(outputs, name="clean", inputs=[text_column], version=1)(_Cleaner),
+            parameters={**parts, "crlf": lf_only},
+            identity={**identity, "crlf": "True"} if lf_only else identity,
+            command=commands.arguments("clean", *off, crlf=None if lf_only else False, **options),
+        )
+
+    if crlf is None and has_results(snapshot, declared(False)) and not has_results(snapshot, declared(True)):
+        crlf = False
+        redo = commands.recorded(declared(True).command, snapshot.name, crlf=True, where=where)
+        say(f"Note: {prefix}clean_text was made with CRLF left in, and stays so. To redo it without, run: {redo}")
+    made = declared(crlf is None or crlf)
+    if repeated_lines:
+        require_free_names(snapshot, [made])
+        hashing = udf(pa.list_(pa.uint64()), name=f"{prefix}line_hashes", inputs=[text_column], version=1)(line_hashes)
+        hashing = replace(hashing, command=made.command)
+        hashed = backfill(table, hashing, where=where, timeout=0, workers=workers, address=address)
+        pool = Workers(workers, address, written=(snapshot.uri,))
+        version = _with_counts(snapshot.at(hashed.version), made, hashing.columns[0], repeated_lines, where, pool)
+    else:
+        version = backfill(table, made, where=where, timeout=0, workers=workers, address=address).version
+    return _summary(snapshot.at(version), made.columns, where, began)
+
+
+def _with_counts(table: Snapshot, made: Udf, hashes: str, least: int, where: str | None, pool: Workers) -> int:
+    (target,) = targets_for(table, [made := replace(made, whole_table=(hashes,))], where)
+    freshness, chunks = Freshness(table), Chunks.of(table)
+    if all(target.previous(table, column) and not freshness.gaps(column) for column in made.columns):
+        return table.version
+    key = digest(least, where, freshness.rows(target.provenance), chunks.size)
+    stages = Stages(table, f"{checkpoints.scratch(made.columns[0])}/{key}", pool, "clean")
+    common = (table.uri, CommonLines(chunks, hashes, where, least).run(stages)) if len(chunks) else None
+    task = Task(table.uri, [replace(target, udf=made.bind(common=common))], lenient=False, timeout=None)
+    try:
+        version = run(table, task, pool, time.monotonic()).version
+    except TableChanged:
+        raise QuintainError(
+            f"The rows of {table.name} changed while their lines were counted. The hashes are kept: run the same "
+            "command again once the other writers have finished."
+        ) from None
+    checkpoints.discard_scratch(table.store, made.columns[0])
+    return version
+
+
+def _summary(table: Snapshot, columns: list[str], where: str | None, began: float) -> Cleaned:
+    text, *counts = columns
+    totals = np.zeros((len(counts), 2), np.int64)
+    for batch in table.dataset.to_batches(counts, where, batch_size=65_536):
+        totals += [(np.sum(each), np.count_nonzero(each)) for each in map(np.asarray, batch.columns)]
+    shortened = " + ".join(map(filters.quote, counts[:2]))
+    emptied = table.dataset.count_rows(filters.narrowed(where, f"{shortened} > 0", f"{filters.quote(text)} = ''"))
+    removed = {name: (total, documents) for name, (total, documents) in zip(counts, totals.tolist(), strict=True)}
+    return Cleaned(table.version, table.dataset.count_rows(where), removed, emptied, time.monotonic() - began)

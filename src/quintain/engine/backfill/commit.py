@@ -1,0 +1,37 @@
+"""Puts a backfill's checkpointed files into the table, all columns in one new version."""
+
+from dataclasses import replace
+
+from quintain.engine.backfill.plan import Plan
+from quintain.engine.backfill.targets import Target, require_free_names
+from quintain.table.revision import Revision, storage_version
+
+
+def commit(plan: Plan, targets: list[Target]) -> int | None:
+    """The version that has all of `plan.done`, or None if another writer came first."""
+    table = plan.table
+    require_free_names(table, [target.udf for target in targets])
+    revision = Revision(table.uri, table, storage_version(table))
+    changed = []
+    for target, done in zip(targets, plan.done, strict=True):
+        kept = [
+            computation.prior
+            for work in plan.work
+            for computation in work.computations
+            if targets[computation.target] is target
+        ]
+        priors = [*done.values(), *(prior for prior in kept if prior and not prior.result)]
+        provenance = replace(target.provenance, failed={each.nonce: each.failed for each in priors if each.failed})
+        fresh = {id: each.result for id, each in done.items() if each.result}
+        for place, output in enumerate(target.udf.outputs):
+            previous = target.previous(table, output.name)
+            if previous and not fresh and (previous.where, previous.details) == (provenance.where, provenance.details):
+                continue
+            changed.append(output.name)
+            if previous:
+                revision.restamp(provenance.stamp(output))
+            else:
+                revision.new_column(provenance.stamp(output))
+            for id, result in fresh.items():
+                revision.attach(revision.fragment(id), result.files[place], result.sizes[place], [output.name])
+    return revision.commit(f"quintain: compute {', '.join(changed)}") if changed else table.version

@@ -1,0 +1,180 @@
+"""Works out, from the manifest and the checkpoints alone, what is left to do in each fragment."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from lance.fragment import FragmentMetadata
+
+from quintain.engine.backfill.checkpoints import Checkpoint, Result
+from quintain.engine.backfill.targets import Target
+from quintain.table.freshness import Freshness
+from quintain.table.provenance import ColumnFile, Provenance, digest
+from quintain.table.snapshot import Snapshot, deletions
+
+
+@dataclass(frozen=True)
+class Prior:
+    """Values that a UDF already has in a fragment, in the table or in a checkpoint."""
+
+    identities: list[str]
+    # The filters that they cover, as in `Provenance.where`.
+    where: list[str]
+    failed: int = 0
+    # Names the record of failed rows.
+    nonce: str = ""
+    # Set if the values are in a checkpoint, and not yet in the table.
+    result: Result | None = None
+
+
+@dataclass(frozen=True)
+class Computation:
+    """One UDF to run on a fragment. With a `prior`, only the rows that it lacks are computed."""
+
+    target: int
+    prior: Prior | None
+
+
+@dataclass(frozen=True)
+class Work:
+    """All that is left to do in one fragment."""
+
+    name: str
+    version: int
+    fragment: int
+    rows: int
+    # An upper bound on the stored size of what it reads.
+    bytes: int
+    deletions: str
+    computations: list[Computation]
+    # The identity of each column that the steps read and do not make.
+    identities: dict[str, str]
+    # The files of those columns, and of priors, that are checkpoints and not yet in the table.
+    checkpointed: dict[str, str]
+    # For each step, what its key must cover beyond its inputs.
+    bases: list[str]
+
+
+@dataclass
+class Plan:
+    table: Snapshot
+    work: list[Work] = field(default_factory=list)
+    # The parts already done of each `Work`, by its name.
+    parts: dict[str, list[Checkpoint]] = field(default_factory=dict)
+    # For each recipe, the values that need no more work, by fragment id.
+    done: list[dict[int, Prior]] = field(default_factory=list)
+
+
+def make_plan(table: Snapshot, targets: list[Target], checkpoints: Iterable[Checkpoint], retry: bool) -> Plan:
+    """With `retry`, rows on which a UDF failed count as work to do."""
+    return _Planner(table, targets, checkpoints, retry).plan()
+
+
+class _Planner:
+    def __init__(self, table: Snapshot, targets: list[Target], checkpoints: Iterable[Checkpoint], retry: bool) -> None:
+        self._table, self._targets, self._retry = table, targets, retry
+        self._freshness = Freshness(table)
+        self._results: dict[str, list[tuple[Checkpoint, Result]]] = defaultdict(list)
+        self._parts: dict[str, list[Checkpoint]] = defaultdict(list)
+        for checkpoint in sorted(checkpoints, key=lambda each: (-each.written, each.name)):
+            if checkpoint.whole:
+                for result in checkpoint.results:
+                    self._results[result.key].append((checkpoint, result))
+            else:
+                self._parts[checkpoint.work].append(checkpoint)
+
+    def plan(self) -> Plan:
+        plan = Plan(self._table, done=[{} for _ in self._targets])
+        for fragment in self._table.fragments:
+            # What the recipes so far have for each of their columns; None if nothing usable.
+            priors: dict[str, str | None] = {}
+            checkpointed: dict[str, str] = {}
+            changing: set[str] = set()
+            computations = []
+            for place, target in enumerate(self._targets):
+                prior = self._prior(fragment, target, priors)
+                columns = target.udf.columns
+                priors.update(zip(columns, prior.identities if prior else [None] * len(columns), strict=True))
+                if prior and prior.result:
+                    checkpointed.update(zip(columns, prior.identities, strict=True))
+                if (
+                    prior
+                    and prior.where == target.provenance.where
+                    and not (prior.failed and self._retry)
+                    and changing.isdisjoint(target.provenance.reads)
+                ):
+                    plan.done[place][fragment.id] = prior
+                else:
+                    computations.append(Computation(place, prior))
+                    changing.update(columns)
+            if computations:
+                work = self._work(fragment, computations, priors, checkpointed, changing)
+                plan.work.append(work)
+                plan.parts[work.name] = [part for part in self._parts[work.name] if part.covers(self._table, fragment)]
+        return plan
+
+    def _identity(self, fragment: FragmentMetadata, column: str, priors: dict[str, str | None]) -> str | None:
+        return priors[column] if column in priors else self._table.identity(fragment, column)
+
+    def _key(self, fragment: FragmentMetadata, provenance: Provenance, priors: dict[str, str | None]) -> str | None:
+        identities = [self._identity(fragment, column, priors) for column in provenance.reads]
+        known = [identity for identity in identities if identity is not None]
+        return self._freshness.key(provenance, fragment, known) if len(known) == len(identities) else None
+
+    def _prior(self, fragment: FragmentMetadata, target: Target, priors: dict[str, str | None]) -> Prior | None:
+        committed = self._committed(fragment, target, priors)
+        if committed and committed.where == target.provenance.where and not committed.failed:
+            return committed
+        found = [
+            Prior(result.files, target.provenance.where, result.failed, result.nonce, result)
+            for checkpoint, result in self._results.get(self._key(fragment, target.provenance, priors) or "", [])
+            if checkpoint.covers(self._table, fragment)
+        ]
+        found += [committed] if committed else []
+        # On a tie the newest checkpoint wins, since those of the UDFs that read it were written with it.
+        return min(found, key=lambda prior: (prior.where != target.provenance.where, prior.failed), default=None)
+
+    def _committed(self, fragment: FragmentMetadata, target: Target, priors: dict[str, str | None]) -> Prior | None:
+        columns = target.udf.columns
+        provenance = target.previous(self._table, columns[0])
+        if provenance is None or (key := self._key(fragment, provenance, priors)) is None:
+            return None
+        if not all(target.previous(self._table, c) and self._freshness.holds(fragment, c, key) for c in columns):
+            return None
+        # Another backfill may have widened or narrowed the column since this one was set up.
+        if target.provenance.where and not (provenance.where and set(provenance.where) <= set(target.provenance.where)):
+            return None
+        identities = [self._table.identity(fragment, column) for column in columns]
+        file = ColumnFile.parse(identities[0])
+        nonce = file.nonce if file else ""
+        return Prior(identities, provenance.where, provenance.failed.get(nonce, 0), nonce)
+
+    def _work(
+        self,
+        fragment: FragmentMetadata,
+        computations: list[Computation],
+        priors: dict[str, str | None],
+        checkpointed: dict[str, str],
+        changing: set[str],
+    ) -> Work:
+        wanted = [self._targets[each.target].provenance for each in computations]
+        reads = {column for each in wanted for column in each.reads} - changing
+        identities = {column: self._identity(fragment, column, priors) or "" for column in reads}
+        bases = [self._freshness.basis(each, fragment) for each in wanted]
+        what = sorted(
+            (each.fingerprint, each.where, basis, computation.prior.identities if computation.prior else [])
+            for each, basis, computation in zip(wanted, bases, computations, strict=True)
+        )
+        ids = {id for column in reads for id in self._table.field_ids.get(column, [])}
+        return Work(
+            name=digest(what, identities, fragment.physical_rows, fragment.id),
+            version=self._table.version,
+            fragment=fragment.id,
+            rows=fragment.physical_rows,
+            bytes=sum(file.file_size_bytes or 0 for file in fragment.files if ids.intersection(file.fields)),
+            deletions=deletions(fragment),
+            computations=computations,
+            identities=identities,
+            checkpointed=checkpointed,
+            bases=bases,
+        )

@@ -1,0 +1,115 @@
+"""Says what a backfill would do, and tries it on a sample. Nothing here writes."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from quintain.engine.backfill.plan import Plan
+from quintain.engine.backfill.spans import chain
+from quintain.engine.backfill.targets import Target
+from quintain.engine.backfill.task import Task, blame
+from quintain.engine.executors import cluster
+from quintain.engine.executors.workers import Workers
+from quintain.engine.udfs.calls import Caller, RowFailed
+from quintain.engine.udfs.values import WrongValue
+from quintain.errors import QuintainError
+from quintain.progress import counted, duration, listed, say
+from quintain.table.snapshot import Snapshot
+
+_LARGEST_SAMPLE = 100_000
+
+
+def reasons(plan: Plan, targets: list[Target]) -> Iterator[str]:
+    """Why the plan computes values that the table already has, or skips some that it lacks."""
+    table, redone = plan.table, set()
+    for place, target in enumerate(targets):
+        columns = listed(list(target.udf.columns))
+        computations = [
+            (work, computation)
+            for work in plan.work
+            for computation in work.computations
+            if computation.target == place
+        ]
+        stored = {each.id for each in table.fragments if table.identity(each, target.udf.columns[0])}
+        again = sum(
+            work.rows for work, computation in computations if not computation.prior and work.fragment in stored
+        )
+        if reason := target.reason(table):
+            redone.update(target.udf.columns)
+            yield f"Redoing {columns}: {reason}. Readers keep the old values until the new ones are whole."
+        elif inputs := redone.intersection(target.provenance.reads) if again else set():
+            redone.update(target.udf.columns)
+            yield f"Redoing {columns}: its input {min(inputs)} is being redone."
+        elif again and target.provenance.whole_table:
+            yield f"Redoing {columns}: the table's rows have changed since."
+        elif again:
+            yield f"Redoing {columns} for {counted(again, 'row')}: they or their inputs were rewritten since."
+        if failed := sum(computation.prior.failed for _, computation in computations if computation.prior):
+            yield f"Retrying {columns} on the {counted(failed, 'row')} that failed before."
+        if saved := sum(prior.result is not None for prior in plan.done[place].values()):
+            yield f"Resuming {columns}: {saved:,} of {counted(len(table.fragments), 'fragment')} checkpointed."
+
+
+def describe(plan: Plan, targets: list[Target]) -> int:
+    """Say what would run and why. Returns how many rows that would go through."""
+    for line in reasons(plan, targets):
+        say(line)
+    left = {w.name: sum(b - a for a, b in chain(w, plan.parts[w.name])[1]) for w in plan.work}
+    for place, target in enumerate(targets):
+        work = [each for each in plan.work if any(computation.target == place for computation in each.computations)]
+        rows = counted(sum(left[each.name] for each in work), "row")
+        new = target.udf.columns[0] not in plan.table.schema.names
+        verdict = f"would go through {rows} in {counted(len(work), 'fragment')}" if work else "nothing to compute"
+        say(f"{', '.join(target.udf.columns)}{' (new)' if new else ''}: {verdict}.")
+    return sum(left.values())
+
+
+@dataclass(frozen=True)
+class _Trial:
+    task: Task
+    version: int
+
+    def __call__(self, positions: list[int]) -> tuple[pa.Table, float]:
+        """The rows at these positions with the UDFs' columns, and the seconds that the calls took."""
+        table, udfs = Snapshot(self.task.uri, self.version), [target.udf for target in self.task.targets]
+        computed = {column for udf in udfs for column in udf.columns}
+        read = ["id"] * ("id" in table.schema.names) + [c for udf in udfs for c in udf.inputs if c not in computed]
+        rows = table.dataset.take(positions, list(dict.fromkeys(read)))
+        values = {name: rows[name].combine_chunks() for name in rows.column_names}
+        seconds = 0.0
+        for udf in udfs:
+            caller = Caller(udf, self.task.lenient, None)
+            began = time.perf_counter()
+            try:
+                values.update(zip(udf.columns, caller([values[c] for c in udf.inputs]).arrays, strict=True))
+            except (RowFailed, WrongValue) as error:
+                row = error.row or 0
+                name = f"the row with id {values['id'][row].as_py()!r}" if "id" in values else f"row {positions[row]:,}"
+                raise blame(udf, error, name, table.uri, None) from error.__cause__
+            seconds += time.perf_counter() - began
+        return pa.table(values), seconds
+
+
+def try_sample(plan: Plan, task: Task, pool: Workers, size: int, where: str | None, rows: int) -> pa.Table:
+    """Run the UDFs on rows spread over the table, and say how long `rows` rows would take."""
+    if size > _LARGEST_SAMPLE:
+        raise QuintainError(f"A sample has at most {_LARGEST_SAMPLE:,} rows. For more, use --where.")
+    table = plan.table
+    every = table.dataset.count_rows()
+    matching = table.positions(where) if where else range(every)
+    if not (count := min(size, len(matching))):
+        raise QuintainError(f"{table.name} has no rows to sample.")
+    positions = [int(matching[place]) for place in np.linspace(0, len(matching) - 1, count).astype(int)]
+    if cluster.is_private(pool.address):  # starting Ray would take longer than the sample
+        pool = replace(pool, limit=0)
+    ((_, (sample, seconds)),) = pool.run(_Trial(task, table.version), deque([positions]))
+    estimate = seconds / count * rows * len(matching) / every
+    say(
+        f"{counted(count, 'row')} took {seconds:.3g} s. Estimate for what is left: {duration(estimate)} on one "
+        "worker, besides reading and writing. Nothing was written."
+    )
+    return sample

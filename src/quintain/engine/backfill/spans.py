@@ -1,0 +1,60 @@
+"""Cuts a fragment's work into tasks, so that a huge fragment uses every worker and checkpoints as it goes."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from quintain.engine.backfill.checkpoints import Checkpoint
+from quintain.engine.backfill.plan import Work
+
+# Ingest stays under both, so that its fragments are one task each and need no joining.
+TASK_ROWS = 131_072
+TASK_BYTES = 96_000_000
+_FEWEST_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Span:
+    """One task: compute the physical rows from `start` to `stop`, or join `parts` that hold them."""
+
+    work: Work
+    start: int
+    stop: int
+    parts: list[Checkpoint] = field(default_factory=list)
+    # Run the UDFs in child processes, because a worker died on these rows.
+    isolated: bool = False
+
+    def __str__(self) -> str:
+        return f"rows {self.start:,} to {self.stop - 1:,} of fragment {self.work.fragment}"
+
+
+def chain(work: Work, parts: list[Checkpoint]) -> tuple[list[Checkpoint], list[tuple[int, int]]]:
+    """Parts that do not overlap, in order, and the ranges of rows that they leave out."""
+    kept, gaps, reached = [], [], 0
+    for part in sorted(parts, key=lambda each: (each.start, -each.stop, each.name)):
+        if part.start >= reached:
+            gaps += [(reached, part.start)] if part.start > reached else []
+            kept.append(part)
+            reached = part.stop
+    return kept, gaps + ([(reached, work.rows)] if reached < work.rows else [])
+
+
+def large_first(works: list[Work]) -> list[Work]:
+    """The table's order, but for fragments well over the usual size, which would leave workers idle at the end."""
+    rows, size = (sum(getattr(work, name) for work in works) / len(works) or 1 for name in ("rows", "bytes"))
+    return sorted(works, key=lambda work: -max(work.rows / rows, work.bytes / size, 1.25))
+
+
+def task_rows(work: Work, share: int) -> int:
+    """The most rows to give one task, where each worker's `share` of all the rows is that many."""
+    by_bytes = math.ceil(work.rows * TASK_BYTES / max(work.bytes, 1))
+    # A fragment somewhat over its share is left whole: joining would cost more than waiting.
+    by_share = max(share // 2, _FEWEST_ROWS) if work.rows > 1.25 * share else work.rows
+    return min(TASK_ROWS, by_bytes, by_share)
+
+
+def cut(work: Work, start: int, stop: int, most: int) -> Iterator[Span]:
+    """Even spans of at most `most` rows."""
+    count = math.ceil((stop - start) / most)
+    for place in range(count):
+        yield Span(work, start + (stop - start) * place // count, start + (stop - start) * (place + 1) // count)

@@ -1,0 +1,177 @@
+"""The UDFs of one backfill, checked against the table and put in the order that they must run."""
+
+import graphlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+from lance.lance import LanceSchema
+
+from quintain import commands
+from quintain.engine.backfill import checkpoints
+from quintain.engine.udfs.fingerprint import differences, ingredients
+from quintain.engine.udfs.first_release import first_release_ingredients
+from quintain.engine.udfs.udf import Udf
+from quintain.errors import QuintainError, cause, choices
+from quintain.table import filters
+from quintain.table.freshness import Freshness
+from quintain.table.provenance import ROW_ADDRESS, Provenance, digest
+from quintain.table.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Target:
+    """A UDF, with the provenance that its columns will have."""
+
+    udf: Udf
+    provenance: Provenance
+
+    def previous(self, table: Snapshot, column: str) -> Provenance | None:
+        """The column's provenance in the table, if this same UDF made it."""
+        found = table.provenance.get(column)
+        return found if found and found.fingerprint == self.provenance.fingerprint else None
+
+    def reason(self, table: Snapshot) -> str | None:
+        """Why columns that the table already has will be made anew, if they will."""
+        for column in self.udf.columns:
+            if (found := table.provenance.get(column)) and not self.previous(table, column):
+                if found.udf != self.udf.name:
+                    return f"it was made by the UDF {found.udf}"
+                return differences(found.ingredients, self.provenance.ingredients)
+        return None
+
+
+def targets_for(
+    table: Snapshot, udfs: Sequence[Udf], where: str | None, whole_where: str | None = None
+) -> list[Target]:
+    """`whole_where` is for a UDF that covers all rows, but reads its inputs only under that filter."""
+    makers = _makers(table, udfs)
+    if own := filters.mentioned(where, makers):
+        raise QuintainError(
+            f'The filter reads "{own[0]}", which this backfill makes. Compute that column first, in a '
+            "backfill of its own. Rows that are already done need no filter: they are skipped."
+        )
+    where = filters.checked(table, where)
+    for udf in udfs:
+        for column in udf.inputs:
+            if column not in {*makers, *table.schema.names} and not (udf.whole_table and column == ROW_ADDRESS):
+                raise QuintainError(
+                    f'The UDF {udf.name} reads "{column}", and {table.name} has no such column. '
+                    f"{choices(column, [*table.schema.names, *makers.keys() - udf.columns])}"
+                )
+    targets = _ordered(table, [_target(table, udf, where) for udf in udfs])
+    others = [column for target in targets for column in target.provenance.reads if column not in makers]
+    Freshness(table).require_complete(others, whole_where or where)
+    return targets
+
+
+def _makers(table: Snapshot, udfs: Sequence[Udf]) -> dict[str, Udf]:
+    makers: dict[str, Udf] = {}
+    for udf in udfs:
+        for output in udf.outputs:
+            if output.name in makers:
+                raise QuintainError(
+                    f'The UDFs {makers[output.name].name} and {udf.name} both make "{output.name}". '
+                    'Give one another name, with udf(..., name="...").'
+                )
+            try:
+                LanceSchema.from_pyarrow(pa.schema([output]))
+            except (OSError, ValueError) as error:
+                raise QuintainError(f'Lance cannot store "{output.name}": {cause(error)}.') from None
+            makers[output.name] = udf
+    require_free_names(table, udfs)
+    return makers
+
+
+def require_free_names(table: Snapshot, udfs: Sequence[Udf]) -> None:
+    for udf in udfs:
+        for column in udf.columns:
+            if column in table.schema.names and column not in table.provenance:
+                fix = 'choose another name with udf(..., name="...")'
+                if udf.built_in:
+                    renamed = commands.recorded(udf.command, table.name, prefix="new_")
+                    fix = f"give the new columns other names: {renamed}"
+                raise QuintainError(
+                    f'{table.name} already has a column "{column}" that Quintain did not compute, so it '
+                    f"will not be replaced. Drop that column, or {fix}"
+                )
+
+
+def require_own_name(table: Snapshot, column: str, udf: str) -> None:
+    """For a command whose column the user names: it may replace only what the same command made."""
+    if column in table.schema.names and (column not in table.provenance or table.provenance[column].built_in != udf):
+        raise QuintainError(f'{table.name} already has a column "{column}". Choose another name, or drop that column.')
+
+
+def _fingerprints_in(table: Snapshot, column: str) -> set[str]:
+    """Those of the UDF that made the column, and of any that has begun to."""
+    pending = (result for each in checkpoints.load(table.store) for result in each.results)
+    provenance = table.provenance.get(column)
+    return {
+        *([provenance.fingerprint] if provenance else []),
+        *(each.fingerprint for each in pending if column in each.columns),
+    }
+
+
+def has_results(table: Snapshot, udf: Udf) -> bool:
+    """Whether the table holds values from this very UDF, committed or checkpointed."""
+    return digest(ingredients(udf)) in _fingerprints_in(table, udf.columns[0])
+
+
+def _identify(table: Snapshot, udf: Udf) -> tuple[dict[str, str], str | None]:
+    """The UDF's ingredients and its `Provenance.call`. Work that the first release began keeps its fingerprint."""
+    parts, provenance = ingredients(udf), table.provenance.get(udf.columns[0])
+    if udf.built_in:
+        return parts, None
+    if provenance and (provenance.call or provenance.fingerprint == digest(parts)):
+        return parts, udf.expression
+    known = _fingerprints_in(table, udf.columns[0])
+    if known and digest(parts) not in known and (old := first_release_ingredients(udf)) and digest(old) in known:
+        return old, None
+    return parts, udf.expression
+
+
+def _target(table: Snapshot, udf: Udf, where: str | None) -> Target:
+    parts, call = _identify(table, udf)
+    provenance = Provenance(
+        udf=udf.name,
+        fingerprint=digest(parts),
+        ingredients=parts,
+        reads=[],
+        outputs=udf.columns,
+        whole_table=bool(udf.whole_table),
+        command=list(udf.command),
+        details=dict(udf.details),
+        call=call,
+    )
+    covered = [where] if where else []
+    # An unchanged UDF keeps the rows that it has: another filter adds to them.
+    previous = Target(udf, provenance).previous(table, udf.columns[0])
+    if where and previous and set(previous.reads) <= set(table.schema.names):
+        covered = list(dict.fromkeys([*previous.where, where])) if previous.where else []
+    reads = [*udf.inputs, *udf.whole_table, *sorted(filters.mentioned(filters.any_of(covered), table.schema.names))]
+    return Target(
+        udf, replace(provenance, where=covered, reads=list(dict.fromkeys(r for r in reads if r != ROW_ADDRESS)))
+    )
+
+
+def _ordered(table: Snapshot, targets: list[Target]) -> list[Target]:
+    by_column = {column: target for target in targets for column in target.udf.columns}
+    graph = {column: provenance.reads for column, provenance in table.provenance.items()}
+    graph.update({column: target.provenance.reads for column, target in by_column.items()})
+    try:
+        order = list(graphlib.TopologicalSorter(graph).static_order())
+    except graphlib.CycleError as error:
+        raise QuintainError(
+            f"These columns would be made from each other: {' -> '.join(error.args[1])}. "
+            "Have one of the UDFs read other columns, or give its own another name."
+        ) from None
+    lineage = Freshness(table).lineage
+    for target in targets:
+        for read in set(target.provenance.reads) - by_column.keys():
+            if remade := by_column.keys() & lineage([read]):
+                raise QuintainError(
+                    f'The UDF {target.udf.name} reads "{read}", which is made from "{min(remade)}", and this '
+                    f'backfill may change that. Add the UDF of "{read}" to it, or run them one after another.'
+                )
+    return list({id(by_column[column]): by_column[column] for column in order if column in by_column}.values())

@@ -1,0 +1,1 @@
+"""Caring for a table: its status, dropping columns, compacting it and reclaiming space."""

@@ -1,0 +1,106 @@
+"""`status`: each column's origin, state and size, and how far uncommitted backfills have come."""
+
+import time
+from collections import Counter, defaultdict
+from typing import Any
+
+from quintain.engine.backfill import checkpoints
+from quintain.table import filters
+from quintain.table.freshness import Freshness
+from quintain.table.provenance import ColumnFile
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Location
+
+
+def status(table: Location, *, version: int | str | None = None) -> dict[str, Any]:
+    """The table's `version`, `rows`, `fragments`, `columns` and unfinished `backfills`, as plain JSON values."""
+    snapshot = Snapshot(table, version)
+    freshness = Freshness(snapshot)
+    stored: Any = snapshot.dataset.stats.data_stats().fields
+    sizes = {field.id: field.bytes_on_disk for field in stored}
+    return {
+        "table": snapshot.uri,
+        "version": snapshot.version,
+        "rows": sum(fragment.num_rows for fragment in snapshot.fragments),
+        "fragments": len(snapshot.fragments),
+        "columns": [
+            {
+                "name": field.name,
+                "type": str(field.type),
+                "bytes": _own_files(snapshot, field.name)
+                or sum(sizes.get(id, 0) for id in snapshot.field_ids[field.name]),
+                **_origin(freshness, field.name),
+            }
+            for field in snapshot.schema
+        ],
+        "backfills": unfinished(snapshot),
+    }
+
+
+def _own_files(table: Snapshot, column: str) -> int:
+    """The size of a column that lies wholly in files of its own, headers included; otherwise 0."""
+    ids = set(table.field_ids[column])
+    files = [file for each in table.fragments for file in each.files if not ids.isdisjoint(file.fields)]
+    return sum(file.file_size_bytes or 0 for file in files) if all(ColumnFile.parse(f.path) for f in files) else 0
+
+
+def _origin(freshness: Freshness, column: str) -> dict[str, Any]:
+    table = freshness.table
+    if (provenance := table.provenance.get(column)) is None:
+        lacking = set(freshness.unmerged(column))
+        if missing := sum(each.num_rows for each in table.fragments if each.id in lacking):
+            return {"made_by": None, "state": "incomplete", "missing_rows": missing}
+        return {"made_by": None, "state": "source"}
+    gaps = freshness.gaps(column)
+    rows: Counter[str] = Counter()
+    failures: list[dict[str, Any]] = []
+    for fragment in table.fragments:
+        rows[gaps.get(fragment.id, "current")] += fragment.num_rows
+        file = ColumnFile.parse(table.identity(fragment, column))
+        if file and file.nonce in provenance.failed:
+            live = set(table.offsets(fragment.id).tolist())
+            failures += [f for f in checkpoints.load_failures(table.store, file.nonce) if f["offset"] in live]
+    return {
+        "made_by": provenance.udf,
+        "state": "incomplete" if rows["missing"] else "stale" if rows["stale"] else "complete",
+        "inputs": provenance.reads,
+        "where": filters.any_of(provenance.where),
+        "details": provenance.details,
+        "missing_rows": rows["missing"],
+        "stale_rows": rows["stale"],
+        "failed_rows": len(failures),
+        "failures": [{"id": each["id"], "error": each["error"]} for each in failures],
+        "remedy": freshness.remedy(column) if gaps else None,
+    }
+
+
+def unfinished(table: Snapshot) -> list[dict[str, Any]]:
+    """The backfills, running or interrupted, that have checkpoints which the table does not yet hold."""
+    rows = {fragment.id: fragment.physical_rows for fragment in table.fragments}
+    held = {path for fragment in table.fragments for path in table.paths(fragment).values()}
+    freshness = Freshness(table)
+    ranges: dict[str, dict[int, set[tuple[int, int]]]] = defaultdict(lambda: defaultdict(set))
+    found: dict[str, dict[str, Any]] = {}
+    for checkpoint in sorted(checkpoints.load(table.store), key=lambda each: each.written):
+        for result in checkpoint.results:
+            if checkpoint.fragment in rows and result.files[0] not in held:
+                ranges[result.fingerprint][checkpoint.fragment].add((checkpoint.start, checkpoint.stop))
+                found[result.fingerprint] = {
+                    "udf": result.udf,
+                    "columns": result.columns,
+                    "seconds_since_checkpoint": max(0, round(time.time() - checkpoint.written)),
+                }
+    for fingerprint, backfill in found.items():
+        provenance = table.provenance.get(column := backfill["columns"][0])
+        wanted = freshness.gaps(column).keys() if provenance and provenance.fingerprint == fingerprint else rows.keys()
+        backfill["rows_done"] = sum(map(_covered, ranges[fingerprint].values()))
+        backfill["rows"] = sum(rows[id] for id in wanted | ranges[fingerprint].keys())
+    return list(found.values())
+
+
+def _covered(ranges: set[tuple[int, int]]) -> int:
+    total = reached = 0
+    for start, stop in sorted(ranges):
+        total += max(0, stop - max(start, reached))
+        reached = max(reached, stop)
+    return total

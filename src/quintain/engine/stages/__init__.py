@@ -1,0 +1,1 @@
+"""Checkpointed map, shuffle and reduce, which every step is built from."""

@@ -1,0 +1,64 @@
+"""Cuts a table's rows into chunks for matching. The cuts follow from the table alone, to suit any cluster."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from quintain.table.rows import read_span
+from quintain.table.snapshot import Snapshot
+
+# A row's position is its place among all physical rows, deleted ones too. Users' columns cannot have this name.
+POSITION = "_rowoffset"
+FEWEST_ROWS, _MOST_ROWS = 32_768, 262_144
+
+
+@dataclass(frozen=True)
+class Chunks:
+    # The fragments' ids in the table's order; the position at which each begins, and the end.
+    fragments: np.ndarray
+    bounds: np.ndarray
+    # The positions in a chunk.
+    size: int
+
+    @classmethod
+    def of(cls, table: Snapshot) -> "Chunks":
+        bounds = np.cumsum([0, *(each.physical_rows for each in table.fragments)])
+        size = int(np.clip(bounds[-1] // 64, FEWEST_ROWS, _MOST_ROWS))
+        return cls(np.array([each.id for each in table.fragments]), bounds, size)
+
+    @property
+    def rows(self) -> int:
+        return int(self.bounds[-1])
+
+    def __len__(self) -> int:
+        return -(-self.rows // self.size)
+
+    def start_of(self, fragment_id: int) -> int:
+        return int(self.bounds[np.flatnonzero(self.fragments == fragment_id)[0]])
+
+    def addresses(self, positions: np.ndarray) -> np.ndarray:
+        places = np.searchsorted(self.bounds, positions, "right") - 1
+        return (self.fragments[places].astype(np.uint64) << np.uint64(32)) | (positions - self.bounds[places]).astype(
+            np.uint64
+        )
+
+    def read(
+        self, table: Snapshot, chunk: int, columns: Sequence[str], where: str | None, only: np.ndarray | None = None
+    ) -> pa.Table:
+        """The chunk's live rows that match `where` and are among the positions `only`, in order, with `POSITION`."""
+        schema = pa.schema([(POSITION, pa.int64()), *((column, table.field(column).type) for column in columns)])
+        start, stop, batches = chunk * self.size, min((chunk + 1) * self.size, self.rows), []
+        for place in range(np.searchsorted(self.bounds, start, "right") - 1, np.searchsorted(self.bounds, stop)):
+            id, first, end = int(self.fragments[place]), int(self.bounds[place]), int(self.bounds[place + 1])
+            wanted = np.full(end - first, only is None and not where)
+            if only is not None:
+                wanted[only[(first <= only) & (only < end)] - first] = True
+            elif where:
+                wanted[table.offsets(id, where)] = True
+            span = max(start, first) - first, min(stop, end) - first
+            for offsets, values in read_span(table, id, *span, columns, {}) if wanted.any() else ():
+                batch = pa.record_batch([first + offsets, *(values[column] for column in columns)], schema=schema)
+                batches.append(batch.filter(wanted[offsets]))
+        return pa.Table.from_batches(batches, schema)

@@ -1,0 +1,1 @@
+"""Declaring a UDF, fingerprinting it, and calling it on rows."""

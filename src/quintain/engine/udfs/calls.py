@@ -1,0 +1,150 @@
+"""Calls one UDF on a batch of rows, and pins a failure on the row that caused it."""
+
+import faulthandler
+import os
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from quintain.engine.udfs import values
+from quintain.engine.udfs.udf import StartOver, Udf
+from quintain.engine.udfs.values import WrongValue
+from quintain.errors import QuintainError
+
+_ENGINE = os.path.dirname(os.path.dirname(__file__))
+
+
+class RowFailed(Exception):
+    """Stops a task. `row` is a place in the batch, or None if only the batch as a whole fails."""
+
+    def __init__(self, message: str, row: int | None) -> None:
+        super().__init__(message, row)
+        self.message, self.row = message, row
+
+
+@dataclass
+class BatchResult:
+    arrays: list[pa.Array]
+    # What went wrong, by place in the batch. These rows are null.
+    errors: dict[int, str] = field(default_factory=dict)
+
+
+def nulls(udf: Udf, rows: int) -> list[pa.Array]:
+    return [pa.nulls(rows, output.type) for output in udf.outputs]
+
+
+def in_slices(call: Callable[[list[pa.Array]], BatchResult], inputs: Sequence[pa.Array], rows: int) -> BatchResult:
+    """`call` on `rows` rows at a time, as if it had been given them all."""
+    outcomes, errors = [], {}
+    for start in range(0, len(inputs[0]), rows):
+        try:
+            outcomes.append(call([column.slice(start, rows) for column in inputs]))
+        except (RowFailed, WrongValue) as error:
+            row = start if rows == 1 else None if error.row is None else start + error.row
+            raise type(error)(error.message, row) from error.__cause__
+        errors.update({start + row: message for row, message in outcomes[-1].errors.items()})
+    columns = zip(*(outcome.arrays for outcome in outcomes), strict=True)
+    return BatchResult([pa.concat_arrays(list(column)) for column in columns], errors)
+
+
+def users_traceback(error: BaseException) -> str:
+    if isinstance(error, QuintainError):  # a built-in UDF's word on bad input
+        return str(error)
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith((_ENGINE, "<frozen"))]
+    return "".join(report.format()).rstrip()
+
+
+class Watchdog:
+    """Ends this process if one call takes over `timeout` seconds, even inside C code that holds the GIL."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self._timeout = timeout
+        self._due = 0.0
+
+    def feed(self) -> None:
+        # Setting the timer costs far more than a quick UDF, so it is set with some slack, and seldom.
+        if self._timeout and (now := time.monotonic()) >= self._due:
+            slack = min(1.0, self._timeout / 10)
+            self._due = now + slack
+            faulthandler.dump_traceback_later(self._timeout + slack, exit=True, file=2)
+
+    def rest(self) -> None:
+        if self._timeout:
+            self._due = 0.0
+            faulthandler.cancel_dump_traceback_later()
+
+
+class Caller:
+    """A UDF, set up once. If `lenient`, a row that raises becomes null; otherwise it stops the task.
+
+    That holds for `SystemExit` and for a panic in a Rust library too, neither of which is an `Exception`.
+    """
+
+    def __init__(self, udf: Udf, lenient: bool, timeout: float | None) -> None:
+        self._udf, self._lenient, self._watchdog = udf, lenient, Watchdog(timeout)
+        try:
+            self._function = udf.set_up()
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            raise QuintainError(f"The UDF {udf.name} failed to start:\n{users_traceback(error)}") from error
+
+    def __call__(self, inputs: list[pa.Array]) -> BatchResult:
+        try:
+            if not self._udf.batched:
+                return self._rows(inputs)
+            if self._udf.batch_size and len(inputs[0]) > self._udf.batch_size:
+                return in_slices(self._batch, inputs, self._udf.batch_size)
+            return self._batch(inputs)
+        finally:
+            self._watchdog.rest()
+
+    def _failed(self, error: BaseException, row: int) -> str:
+        if not self._lenient:
+            raise RowFailed(users_traceback(error), row) from error
+        return users_traceback(error)
+
+    def _rows(self, inputs: list[pa.Array]) -> BatchResult:
+        called = np.ones(len(inputs[0]), bool)
+        for column, nullable in zip(inputs, self._udf.nullable, strict=True):
+            if column.null_count and not nullable:
+                called &= column.is_valid().to_numpy(zero_copy_only=False)
+        results: list[Any] = [None] * len(called)
+        errors, function, feed = {}, self._function, self._watchdog.feed
+        rows = zip(*(column.to_pylist() for column in inputs), strict=True)
+        for row, (wanted, arguments) in enumerate(zip(called.tolist(), rows, strict=True)):
+            if wanted:
+                feed()
+                try:
+                    results[row] = function(*arguments)
+                except KeyboardInterrupt:
+                    raise
+                except BaseException as error:
+                    errors[row] = self._failed(error, row)
+        self._watchdog.rest()  # converting is no row's time, and Arrow may import pandas for it
+        return BatchResult(values.from_rows(self._udf, results), errors)
+
+    def _batch(self, inputs: list[pa.Array]) -> BatchResult:
+        rows = len(inputs[0])
+        self._watchdog.feed()
+        try:
+            result = self._function(*inputs)
+        except (StartOver, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            if rows == 1:
+                return BatchResult(nulls(self._udf, 1), {0: self._failed(error, 0)})
+            failure = error
+        else:
+            self._watchdog.rest()
+            return BatchResult(values.from_batch(self._udf, result, rows))
+        outcome = in_slices(self._batch, inputs, 1)
+        if not self._lenient:  # no row fails alone, yet the user must hear of it
+            raise RowFailed(users_traceback(failure), None) from failure
+        return outcome

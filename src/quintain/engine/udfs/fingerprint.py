@@ -1,0 +1,281 @@
+"""A UDF's fingerprint: hashes of its code, of the user's own code and constants that it reaches, of its
+parameters and of its types. Nothing in it depends on the process, the machine or a file's path.
+
+Installed libraries count by name only. Files and services that the code opens are not seen at all. Nothing is
+imported: a module that a function imports in its body is read from its file.
+"""
+
+import collections
+import copyreg
+import dis
+import functools
+import hashlib
+import inspect
+import io
+import logging
+import os
+import re
+import sys
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from quintain.engine.executors.user_code import is_module, is_own_file, is_own_module, namespace
+from quintain.engine.udfs.source_files import Home, imported_names, reached_code
+from quintain.engine.udfs.syntax import nested_code, syntax_of
+from quintain.engine.udfs.udf import Udf
+from quintain.errors import QuintainError
+from quintain.table.provenance import digest
+
+# What Python or its decorators put in a class beside the user's own members.
+_CLASS_PLUMBING = re.compile(
+    r"__(module|doc|dict|weakref|qualname|annotat\w*|firstlineno|static_attributes|slotnames|"
+    r"abstractmethods|orig_bases|parameters|dataclass_\w+|pydantic_\w+|match_args)__|_abc_impl"
+)
+# An import statement: the module, the members after "import", and the number of leading dots.
+Import = tuple[str, tuple[str, ...], int]
+
+
+def ingredients(udf: Udf, rules: "type[Walk] | None" = None) -> dict[str, str]:
+    """A hash for each thing that decides the UDF's values, by a name that the user would know."""
+    walk = (rules or Walk)(udf.empty_globals)
+    found: dict[str, Any] = {
+        "inputs": [udf.inputs, udf.nullable, udf.batched],
+        "type": [(output.name, str(output.type)) for output in udf.outputs],
+    }
+    try:
+        with walk.within(_globals_of(udf.function)):
+            for name, value in (udf.arguments() if udf.identity is None else udf.identity).items():
+                found[f"parameter {name}"] = walk.describe(value)
+            if udf.version is None:
+                found["code"] = walk.definition(udf.function)
+            else:
+                found["version"] = udf.version
+    except RecursionError:
+        raise QuintainError(
+            f"The UDF {udf.name} reaches an object too deeply nested to fingerprint. Make the UDF a class "
+            "and create that object in its __init__."
+        ) from None
+    return {name: digest(value) for name, value in {**walk.named, **found}.items()}
+
+
+def differences(before: dict[str, str], after: dict[str, str]) -> str:
+    changed = [name for name in after if name in before and before[name] != after[name]]
+    changed = changed or sorted(before.keys() ^ after.keys())
+    return f"its {' and '.join(changed)} changed"
+
+
+class Walk:
+    """Describes values as JSON. What code reaches by name is filed under that name, to explain changes."""
+
+    def __init__(self, empty_globals: frozenset[str]) -> None:
+        self._empty_globals = empty_globals
+        self.named: dict[str, list[Any]] = collections.defaultdict(list)
+        self._open: list[int] = []
+        self._home: Home | None = None
+        self._homes: dict[Any, Home | None] = {}
+        # By id, each with its object, which must stay alive for the id to stay its own.
+        self._definitions: dict[int, tuple[Any, int]] = {}
+        self._constants: dict[tuple[str, int], tuple[Any, int]] = {}
+
+    def is_own_file(self, path: str) -> bool:
+        return is_own_file(path)
+
+    def is_own_module(self, module: Any) -> bool:
+        return is_own_module(module, self.is_own_file)
+
+    def _is_own(self, value: Any) -> bool:
+        if isinstance(value, type):
+            module = sys.modules.get(value.__module__)
+            methods = [each for each in vars(value).values() if isinstance(each, types.FunctionType)]
+            return self.is_own_module(module) or (module is None and any(map(self._is_own, methods)))
+        return self.is_own_file(value.__code__.co_filename)
+
+    def home(self, attributes: dict[str, Any]) -> Home | None:
+        if (file := attributes.get("__file__")) not in self._homes:
+            self._homes[file] = Home.of(attributes)
+        return self._homes[file]
+
+    @contextmanager
+    def within(self, attributes: dict[str, Any]) -> Iterator[None]:
+        """While it describes the values of the module with these globals."""
+        outer, self._home = self._home, self.home(attributes) or self._home
+        try:
+            yield
+        finally:
+            self._home = outer
+
+    def imported(self, function: types.FunctionType, statements: list[Import], names: list[str]) -> dict[str, Any]:
+        """Takes in the user's modules that a function imports in its body. Returns any more names that it can reach."""
+        package = function.__globals__.get("__package__")
+        modules = [name for statement in statements for name in imported_names(*statement, package)]
+        for title, code in reached_code(modules, names):
+            self.named[title].append(code)
+        return {}
+
+    def definition(self, value: Any) -> Any:
+        """The UDF's own function or class, wherever it is installed."""
+        self._definitions[id(value)] = (value, -1)
+        if isinstance(value, types.FunctionType):
+            return self._function(value)
+        return self._class(value) if isinstance(value, type) else self._object(value)
+
+    def describe(self, value: Any) -> Any:
+        if value is None or value is ... or type(value) in (bool, float, complex):
+            return repr(value)
+        if type(value) is int:
+            return hex(value)
+        if is_module(value):
+            return "own module" if self.is_own_module(value) else ["module", namespace(value)["__name__"]]
+        if self._home and isinstance(value, str | PurePath) and (relative := self._home.relative(os.fspath(value))):
+            return ["path", relative]
+        if type(value) is str:
+            return ["str", value]
+        if type(value) in (bytes, bytearray):
+            return ["bytes", hashlib.sha256(value).hexdigest()]
+        if id(value) in self._open:
+            return ["cycle", self._open[::-1].index(id(value))]
+        self._open.append(id(value))
+        try:
+            return self._compound(value)
+        finally:
+            self._open.pop()
+
+    def _compound(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return [type(value).__name__, *map(self.describe, value)]
+        if isinstance(value, set | frozenset):  # whose order differs from process to process
+            return ["set", *sorted(digest(self.describe(each)) for each in sorted(value, key=_stable_order))]
+        if type(value) in (dict, types.MappingProxyType):
+            return ["dict", *([self.describe(key), self.describe(each)] for key, each in value.items())]
+        if isinstance(value, Udf):
+            return [self.describe(value.function), self.describe(dict(value.parameters))]
+        if isinstance(value, types.FunctionType | type):
+            return self._helper(value) if self._is_own(value) else self._library(value)
+        if isinstance(value, staticmethod | classmethod | functools._lru_cache_wrapper):
+            return self.describe(value.__wrapped__)
+        if isinstance(value, property):
+            return self.describe([value.fget, value.fset])
+        if isinstance(value, functools.cached_property):
+            return self.describe(value.func)
+        return self._object(value)
+
+    def _library(self, value: Any) -> Any:
+        wrapped = vars(value).get("__wrapped__")  # a library's decorator around the user's function
+        if isinstance(wrapped, types.FunctionType):
+            return self.describe(wrapped)
+        return ["library", str(value.__module__).partition(".")[0], value.__qualname__]
+
+    def _helper(self, value: Any) -> Any:
+        if id(value) not in self._definitions:
+            entries = self.named[f"helper {value.__name__}"]
+            self._definitions[id(value)] = (value, place := len(entries))
+            entries.append(None)
+            entries[place] = self._class(value) if isinstance(value, type) else self._function(value)
+        return ["helper", value.__name__, self._definitions[id(value)][1]]
+
+    def _class(self, value: type) -> Any:
+        members = {
+            name: self.describe(member)
+            for name, member in vars(value).items()
+            if not _CLASS_PLUMBING.fullmatch(name) and not _is_generated(member)
+        }
+        return [self.describe(list(value.__bases__)), members]
+
+    def _function(self, function: types.FunctionType) -> Any:
+        code = function.__code__
+        instructions = [each for inner in nested_code(code) for each in dis.get_instructions(inner)]
+        attributes = list(dict.fromkeys(name for inner in nested_code(code) for name in inner.co_names))
+        # A global that the function assigns and that starts out empty is a cache, not a setting.
+        assigned = {each.argval for each in instructions if each.opname == "STORE_GLOBAL"}
+        names = {each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+        names -= {"__file__", "__name__"}
+        scope = {name: function.__globals__[name] for name in names if name in function.__globals__}
+        for name in assigned & scope.keys():
+            if scope[name] is None or name in self._empty_globals:
+                del scope[name]
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if cell != types.CellType():  # an empty cell: the name is not assigned yet
+                scope[name] = cell.cell_contents
+        scope.update(self.imported(function, list(_imports(instructions)), attributes))
+        with self.within(function.__globals__):
+            reached = {name: self._reach(name, scope[name], attributes, ()) for name in sorted(scope)}
+            return [syntax_of(function), self.describe([function.__defaults__, function.__kwdefaults__]), reached]
+
+    def _reach(self, name: str, value: Any, attributes: list[str], within: tuple[Any, ...]) -> Any:
+        if self.is_own_module(value):
+            if value in within:
+                return "own module"
+            own = namespace(value)
+            members = sorted(own.keys() & set(attributes) - {"__file__", "__name__"})
+            return {each: self._reach(each, own[each], attributes, (*within, value)) for each in members}
+        if is_module(value) or (callable(value) and hasattr(value, "__name__")):
+            return self.describe(value)
+        if (name, id(value)) not in self._constants:
+            entries = self.named[f"constant {name}"]
+            self._constants[name, id(value)] = (value, place := len(entries))
+            entries.append(None)
+            entries[place] = digest(self.describe(value))
+        return ["constant", self._constants[name, id(value)][1]]
+
+    def _object(self, value: Any) -> Any:
+        """Any other object, by what pickle would need to make it again."""
+        kind = self.describe(type(value))
+        if isinstance(value, io.IOBase | logging.Logger):
+            return kind
+        if compiled := _numba_source(value):
+            return [kind, self.describe(compiled)]
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return [str(value.dtype), value.shape, self.describe(value.tobytes())]
+        if isinstance(value, pa.Buffer):
+            return self.describe(value.to_pybytes())
+        if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+            return [str(value.dtype), self.describe(value.detach().cpu().double().numpy())]
+        try:
+            reducer = copyreg.dispatch_table.get(type(value))
+            recipe = reducer(value) if reducer else value.__reduce_ex__(4)
+        except Exception:  # a lock or a connection, which has no value to speak of
+            return kind
+        if isinstance(recipe, str):
+            return [kind, recipe]
+        return [
+            kind,
+            *(self.describe(list(part) if isinstance(part, Iterator) else part) for part in recipe[1:]),
+        ]
+
+
+def _stable_order(value: Any) -> str:
+    return getattr(value, "__qualname__", "")
+
+
+def _is_generated(member: Any) -> bool:
+    """Whether a method was written by `dataclass` or the like, whose output varies with Python's version."""
+    function = inspect.unwrap(member) if isinstance(member, types.FunctionType) else None
+    return function is not None and "__create_fn__" in function.__code__.co_qualname
+
+
+def _numba_source(value: Any) -> list[Any] | None:
+    """The Python function and the options behind a numba function, whose pickle has a random id."""
+    if not type(value).__module__.startswith("numba."):
+        return None
+    dispatcher = getattr(value, "_dispatcher", None) or getattr(value, "gufunc_builder", value)  # of a ufunc
+    function = getattr(dispatcher, "py_func", None) or getattr(value, "__wrapped__", None)
+    options = [(name, each) for name, each in getattr(dispatcher, "targetoptions", {}).items() if each is not None]
+    return function and [function, sorted(options)]
+
+
+def _globals_of(function: Any) -> dict[str, Any]:
+    """Those of the module that defines a UDF's function or class."""
+    return getattr(function if inspect.isfunction(function) else function.__call__, "__globals__", {})
+
+
+def _imports(instructions: list[dis.Instruction]) -> Iterator[Import]:
+    plain = [each for each in instructions if each.opname != "EXTENDED_ARG"]
+    for place, each in enumerate(plain):
+        if each.opname == "IMPORT_NAME":
+            yield each.argval, plain[place - 1].argval or (), plain[place - 2].argval

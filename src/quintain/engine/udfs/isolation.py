@@ -1,0 +1,116 @@
+"""Runs a UDF in a child process, to find the row that kills or hangs whoever computes it.
+
+A task does this once it has lost a worker. If the loss was the machine's fault, nothing dies again, and
+the task has only paid for one more process.
+"""
+
+import multiprocessing
+import pickle
+import signal
+import time
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+
+import pyarrow as pa
+
+from quintain.engine.executors.user_code import pack
+from quintain.engine.udfs.calls import BatchResult, Caller, RowFailed, in_slices, nulls
+from quintain.engine.udfs.udf import Udf
+from quintain.errors import QuintainError
+
+_STARTS = 3
+
+
+class _Died(Exception):
+    pass
+
+
+def _serve(pipe: Connection) -> None:
+    try:
+        try:
+            caller = Caller(*pickle.loads(pipe.recv_bytes()))
+        except QuintainError as error:
+            return pipe.send(error)
+        pipe.send(None)
+        while True:
+            inputs = pipe.recv()
+            try:
+                reply: BatchResult | Exception = caller(inputs)
+            except Exception as error:
+                reply = error
+            pipe.send(reply)
+    except (EOFError, OSError):  # the task is over, or its worker is gone
+        return None
+
+
+class IsolatedCaller:
+    """A `Caller` for which a death is one more way for a row to fail."""
+
+    def __init__(self, udf: Udf, lenient: bool, timeout: float | None) -> None:
+        self._udf, self._lenient, self._timeout = udf, lenient, timeout
+        self._child: tuple[BaseProcess, Connection] | None = None
+
+    def __call__(self, inputs: list[pa.Array]) -> BatchResult:
+        try:
+            return self._ask(inputs)
+        except _Died:
+            return in_slices(self._one_row, inputs, 1)
+
+    def _one_row(self, inputs: list[pa.Array]) -> BatchResult:
+        try:
+            return self._ask([pa.concat_arrays([column]) for column in inputs])  # a slice pickles whole
+        except _Died as death:
+            if not self._lenient:
+                raise RowFailed(str(death), 0) from None
+            return BatchResult(nulls(self._udf, 1), {0: str(death)})
+
+    def _ask(self, inputs: list[pa.Array]) -> BatchResult:
+        for start in range(1, _STARTS + 1):
+            try:
+                self._start()
+                break
+            except _Died as death:
+                if start == _STARTS:
+                    raise QuintainError(f"The UDF {self._udf.name} failed to start. {death}") from None
+        return self._exchange(pickle.dumps(inputs))
+
+    def _start(self) -> None:
+        if self._child is None:
+            context = multiprocessing.get_context("spawn")
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs,))
+            process.start()
+            theirs.close()
+            self._child = process, ours
+            self._exchange(pack((self._udf, self._lenient, self._timeout)))
+
+    def _exchange(self, message: bytes) -> BatchResult:
+        assert self._child is not None
+        process, pipe = self._child
+        began = time.monotonic()
+        try:
+            pipe.send_bytes(message)
+            reply = pipe.recv()
+        except (EOFError, OSError):
+            process.join()
+            self._child = None
+            raise _Died(self._obituary(process.exitcode or 0, time.monotonic() - began)) from None
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def _obituary(self, code: int, seconds: float) -> str:
+        if code == 1 and self._timeout and seconds >= self._timeout:
+            advice = "" if self._udf.built_in else " If it is only slow, raise --timeout."
+            return f"It hung: no result after {self._timeout:g} s.{advice}"
+        if code == -signal.SIGKILL:
+            return "It killed its process (SIGKILL), as happens when memory runs out."
+        return f"It killed its process ({signal.Signals(-code).name if code < 0 else f'exit status {code}'})."
+
+    def close(self) -> None:
+        if self._child is not None:
+            process, pipe = self._child
+            pipe.close()
+            process.kill()
+            process.join()
+            self._child = None

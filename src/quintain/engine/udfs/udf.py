@@ -1,0 +1,240 @@
+"""Declaring a UDF: which columns it reads, which it writes, and what it needs to run."""
+
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pyarrow as pa
+
+from quintain import commands
+from quintain.engine.executors.resources import Resources
+from quintain.errors import QuintainError, choices, require_at_least
+from quintain.table.provenance import is_built_in
+
+_RESERVED = re.compile(r"_row(id|addr|offset|_last_updated_at_version|_created_at_version)")
+
+
+class StartOver(Exception):
+    """Raised by a built-in UDF to have its task redone from the first row with other parameters."""
+
+    def __init__(self, parameters: dict[str, Any]) -> None:
+        super().__init__(parameters)
+        self.parameters = parameters
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Udf:
+    """A function or class with what `backfill` must know of it. Calling it calls the original."""
+
+    function: Callable[..., Any]
+    name: str
+    inputs: tuple[str, ...]
+    # For each input, whether a per-row UDF wants to be called when it is null.
+    nullable: tuple[bool, ...]
+    outputs: tuple[pa.Field, ...]
+    # Whether a call returns its outputs in a dict or tuple, even if there is one.
+    several: bool
+    batched: bool
+    batch_size: int | None = None
+    version: str | None = None
+    resources: Resources = Resources()
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    # The globals that were None when it was declared. One that the code assigns is a cache, not a setting.
+    empty_globals: frozenset[str] = frozenset()
+    # For a built-in UDF: what stands in for its parameters in the fingerprint.
+    identity: Mapping[str, str] | None = None
+    # These three go into the column's `Provenance`. The first: the columns whose every row decides a value.
+    whole_table: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()
+    details: Mapping[str, Any] = field(default_factory=dict)
+    # Makes the function's one argument from the input columns, where it does not take them as they are.
+    read: Callable[..., Any] | None = None
+
+    def __post_init__(self) -> None:
+        vars(self).update(__doc__=self.function.__doc__, __name__=self.name, __wrapped__=self.function)
+
+    def __repr__(self) -> str:
+        return f"<udf {self.name}({', '.join(self.inputs)}) -> {', '.join(self.columns)}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **{**self.parameters, **kwargs})
+
+    @property
+    def columns(self) -> list[str]:
+        return [output.name for output in self.outputs]
+
+    @property
+    def built_in(self) -> bool:
+        return is_built_in(self.command)
+
+    @property
+    def expression(self) -> str:
+        """How the user's program would spell it, with its bound parameters."""
+        function = self.function.__call__ if inspect.isclass(self.function) else self.function
+        scopes = getattr(function, "__globals__", {}), vars(sys.modules["__main__"])
+        names = [
+            name
+            for scope in scopes
+            for name, each in list(scope.items())
+            if type(each) is Udf and (each.function, each.name) == (self.function, self.name)
+            if each.parameters.keys() <= self.parameters.keys()
+        ]
+        own = getattr(self.function, "__name__", "")
+        return commands.bound(own if own in names else next(iter(names), self.name), self.parameters)
+
+    def reading(self, columns: Sequence[str], read: Callable[..., Any] | None = None) -> "Udf":
+        """For a built-in batch UDF: the same, on these columns."""
+        return replace(self, inputs=tuple(columns), nullable=(False,) * len(columns), read=read)
+
+    def bind(self, **parameters: Any) -> "Udf":
+        """The same UDF with these values for its parameters, or for its class's `__init__`."""
+        known = self._parameters()
+        if not any(each.kind is each.VAR_KEYWORD for each in known.values()):
+            for name in parameters.keys() - known.keys():
+                advice = choices(name, known) if known else "Give it a keyword-only one, after a *."
+                raise QuintainError(f'The UDF {self.name} has no parameter "{name}". {advice}')
+        return replace(self, parameters={**self.parameters, **parameters})
+
+    def _parameters(self) -> dict[str, inspect.Parameter]:
+        every = list(inspect.signature(self.function).parameters.values())
+        return {each.name: each for each in every[0 if inspect.isclass(self.function) else len(self.inputs) :]}
+
+    def arguments(self) -> dict[str, Any]:
+        """The value of every parameter, defaults included."""
+        values = {}
+        for name, each in self._parameters().items():
+            if each.default is not each.empty:
+                values[name] = each.default
+            elif name not in self.parameters and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL):
+                raise QuintainError(
+                    f'The UDF {self.name} needs a value for "{name}". Give it a default, or pass '
+                    f"{self.name}.bind({name}=...)."
+                )
+        return {**values, **self.parameters}
+
+    def set_up(self) -> Callable[..., Any]:
+        """What to call with the inputs. For a class, this makes the instance."""
+        function: Any = self.function
+        read = self.read
+        if inspect.isclass(self.function):
+            function = self.function(**self.parameters)
+        elif self.parameters:
+            function = functools.partial(self.function, **self.parameters)
+        return (lambda *columns: function(read(*columns))) if read else function
+
+
+def udf(
+    type: pa.DataType | Mapping[str, pa.DataType] | pa.Schema,
+    *,
+    name: str | None = None,
+    inputs: Sequence[str] | None = None,
+    version: str | int | None = None,
+    batch_size: int | None = None,
+    num_cpus: float = 1,
+    num_gpus: float = 0,
+    memory: int = 0,
+) -> Callable[[Callable[..., Any]], Udf]:
+    """Declare a function, or a class with `__call__`, that computes a column.
+
+    Its arguments name the input columns; annotate them `pa.Array` to get whole batches. Arguments that
+    are keyword-only or have a default are parameters, as are those of a class's `__init__`.
+
+    Args:
+        type: The column's Arrow type, or a dict of names and types for several columns.
+        name: The column's name, if not the function's.
+        inputs: The input columns, if not the arguments' names.
+        version: Stands in for the code in the fingerprint: the column is redone only when this changes.
+        batch_size: The most rows that a batch UDF gets in one call.
+        num_cpus, num_gpus, memory: What each task asks Ray for; memory is in bytes.
+    """
+    several = isinstance(type, Mapping | pa.Schema)
+    types = list(type.values()) if isinstance(type, Mapping) else type.types if several else [type]
+    if not types or not all(isinstance(each, pa.DataType) for each in types):
+        raise QuintainError(
+            "udf() needs the column's Arrow type, as in @udf(pa.int32()), or a dict of names and types, "
+            f"but got {type!r}."
+        )
+    require_at_least(1, batch_size=batch_size)
+    require_at_least(0, num_gpus=num_gpus, memory=memory)
+    if not num_cpus > 0:
+        raise QuintainError(f"num_cpus must be more than 0, not {num_cpus}.")
+
+    def declare(function: Callable[..., Any]) -> Udf:
+        if isinstance(function, Udf):
+            return declare(function.function).bind(**function.parameters)
+        title = name or getattr(function, "__name__", "<lambda>")
+        if title == "<lambda>" and not several:
+            raise QuintainError('This UDF has no name to give its column. Pass udf(..., name="...").')
+        arguments = _input_arguments(function, title, inputs)
+        annotations = [_outermost(each.annotation) for each in arguments]
+        batched = [_names_an_array(annotation) for annotation in annotations]
+        if any(batched) != all(batched):
+            raise QuintainError(f"Annotate either all inputs of the UDF {title} as pa.Array, or none.")
+        fields = pa.schema(type) if several else [pa.field(title, type)]
+        return Udf(
+            function,
+            title,
+            inputs=tuple(inputs or (each.name for each in arguments)),
+            nullable=tuple(bool(re.search(r"\b(None|Optional)\b", each)) for each in annotations),
+            outputs=tuple(_storable(each) for each in fields),
+            several=several,
+            batched=all(batched),
+            batch_size=batch_size,
+            version=None if version is None else str(version),
+            resources=Resources(num_cpus, num_gpus, int(memory)),
+            empty_globals=frozenset(key for key, each in getattr(function, "__globals__", {}).items() if each is None),
+        )
+
+    return declare
+
+
+def _input_arguments(function: Callable[..., Any], title: str, inputs: Sequence[str] | None) -> list[inspect.Parameter]:
+    is_class = inspect.isclass(function)
+    if is_class and "__call__" not in dir(function):
+        raise QuintainError(f"The class {title} needs a __call__ method that takes the input columns.")
+    called = function.__call__ if is_class else function  # type: ignore[operator]
+    if inspect.iscoroutinefunction(called) or inspect.isgeneratorfunction(called):
+        raise QuintainError(f"The UDF {title} must return its value: it cannot be async or yield.")
+    try:
+        signature = inspect.signature(called, eval_str=True)
+    except NameError:  # annotations that exist only for a type checker
+        signature = inspect.signature(called)
+    positional = [
+        each
+        for each in list(signature.parameters.values())[is_class:]
+        if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+    ]
+    required = positional[:1] + [each for each in positional[1:] if each.default is each.empty]
+    if not required:
+        raise QuintainError(f"The UDF {title} reads no column. Name an argument after each that it reads.")
+    if inputs is None:
+        return required
+    if isinstance(inputs, str) or not len(required) <= len(inputs) <= len(positional):
+        raise QuintainError(f"inputs= must list one column for each of {title}'s {len(required)} arguments.")
+    return positional[: len(inputs)]
+
+
+def _outermost(annotation: Any) -> str:
+    """An annotation as text, less what is nested: `list[int | None]` does not admit None."""
+    text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+    text = re.sub(r"^(?:typing\.)?(Optional|Union)\[(.*)\]$", r"\1 \2", text).replace("NoneType", "None")
+    while (shorter := re.sub(r"\[[^\[\]]*\]", "", text)) != text:
+        text = shorter
+    return text
+
+
+def _names_an_array(annotation: str) -> bool:
+    return any(hasattr(pa, word) for word in re.findall(r"\w*Array\b", annotation))
+
+
+def _storable(column: pa.Field) -> pa.Field:
+    if not column.name or re.search(r"[.`]", column.name) or _RESERVED.fullmatch(column.name):
+        raise QuintainError(
+            f'Lance cannot name a column "{column.name}". Choose a name without dots or backticks that '
+            'does not start with "_row".'
+        )
+    return column.with_nullable(True)

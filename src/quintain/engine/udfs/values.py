@@ -1,0 +1,146 @@
+"""Turns what a UDF returned into Arrow arrays of the declared types, or says what is wrong with it.
+
+Arrow's own conversion is too kind: it cuts 1.5 down to 1, splits a text into a list of letters, and
+drops a dict's misspelt keys. So the kind of value is compared with the declared type first.
+"""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from quintain.engine.udfs.udf import Udf
+
+_REFUSALS = (pa.ArrowException, TypeError, ValueError, OverflowError)
+
+
+class WrongValue(Exception):
+    """A result does not fit the declaration. `row` is its place among the rows of the call, if known."""
+
+    def __init__(self, message: str, row: int | None = None) -> None:
+        super().__init__(message, row)
+        self.message, self.row = message, row
+
+
+def from_rows(udf: Udf, results: list[Any]) -> list[pa.Array]:
+    """One array for each output, from one result for each row."""
+    if not udf.several:
+        return [_array(results, udf.outputs[0])]
+    nulls = (None,) * len(udf.outputs)
+    rows = [nulls if result is None else _each_output(udf, result, row) for row, result in enumerate(results)]
+    return [_array([row[place] for row in rows], output) for place, output in enumerate(udf.outputs)]
+
+
+def from_batch(udf: Udf, result: Any, rows: int) -> list[pa.Array]:
+    """One array for each output, from the result for a whole batch."""
+    arrays = []
+    for values, output in zip(_each_output(udf, result) if udf.several else [result], udf.outputs, strict=True):
+        if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
+            raise WrongValue(f'returned {reprlib.repr(values)} for "{output.name}", not one value a row')
+        if len(values) != rows:
+            raise WrongValue(f'returned {len(values):,} values of "{output.name}" for {rows:,} rows')
+        arrays.append(_array(values, output))
+    return arrays
+
+
+def _each_output(udf: Udf, result: Any, row: int | None = None) -> Sequence[Any]:
+    if isinstance(result, pa.Table | pa.RecordBatch):
+        result = dict(zip(result.column_names, result.columns, strict=True))
+    elif isinstance(result, pa.StructArray):
+        result = dict(zip(result.type.names, result.flatten(), strict=True))
+    if isinstance(result, Mapping) and result.keys() == set(udf.columns):
+        return [result[column] for column in udf.columns]
+    if isinstance(result, tuple | list) and len(result) == len(udf.outputs):
+        return result
+    raise WrongValue(f"returned {reprlib.repr(result)}, not a dict or tuple of {', '.join(udf.columns)}", row)
+
+
+def _array(values: Any, output: pa.Field) -> pa.Array:
+    try:
+        return _convert(values, output.type)
+    except _REFUSALS as error:
+        if isinstance(values, list):
+            for row, value in enumerate(values):
+                try:
+                    _convert([value], output.type)
+                except _REFUSALS as reason:
+                    shown = reprlib.repr(value)
+                    message = f'returned {shown} for "{output.name}", declared {output.type} ({reason})'
+                    raise WrongValue(message, row) from None
+            # Each value fits, though together they have no one type: True beside 1, say.
+            return pa.concat_arrays([_convert([value], output.type) for value in values])
+        raise WrongValue(f'returned wrong values for "{output.name}", declared {output.type} ({error})') from None
+
+
+def _convert(values: Any, declared: pa.DataType) -> pa.Array:
+    if isinstance(values, pa.ChunkedArray):
+        values = values.combine_chunks()
+    elif not isinstance(values, pa.Array) and hasattr(values, "__array__"):  # NumPy, torch or pandas
+        from_pandas = hasattr(values, "iloc") and values.ndim == 1
+        values = pa.array(values) if from_pandas else _from_numpy(np.asarray(values))
+    if isinstance(values, pa.Array):
+        _require_kind(values.type, declared)
+        return values if values.type == declared else values.cast(declared)
+    if types.is_nested(declared) or not _are_plain(values):
+        values = [_untensor(value) for value in values]
+    if not types.is_nested(declared):  # Arrow's inference stops at the first text or bytes
+        for example in {type(value): value for value in values}.values():
+            _require_kind(pa.infer_type([example]), declared)
+    elif not _has_map(declared):  # whose pairs have no one type to infer
+        _require_kind(pa.infer_type(values), declared)
+    return pa.array(values, declared)
+
+
+def _are_plain(values: Any) -> bool:
+    return set(map(type, values)) <= {int, float, bool, str, bytes, type(None)}
+
+
+def _untensor(value: Any) -> Any:
+    if isinstance(value, pa.Scalar):
+        return value.as_py()
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _from_numpy(values: np.ndarray) -> Any:
+    if values.dtype.hasobject:
+        return list(values)
+    if values.ndim == 1:
+        return pa.array(values)
+    return pa.FixedSizeListArray.from_arrays(_from_numpy(values.reshape(-1, *values.shape[2:])), values.shape[1])
+
+
+def _has_map(kind: pa.DataType) -> bool:
+    return types.is_map(kind) or any(_has_map(kind.field(place).type) for place in range(kind.num_fields))
+
+
+def _family(kind: pa.DataType) -> str:
+    tests = {
+        "an integer": types.is_integer(kind),
+        "a float": types.is_floating(kind),
+        "a boolean": types.is_boolean(kind),
+        "text": kind in (pa.string(), pa.large_string(), pa.string_view()),
+        "bytes": kind in (pa.binary(), pa.large_binary()) or types.is_fixed_size_binary(kind),
+        "a list": types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind),
+        "a dict": types.is_struct(kind),
+    }
+    return next((name for name, holds in tests.items() if holds), "something else")
+
+
+def _require_kind(found: pa.DataType, declared: pa.DataType) -> None:
+    if types.is_dictionary(found):
+        found = found.value_type
+    if types.is_null(found) or found == declared:
+        return
+    has, wants = _family(found), _family(declared)
+    if has != wants and wants != "something else" and (has, wants) != ("an integer", "a float"):
+        raise TypeError(f"{has} where {wants} belongs")
+    if has == wants == "a list":
+        _require_kind(found.value_type, declared.value_type)
+    elif has == wants == "a dict":
+        for member in found:
+            if member.name not in declared.names:
+                raise TypeError(f'the struct has no field "{member.name}"')
+            _require_kind(member.type, declared.field(member.name).type)

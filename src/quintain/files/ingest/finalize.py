@@ -1,0 +1,114 @@
+"""The second pass of an ingest, for the fragments that need one.
+
+It does what cannot be known while reading: gives rows their ids, converts columns to the table's types,
+and leaves out rows past the limit. Only the columns that change are written again.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from quintain.files.ingest.staging import DataFile, StagedFragment, conform, is_blank, write_data_file
+from quintain.table.rows import read_span, scatter
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Store
+
+
+@dataclass(frozen=True)
+class Kept:
+    """Consecutive rows of a staged fragment that go into the table."""
+
+    start: int
+    rows: int
+    # The label of their file, and the first one's number in it.
+    label: str
+    number: int
+
+
+@dataclass(frozen=True)
+class Placed:
+    fragment: StagedFragment
+    kept: list[Kept]
+    # The table's columns that get a new type. Lance wants a file for these in every fragment, even if all is null.
+    widened: tuple[str, ...] = ()
+
+    @property
+    def rows(self) -> int:
+        return sum(each.rows for each in self.kept)
+
+    @property
+    def trimmed(self) -> bool:
+        return self.rows != sum(rows for _, rows in self.fragment.runs)
+
+    def to_rewrite(self, schema: pa.Schema) -> list[str]:
+        """The table's columns for which the staged file will not do as it is."""
+        have = self.fragment.shape.columns
+        return [
+            wanted.name
+            for wanted in schema
+            if (wanted.name == "id" and self.fragment.lacks_ids)
+            or (wanted.name in self.widened and wanted.name.lower() not in have)
+            or (wanted.name.lower() in have and (self.trimmed or have[wanted.name.lower()].type != wanted.type))
+        ]
+
+    def __str__(self) -> str:
+        return self.fragment.runs[0][0]
+
+
+@dataclass(frozen=True)
+class Widened:
+    """Columns of a fragment already in the table, whose type the new files have widened."""
+
+    version: int
+    fragment: int
+    rows: int
+    columns: list[str]
+
+    def __str__(self) -> str:
+        return f"fragment {self.fragment}"
+
+
+@dataclass(frozen=True)
+class Finalize:
+    uri: str
+    version: str
+    schema: pa.Schema
+
+    def __call__(self, item: Placed | Widened) -> DataFile:
+        store = Store(self.uri)
+        table = self._widen(item) if isinstance(item, Widened) else self._rewrite(store, item)
+        return write_data_file(store, table, self.version)
+
+    def _select(self, columns: list[str]) -> pa.Schema:
+        return pa.schema([self.schema.field(name) for name in columns])
+
+    def _widen(self, item: Widened) -> pa.Table:
+        table, schema = Snapshot(self.uri, item.version), self._select(item.columns)
+        parts, reached = [], 0
+        for offsets, values in read_span(table, item.fragment, 0, item.rows, item.columns, {}):
+            stop = int(offsets[-1]) + 1
+            rows = pa.table({name: scatter(values[name], offsets - reached, stop - reached) for name in item.columns})
+            parts.append(conform(rows, schema, "the table"))
+            reached = stop
+        deleted = pa.Table.from_arrays([pa.nulls(item.rows - reached, each.type) for each in schema], schema=schema)
+        return pa.concat_tables([*parts, deleted])
+
+    def _rewrite(self, store: Store, item: Placed) -> pa.Table:
+        schema, have = self._select(item.to_rewrite(self.schema)), item.fragment.shape.columns
+        stored = [have[key].name for name in schema.names if (key := name.lower()) in have]
+        if stored:
+            table = store.session.open_reader(f"data/{item.fragment.file.path}", stored).read_all().to_table()
+            table = pa.concat_tables([table.slice(each.start, each.rows) for each in item.kept])
+        else:
+            table = pa.table({"id": pa.nulls(item.rows)})
+        table = conform(table, schema, str(item))
+        if item.fragment.lacks_ids:
+            labels = pa.array([each.label for each in item.kept])
+            owners = np.repeat(np.arange(len(item.kept)), [each.rows for each in item.kept])
+            numbers = np.concatenate([np.arange(each.number, each.number + each.rows) for each in item.kept])
+            made = pc.binary_join_element_wise(labels.take(owners), pa.array(numbers).cast(pa.string()), ":")
+            ids = pc.if_else(is_blank(table["id"]), made.cast(table["id"].type), table["id"])
+            table = table.set_column(schema.get_field_index("id"), schema.field("id"), ids)
+        return table

@@ -1,0 +1,178 @@
+"""`ingest`: tasks read files and write fragments, and the driver commits them all at once."""
+
+import os
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from quintain import commands
+from quintain.engine.executors.workers import Workers
+from quintain.errors import QuintainError, choices, require_at_least, require_choice
+from quintain.files.ingest import ledger, memory, reruns
+from quintain.files.ingest.append import append, report_ids
+from quintain.files.ingest.reading import read_sources
+from quintain.files.ingest.staging import Stage
+from quintain.files.inputs.declared_types import parse_types
+from quintain.files.inputs.options import Options, as_names
+from quintain.files.inputs.sources import InputFile, find_sources
+from quintain.progress import say
+from quintain.table.freshness import INGEST_FILE
+from quintain.table.revision import NEW_TABLE_VERSION, attempts, storage_version
+from quintain.table.snapshot import NoTable, Snapshot
+from quintain.table.store import Location, Store, absolute, in_threads
+
+_LINES_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Ingested:
+    version: int
+    # The rows that this call added, and from how many files.
+    rows: int
+    files: int
+    # The files and lines that `on_error="skip"` left out, each with the reason.
+    skipped: list[str]
+    seconds: float
+
+
+def ingest(
+    table: Location,
+    *sources: Any,
+    text_column: str | None = None,
+    id_column: str | None = None,
+    columns: Sequence[str] | None = None,
+    limit: int | None = None,
+    on_error: str = "raise",
+    format: str | None = None,
+    encoding: str = "utf-8",
+    delimiter: str | None = None,
+    quotes: bool | None = None,
+    skip_lines: int = 0,
+    column_names: Sequence[str] | None = None,
+    types: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    address: str | None = None,
+) -> Ingested:
+    """Add files to a table, which is made if need be. Files that it already has are not added again.
+
+    Args:
+        table: The Lance table's path or URI.
+        sources: Files, folders and globs, local or under `s3://` or `hf://datasets/`. Also Arrow tables and
+            readers, pandas frames and `datasets` datasets.
+        text_column, id_column: The columns to store as `text` and `id`. Rows without an id get one.
+        columns: The other columns to keep; all by default.
+        limit: Take only the first so many rows of these sources.
+        on_error: "raise" stops at a broken line or file; "skip" leaves it out and lists it.
+        format: The files' format, if their names do not give it.
+        encoding: The encoding of JSON, CSV and text files.
+        delimiter, quotes, skip_lines: For CSV and TSV: what parts the cells, whether double quotes enclose
+            them, and how many lines stand above the header. Quotes do, but where a TSV file leaves a doubt, say so.
+        column_names: The names of all columns, for CSV and TSV without a header and for JSON rows that are lists.
+        types: Types for some columns, such as {"score": "float64"}. Cells of CSV and TSV are otherwise text.
+        workers: The most tasks to run at once; 0 runs them in this process.
+        address: The Ray cluster to use.
+    """
+    began = time.monotonic()
+    require_choice("on_error policy", on_error, ["raise", "skip"])
+    require_at_least(1, limit=limit)
+    require_at_least(0, skip_lines=skip_lines)
+    options = Options(
+        text_column,
+        id_column,
+        as_names(columns),
+        encoding,
+        delimiter,
+        quotes,
+        skip_lines,
+        on_error == "skip",
+        as_names(column_names),
+        parse_types(types),
+    )
+    pool = Workers(workers, address, written=(absolute(table),))
+    given = [each for source in sources for each in (source if isinstance(source, list | tuple) else [source])]
+    if not given:
+        raise QuintainError("Name at least one file, folder or glob to ingest.")
+    _require_free_place(table)
+    with tempfile.TemporaryDirectory() as scratch:
+        if all(isinstance(each, str | os.PathLike) for each in given):
+            found = find_sources([os.fspath(each) for each in given], format, absolute(table))
+            pool = replace(pool, read=tuple({os.path.dirname(each.uri): each.uri for each in found}.values()))
+        else:  # only this process can read it
+            found, pool = [memory.spool(each, scratch) for each in given], replace(pool, limit=0)
+        for _ in attempts(os.fspath(table)):
+            if done := _try(table, list({each.uri: each for each in found}.values()), options, limit, pool):
+                break
+    assert done is not None
+    return replace(done, seconds=time.monotonic() - began)
+
+
+def _require_free_place(table: Location) -> None:
+    uri = absolute(table)
+    if "://" not in uri and os.path.exists(uri):
+        inside = set(os.listdir(uri)) if os.path.isdir(uri) else {uri}
+        if inside and not inside & {"_versions", "_quintain"} and not (inside == {"data"} and _just_begun(uri)):
+            usage = commands.shell("ingest", "TABLE", "SOURCE...")
+            raise QuintainError(f"{table} exists and is not a Lance table. The table comes first: {usage}")
+
+
+def _just_begun(uri: str) -> bool:
+    """Whether the folder "data" is that of an ingest which has not yet written a checkpoint."""
+    names = os.listdir(folder) if os.path.isdir(folder := os.path.join(uri, "data")) else [folder]
+    return uri.endswith(".lance") or all(INGEST_FILE.match(name) or name.startswith(".tmp") for name in names)
+
+
+def _open(table: Location) -> Snapshot | None:
+    try:
+        return Snapshot(table)
+    except NoTable:
+        return None
+
+
+def _try(
+    table: Location, sources: list[InputFile], options: Options, limit: int | None, pool: Workers
+) -> Ingested | None:
+    """None if another writer committed first."""
+    base = _open(table)
+    entries = ledger.load(base)
+    sources, changed = reruns.compare(base, sources, entries, options) if base else (sources, [])
+    stage = Stage(absolute(table), storage_version(base) if base else NEW_TABLE_VERSION, options, limit)
+    selection, results = read_sources(stage, sources, entries, pool)
+    rows, skipped = sum(each.rows for each in selection.placed), changed + selection.skipped
+    if rows:
+        if entries.keys().isdisjoint(source.uri for source in sources):  # otherwise an earlier run has checked
+            _require_columns(options, [name for _, staged in results for name in staged.seen])
+        formats = {source.uri: source.format for source in sources}
+        added = {uri: replace(each, options=options.given(formats[uri])) for uri, each in selection.entries.items()}
+        version = append(stage, base, selection.placed, entries | added, formats, pool)
+        if version is None:
+            return None
+        notes = list(dict.fromkeys(note for _, staged in results for note in staged.notes))
+        for note in notes[:_LINES_SHOWN]:
+            say(note)
+        if len(notes) > _LINES_SHOWN:
+            say(f"There are {len(notes) - _LINES_SHOWN:,} more such notes.")
+        report_ids(Snapshot(table, version))
+    elif base:
+        version = base.version
+    else:
+        raise QuintainError(" ".join(["The sources have no rows, so no table was made.", *skipped[:3]]))
+    store = Store(stage.uri)
+    in_threads(store.delete, [stage.checkpoint(bundle) for bundle, _ in results])
+    _report_skipped(store, stage.uri, version, skipped)
+    return Ingested(version, rows, len(selection.entries) if rows else 0, skipped, 0)
+
+
+def _require_columns(options: Options, seen: list[str]) -> None:
+    for name in (*(options.columns or ()), *options.types, options.text_column, options.id_column):
+        if name and name.lower() not in {*seen, "id", "text", "source_file"}:
+            raise QuintainError(f'No source has the column "{name}". {choices(name, seen)}')
+
+
+def _report_skipped(store: Store, uri: str, version: int, skipped: list[str]) -> None:
+    if skipped:
+        store.write(path := f"_quintain/skipped/{version}.txt", "".join(f"{line}\n" for line in skipped).encode())
+        say(f"Skipped {len(skipped):,} of the files and lines, all listed in {uri}/{path}:")
+        for line in skipped[:_LINES_SHOWN]:
+            say(f"  {line}")

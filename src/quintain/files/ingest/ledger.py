@@ -1,0 +1,76 @@
+"""The record of which files a table holds, so that no file goes in twice.
+
+It lies beside the table under a name of its own, and the schema's metadata points to it. So it changes in
+the same commit as the rows, and a restored version has the ledger that it had.
+"""
+
+import secrets
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from quintain.errors import QuintainError, require_format
+from quintain.files.inputs.naming import SOURCE_FILE
+from quintain.files.inputs.pieces import checksum
+from quintain.files.inputs.sources import InputFile
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Store
+
+# Version 1 has no `options`, and no `checksum` for a remote file.
+FORMAT = 2
+FOLDER = "_quintain/sources"
+METADATA_KEY = "quintain:sources"
+
+
+@dataclass(frozen=True)
+class Entry:
+    size: int
+    stamp: str
+    checksum: int | None
+    # A row without an id of its own gets this, a colon and its number in the file.
+    label: str
+    # How many of the file's rows were taken, from its start, and whether that was all.
+    rows: int
+    complete: bool
+    # As `Options.given` has them. None if the ledger does not say.
+    options: dict[str, Any] | None = None
+
+    def matches(self, source: InputFile) -> bool:
+        if source.size != self.size:
+            return False
+        # The checksum of a remote file would miss a change before its end.
+        return source.stamp == self.stamp or ("://" not in source.uri and checksum(source) == self.checksum)
+
+
+def path_of(table: Snapshot) -> str | None:
+    path = (table.schema.metadata or {}).get(METADATA_KEY.encode())
+    return path.decode() if path else None
+
+
+def load(table: Snapshot | None) -> dict[str, Entry]:
+    if table is None or not (path := path_of(table)):
+        return {}
+    if (record := table.store.read_json(path)) is None:
+        raise QuintainError(
+            f"{table.name} lacks {path}, which says what it has ingested. If the table is a copy, copy its "
+            "_quintain folder too."
+        )
+    require_format(record, FORMAT, path)
+    return {uri: Entry(**entry) for uri, entry in record["files"].items()}
+
+
+def save(store: Store, entries: dict[str, Entry]) -> str:
+    path = f"{FOLDER}/{secrets.token_hex(16)}.json"
+    store.write_json(path, {"format": FORMAT, "files": {uri: asdict(entry) for uri, entry in entries.items()}})
+    return path
+
+
+def rows_filter(uri: str) -> str:
+    return f"""{SOURCE_FILE} = '{uri.replace("'", "''")}'"""
+
+
+def label_for(uri: str, taken: set[str]) -> str:
+    """The file's name, with as many of its folders as it takes to tell it from the others."""
+    parts = uri.split("/")
+    labels = ("/".join(parts[-count:]) for count in range(1, len(parts) + 1))
+    taken.add(label := next((each for each in labels if each not in taken), uri))
+    return label

@@ -1,0 +1,103 @@
+"""Compares the sources with the ledger: which files the table already has, and which have moved or changed since."""
+
+from typing import Any
+
+from quintain import commands
+from quintain.errors import QuintainError
+from quintain.files.ingest import ledger
+from quintain.files.ingest.ledger import Entry
+from quintain.files.ingest.moved import find_moved
+from quintain.files.inputs.naming import SOURCE_FILE
+from quintain.files.inputs.options import Options
+from quintain.files.inputs.sources import InputFile
+from quintain.progress import counted, say
+from quintain.table.snapshot import Snapshot
+
+
+def compare(
+    table: Snapshot, sources: list[InputFile], entries: dict[str, Entry], options: Options
+) -> tuple[list[InputFile], list[str]]:
+    """The sources to go on with, and a message for each that is left out because it has changed.
+
+    A moved file is given the URI that the ledger has. Files whose rows were deleted, so that they can be read anew,
+    are removed from `entries`.
+    """
+    moved = find_moved(sources, entries)
+    known = [(source, moved.get(source.uri, source)) for source in sources]
+    changed = [pair for pair in known if pair[1].uri in entries and not entries[pair[1].uri].matches(pair[1])]
+    left_out = {now.uri for now, _ in changed}
+    held = [(now, then) for now, then in known if then.uri in entries and now.uri not in left_out]
+    reread = [(now, then) for now, then in held if entries[then.uri].options not in (None, options.given(now.format))]
+    present = _files_with_rows(table) if changed or reread else set()
+    anew = [pair for pair in changed + reread if pair[1].uri not in present]
+    reread = [pair for pair in reread if pair[1].uri in present]
+    messages = [
+        f"{now.uri} has changed since it was ingested. To replace its rows, {_replacing(table, then)}"
+        for now, then in changed
+        if then.uri in present
+    ]
+    if messages and not options.skip_errors:
+        more = f" So have {counted(len(messages) - 1, 'other file')}." if len(messages) > 1 else ""
+        raise QuintainError(f"{messages[0]}{more} To go on without it, pass --on-error skip.")
+    if reread:
+        _report_options(table, [then for _, then in reread], entries, options, len(reread) == len(sources))
+    _report_unrecorded([then for _, then in held if entries[then.uri].options is None], options)
+    if emptied := [then for _, then in anew if entries[then.uri].rows]:
+        say(f"Reading {counted(len(emptied), 'file')} again whose rows were deleted, such as {emptied[0].location}.")
+    for now, then in anew:
+        del entries[then.uri]
+        moved.pop(now.uri, None)
+        left_out.discard(now.uri)
+    if shown := [each for uri, each in moved.items() if uri not in left_out]:
+        say(
+            f"Note: the table already has {counted(len(shown), 'file')} of these under another path, and does not add "
+            f"them again. For example, {shown[0].location} was ingested as {shown[0].uri}."
+        )
+    return [moved.get(source.uri, source) for source in sources if source.uri not in left_out], messages
+
+
+def _files_with_rows(table: Snapshot) -> set[str]:
+    batches = table.dataset.to_batches([SOURCE_FILE], batch_size=65_536)
+    return {uri for batch in batches for uri in batch[0].unique().to_pylist()}
+
+
+def _replacing(table: Snapshot, source: InputFile) -> str:
+    return f"delete them with {commands.delete_rows(table.name, ledger.rows_filter(source.uri))} and ingest it again."
+
+
+def _flags(options: dict[str, Any]) -> str:
+    return commands.flags(**options) or "no options"
+
+
+def _report_options(
+    table: Snapshot, sources: list[InputFile], entries: dict[str, Entry], options: Options, nothing_else: bool
+) -> None:
+    """Stops if the new options would apply to no file at all, or to the second half of one."""
+    half_read = [source for source in sources if not entries[source.uri].complete]
+    source = (half_read or sources)[0]
+    now, more = options.given(source.format), f" and {counted(len(sources) - 1, 'other file')}" * (len(sources) > 1)
+    then = entries[source.uri].options or {}
+    # Deleting rows would leave their columns' types as they are.
+    replacing = f", or replace each file's rows. For this one, {_replacing(table, source)}"
+    message = (
+        f"{source.location}{more} went in with {_flags(then)}, and this run has {_flags(now)}. Rows that the table "
+        "has are not read again. To apply the new options, ingest into a new table"
+        + (replacing if then.get("types") == now.get("types") else ".")
+    )
+    if half_read or (nothing_else and now):
+        raise QuintainError(message)
+    say(f"Note: {message}")
+
+
+def _report_unrecorded(sources: list[InputFile], options: Options) -> None:
+    """For the files that went in under version 1 of the ledger."""
+    if unsure := [source for source in sources if options.given(source.format)]:
+        say(
+            f"Note: the table does not record the options that {unsure[0].location} went in with. Rows that it has are "
+            f"not read again, so {_flags(options.given(unsure[0].format))} applies to new rows only."
+        )
+    if partitioned := [source for source in sources if source.partition]:
+        say(
+            f"Note: Quintain 0.1 ingested {partitioned[0].location} without its partition column "
+            f'"{partitioned[0].partition[0][0]}". To have that for all rows, ingest into a new table.'
+        )

@@ -1,0 +1,92 @@
+"""Decides, in the sources' order, which staged rows go into the table."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from quintain.errors import QuintainError
+from quintain.files.ingest.finalize import Kept, Placed
+from quintain.files.ingest.ledger import Entry, label_for
+from quintain.files.ingest.staging import Staged
+from quintain.files.inputs.pieces import Bundle
+from quintain.files.inputs.sources import InputFile
+
+
+@dataclass
+class Selection:
+    placed: list[Placed] = field(default_factory=list)
+    # The ledger's new and changed entries.
+    entries: dict[str, Entry] = field(default_factory=dict)
+    # What --on-error skip left out, a message each.
+    skipped: list[str] = field(default_factory=list)
+    # Whether the sources have ended or the limit is reached. If not, more must be read.
+    full: bool = False
+
+
+def take(
+    sources: list[InputFile], ledger: dict[str, Entry], results: list[tuple[Bundle, Staged]], limit: int | None
+) -> Selection:
+    """`results` are for the first bundles of those `sources` that the table does not have whole.
+
+    The limit counts from the first source, rows that the table has included, so a rerun adds nothing.
+    """
+    read: Counter[str] = Counter()
+    broken: dict[str, str] = {}
+    # The sources whose every row has been read, and those at which reading met an error.
+    ended: set[str] = set()
+    errors: dict[str, str] = {}
+    for bundle, staged in results:
+        broken = staged.broken | broken
+        for fragment in staged.fragments:
+            for uri, rows in fragment.runs:
+                read[uri] += rows
+        for piece in bundle.pieces:
+            if piece.source.uri in (staged.stopped_in, staged.failed_in):
+                break
+            ended.update([piece.source.uri] if piece.last else [])
+        if staged.failed_in:
+            errors[staged.failed_in] = staged.error
+        if staged.stopped_in or staged.failed_in:
+            break
+
+    selection, total, labels = Selection(), 0, {entry.label for entry in ledger.values()}
+    checksums = {uri: value for _, staged in results for uri, value in staged.checksums.items()}
+    for source in sources:
+        uri, old = source.uri, ledger.get(source.uri)
+        room = None if limit is None else limit - total
+        if room is not None and room <= 0:
+            break
+        if old and (old.complete or (room is not None and old.rows >= room)):
+            total += old.rows
+        elif uri in broken:
+            selection.skipped.append(broken[uri])
+        else:
+            rows = read[uri] if room is None else min(read[uri], room)
+            if uri in errors and rows != room:
+                raise QuintainError(f"{errors[uri]} Nothing was added; what has been read is kept for the rerun.")
+            complete = uri in ended and rows == read[uri]
+            if not complete and rows != room:
+                return selection  # more must be read
+            label = old.label if old else label_for(uri, labels)
+            selection.entries[uri] = Entry(source.size, source.stamp, checksums.get(uri), label, rows, complete)
+            total += rows
+    selection.full = True
+    _place(selection, ledger, results)
+    return selection
+
+
+def _place(selection: Selection, ledger: dict[str, Entry], results: list[tuple[Bundle, Staged]]) -> None:
+    passed: Counter[str] = Counter()
+    for _, staged in results:
+        selection.skipped += [
+            line for uri, lines in staged.skipped.items() if uri in selection.entries for line in lines
+        ]
+        for fragment in staged.fragments:
+            kept, start = [], 0
+            for uri, rows in fragment.runs:
+                if entry := selection.entries.get(uri):
+                    first = max(passed[uri], ledger[uri].rows if uri in ledger else 0)
+                    if (count := min(passed[uri] + rows, entry.rows) - first) > 0:
+                        kept.append(Kept(start + first - passed[uri], count, entry.label, first))
+                passed[uri] += rows
+                start += rows
+            selection.placed += [Placed(fragment, kept)] if kept else []

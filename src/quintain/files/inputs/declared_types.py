@@ -1,0 +1,45 @@
+"""The column types that the user gives to `ingest`: reading their names, and converting values to them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from quintain.errors import QuintainError
+from quintain.files.inputs.options import NeedsFlag
+from quintain.files.inputs.schemas import convert
+
+# Arrow knows no "int", and takes "float" for 32 bits.
+_SHORT_NAMES = {"int": "int64", "float": "float64", "text": "string", "date": "date32", "timestamp": "timestamp[us]"}
+
+
+def parse_types(types: Mapping[str, Any] | None) -> dict[str, str]:
+    """By each column's name in lower case, Arrow's name for its type."""
+    parsed = {}
+    for column, kind in (types or {}).items():
+        name = _SHORT_NAMES.get(kind.strip().lower(), kind.strip()) if isinstance(kind, str) else str(kind)
+        try:
+            parsed[column.strip().lower()] = str(pa.type_for_alias(name))
+        except ValueError:
+            raise QuintainError(
+                f'Cannot give "{column}" the type "{kind}". Choose int64, float64, bool, string, date, timestamp or '
+                "another of Arrow's plain types."
+            ) from None
+    return parsed
+
+
+def convert_declared(values: pa.Array, column: pa.Field) -> pa.Array:
+    """Text that stands for a missing value, such as an empty cell or NA, becomes null unless it stays text."""
+    texts = pa.string(), pa.large_string()
+    if values.type in texts and column.type not in texts:
+        values = pc.utf8_trim_whitespace(values)
+        missing = pc.is_in(values, pa.array(pyarrow.csv.ConvertOptions().null_values, values.type))
+        values = pc.if_else(missing, pa.scalar(None, values.type), values)
+    try:
+        return convert(values, column.type)
+    except pa.ArrowException as error:
+        raise NeedsFlag(
+            f'"{column.name}" cannot become {column.type} ({error}). Correct that value, or give --types another type'
+        ) from None

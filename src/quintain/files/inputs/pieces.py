@@ -1,0 +1,98 @@
+"""Cuts large files into pieces and gathers small ones, so that tasks are about a fragment each.
+
+The cuts depend on the files alone, so rows come in the same order whatever the number of workers.
+"""
+
+import io
+import lzma
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import pyarrow as pa
+
+from quintain.files.inputs.options import FRAGMENT_BYTES
+from quintain.files.inputs.sources import InputFile, locate
+
+_FILES_A_TASK = 4_000
+# About how much a compressed corpus grows.
+_INFLATION = 3
+_TAIL_BYTES = 65_536
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A whole file, or the row groups or the lines that start from `start` up to `stop`."""
+
+    source: InputFile
+    start: int = 0
+    stop: int | None = None
+    # Its size once decoded, and its rows, as far as they are known before reading.
+    bytes: int | None = None
+    rows: int = 0
+    # The part of the file's bytes that it stands for in a progress bar.
+    share: float = 1.0
+    last: bool = True
+
+    @property
+    def weight(self) -> int:
+        return self.bytes or self.source.size * (_INFLATION if self.source.compression else 1)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """The pieces that one task reads."""
+
+    pieces: list[Piece]
+
+    @property
+    def weight(self) -> int:
+        return sum(piece.weight for piece in self.pieces)
+
+    @property
+    def file_bytes(self) -> int:
+        return round(sum(piece.source.size * piece.share for piece in self.pieces))
+
+    def __str__(self) -> str:
+        return self.pieces[0].source.uri + (" and the files after it" if len(self.pieces) > 1 else "")
+
+
+def bundles(pieces: Iterable[Piece]) -> Iterator[Bundle]:
+    gathered: list[Piece] = []
+    weight = 0
+    for piece in pieces:
+        if gathered and (weight + piece.weight > FRAGMENT_BYTES or len(gathered) == _FILES_A_TASK):
+            yield Bundle(gathered)
+            gathered, weight = [], 0
+        gathered.append(piece)
+        weight += piece.weight
+    if gathered:
+        yield Bundle(gathered)
+
+
+def open_raw(source: InputFile) -> pa.NativeFile:
+    filesystem, path = locate(source.location)
+    return filesystem.open_input_file(path)
+
+
+def open_bytes(source: InputFile) -> BinaryIO:
+    """The file's bytes, decompressed."""
+    raw = open_raw(source)
+    if source.compression == "xz":
+        return lzma.open(raw)  # type: ignore[return-value]
+    stream = pa.CompressedInputStream(raw, source.compression) if source.compression else raw
+    return io.BufferedReader(stream, 1 << 16)
+
+
+def checksum(source: InputFile) -> int | None:
+    """The CRC of a local file, and of the end of a remote one, which would cost too much to read twice."""
+    if source.uri.startswith("memory://"):
+        return None
+    total = 0
+    with open_raw(source) as file:
+        if "://" in source.uri:
+            file.seek(max(source.size - _TAIL_BYTES, 0))
+        while block := file.read(min(1 << 20, source.size - file.tell())):
+            total = zlib.crc32(block, total)
+    return total
