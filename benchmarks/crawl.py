@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.measure import against, figure, peer_python, seconds
 from quintain.columns.clean.clean import _Cleaner
-from quintain.columns.languages import identify
+from quintain.columns.language import identify
 
 GUIDE = "installation-guide-amd64"
 

@@ -16,8 +16,8 @@ from datasketch import MinHash
 
 from benchmarks.measure import ROUNDS, against, figure, median, peer_python, quintain, seconds
 from benchmarks.pipeline import tiktoken_loop, twenty_rows
-from quintain.columns.quality import judge
-from quintain.columns.signatures import SHINGLE_WORDS, SIGNATURE_SIZE, sign
+from quintain.columns.hashes.signatures import SHINGLE_WORDS, SIGNATURE_SIZE, sign
+from quintain.columns.quality.quality import judge
 
 
 def spread(texts: pa.ChunkedArray, count: int) -> pa.Array:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.measure import ROUNDS, Run, against, figure, median, python, quintain, seconds
-from quintain.columns.tokenizer_sources import find_tokenizer
+from quintain.columns.tokens.loading import find_tokenizer
 
 COMMANDS = ("ingest", "dedup", "tokenize")
 

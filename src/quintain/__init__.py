@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from quintain.columns.clean.clean import clean
-    from quintain.columns.contamination import decontaminate
-    from quintain.columns.derived import derive
-    from quintain.columns.embeddings import embed
-    from quintain.columns.languages import language
-    from quintain.columns.quality import quality
-    from quintain.columns.tokens import tokenize
+    from quintain.columns.contamination.decontaminate import decontaminate
+    from quintain.columns.derive import derive
+    from quintain.columns.embed import embed
+    from quintain.columns.language import language
+    from quintain.columns.quality.quality import quality
+    from quintain.columns.tokens.tokenize import tokenize
     from quintain.duplicates.dedup import dedup
     from quintain.engine.backfill.backfill import backfill
     from quintain.engine.maintenance.status import status
     from quintain.engine.udfs.udf import udf
     from quintain.errors import QuintainError
-    from quintain.explore.search import search
+    from quintain.explore.search.search import search
     from quintain.explore.sql import sql
     from quintain.files.export.export import export
     from quintain.files.ingest.ingest import ingest
@@ -65,20 +65,20 @@ _MODULES = {
     "backfill": "engine.backfill.backfill",
     "clean": "columns.clean.clean",
     "cu_seqlens": "streaming.attention",
-    "decontaminate": "columns.contamination",
+    "decontaminate": "columns.contamination.decontaminate",
     "dedup": "duplicates.dedup",
-    "derive": "columns.derived",
+    "derive": "columns.derive",
     "document_mask": "streaming.attention",
-    "embed": "columns.embeddings",
+    "embed": "columns.embed",
     "export": "files.export.export",
     "ingest": "files.ingest.ingest",
-    "language": "columns.languages",
+    "language": "columns.language",
     "prepare": "pipelines.prepare",
-    "quality": "columns.quality",
-    "search": "explore.search",
+    "quality": "columns.quality.quality",
+    "search": "explore.search.search",
     "sql": "explore.sql",
     "status": "engine.maintenance.status",
-    "tokenize": "columns.tokens",
+    "tokenize": "columns.tokens.tokenize",
     "train": "training.train",
     "udf": "engine.udfs.udf",
 }

@@ -226,7 +226,7 @@ def test_a_million_different_short_texts_have_no_duplicates(tmp_path):
 
 
 def test_short_texts_whose_last_shingles_collide_in_32_bits_are_not_duplicates(tmp_path):
-    from quintain.columns.kernels.shingles import shingles
+    from quintain.columns.hashes.shingles import shingles
 
     texts = pa.array([f"the number of this item is {n}" for n in range(300_000)])
     last = shingles(texts, 5).hashes[2::3].astype(np.uint32)

@@ -5,7 +5,7 @@ import lance
 
 import quintain as qt
 from quintain.engine.backfill import task
-from tests.columns.test_quality import GOOD, lines
+from tests.columns.quality.test_quality import GOOD, lines
 from tests.support import quintain, read, states
 
 

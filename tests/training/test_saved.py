@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import quintain as qt
-from quintain.columns.tokenizer_json import as_tokenizer_json
-from quintain.columns.tokenizer_sources import find_tokenizer
+from quintain.columns.tokens.hugging_face import as_tokenizer_json
+from quintain.columns.tokens.loading import find_tokenizer
 from quintain.training import evaluation
 from quintain.training.generate import generate
 from quintain.training.saved import export_model, load

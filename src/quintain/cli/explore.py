@@ -57,7 +57,7 @@ def search(
 ) -> None:
     """Find documents by their words or their meaning."""
     found = quintain.search(**locals())
-    from quintain.explore.words import pattern
+    from quintain.explore.search.words import pattern
 
     answers.show_matches(found.to_pylist(), pattern(text) if text and not vector else None)
 

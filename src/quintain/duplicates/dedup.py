@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from quintain import commands
+from quintain.columns.chat.text_input import TextInput
 from quintain.columns.flagged import Flagged, tally
-from quintain.columns.hashes import text_hash
-from quintain.columns.quality import RULES, verdicts
-from quintain.columns.signatures import signature
-from quintain.columns.text_input import TextInput
+from quintain.columns.hashes.exact import text_hash
+from quintain.columns.hashes.signatures import signature
+from quintain.columns.quality.quality import RULES, verdicts
 from quintain.duplicates.matching import SURVIVOR, Bands, Matching
 from quintain.duplicates.rules import Order, Rules
 from quintain.engine.backfill import checkpoints

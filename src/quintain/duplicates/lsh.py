@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit
 
-from quintain.columns.kernels.unicode import BASE, mix
+from quintain.columns.unicode import BASE, mix
 
 # In each bucket a row meets at most this many survivors, so that many pages on one template cost linear time.
 _COMPARISONS = 32

@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from quintain.columns.signatures import FEW_SHINGLES, SIGNATURE_SIZE, as_matrix, few_shingles
-from quintain.columns.text_input import TextInput
+from quintain.columns.chat.text_input import TextInput
+from quintain.columns.hashes.signatures import FEW_SHINGLES, SIGNATURE_SIZE, as_matrix, few_shingles
 from quintain.duplicates.rules import Order
 from quintain.engine.stages.chunks import POSITION, Chunks
 from quintain.engine.stages.shuffle import Spill, Stages, read_partition
@@ -140,7 +140,7 @@ class Matching:
 
     def _shingles(self, table: Snapshot, rows: pa.Table) -> pa.Array:
         """Reads the text of only those rows whose signatures show them to be short."""
-        from quintain.columns.kernels.minhash import count_shingles
+        from quintain.columns.hashes.minhash import count_shingles
 
         short = np.flatnonzero(count_shingles(as_matrix(rows[self.column])) <= FEW_SHINGLES)
         positions = table.positions_of(self.chunks.addresses(rows[POSITION].to_numpy()[short]))

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from quintain.columns.tokenizer import Tokenizer, stored_path
+from quintain.columns.tokens.tokenizer import Tokenizer, stored_path
 from quintain.errors import QuintainError, require_at_least
 from quintain.table import filters
 from quintain.table.freshness import Freshness

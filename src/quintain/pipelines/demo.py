@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quintain import commands
-from quintain.columns.tokens import tokenize
+from quintain.columns.tokens.tokenize import tokenize
 from quintain.duplicates.dedup import dedup
 from quintain.engine.executors import cluster
 from quintain.errors import QuintainError

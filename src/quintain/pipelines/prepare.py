@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from quintain.columns.flagged import Flagged
-from quintain.columns.quality import quality
-from quintain.columns.tokenizer_sources import find_tokenizer
-from quintain.columns.tokens import encoding_with
+from quintain.columns.quality.quality import quality
+from quintain.columns.tokens.loading import find_tokenizer
+from quintain.columns.tokens.tokenize import encoding_with
 from quintain.duplicates.dedup import is_from_first_release, plan_dedup, run_dedup
 from quintain.duplicates.rules import Rules
 from quintain.engine.backfill.backfill import backfill

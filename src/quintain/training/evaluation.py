@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional as F
 
 from quintain import commands
-from quintain.columns.examples import read_rows
+from quintain.columns.contamination.examples import read_rows
 from quintain.errors import QuintainError
 from quintain.files.inputs.options import Options
 from quintain.files.inputs.sources import find_sources

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from quintain.columns.tokenizer import Tokenizer
+from quintain.columns.tokens.tokenizer import Tokenizer
 from quintain.errors import QuintainError, cause, require_format
 from quintain.table.store import Store
 from quintain.training.settings import Settings

@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from quintain.columns.tokenizer import Tokenizer
-from quintain.columns.tokenizer_json import as_tokenizer_json
+from quintain.columns.tokens.hugging_face import as_tokenizer_json
+from quintain.columns.tokens.tokenizer import Tokenizer
 from quintain.errors import QuintainError
 from quintain.training.model import GPT, Architecture
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any
 
-from quintain.columns.tokenizer import Tokenizer, stored_path
+from quintain.columns.tokens.tokenizer import Tokenizer, stored_path
 from quintain.errors import QuintainError, require_choice
 from quintain.progress import counted, say
 from quintain.streaming.batches import NO_TARGET

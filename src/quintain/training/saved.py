@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from quintain import commands
-from quintain.columns.tokenizer import Tokenizer
-from quintain.columns.tokenizer_sources import find_tokenizer, tokenizer_file
+from quintain.columns.tokens.loading import find_tokenizer, tokenizer_file
+from quintain.columns.tokens.tokenizer import Tokenizer
 from quintain.errors import QuintainError
 from quintain.table.store import Location, Store, absolute
 from quintain.training import hugging_face

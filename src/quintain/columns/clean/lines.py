@@ -33,7 +33,7 @@ class Lines:
 
     def hashes(self) -> np.ndarray:
         """Spaces at a line's ends don't count, and a blank line's hash is 0."""
-        from quintain.columns.kernels.hashing import hash_each
+        from quintain.columns.clean.hashing import hash_each
 
         return hash_each(*text_buffers(pc.utf8_trim_whitespace(self.values)))
 

@@ -12,10 +12,9 @@ from markupsafe import Markup
 
 from quintain.engine.maintenance.status import status
 from quintain.errors import QuintainError
-from quintain.explore import funnel
 from quintain.explore.packing import try_packings
 from quintain.explore.packing_picture import draw
-from quintain.explore.report import charts, samples
+from quintain.explore.report import charts, funnel, samples
 from quintain.progress import inert, scaled
 from quintain.table import filters, queries
 from quintain.table.freshness import Freshness

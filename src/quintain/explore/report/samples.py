@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from quintain.columns.conversations import Conversations, find_conversations, place_images
+from quintain.columns.chat.conversations import Conversations, find_conversations, place_images
 from quintain.errors import QuintainError
-from quintain.explore.funnel import Rule
+from quintain.explore.report.funnel import Rule
 from quintain.streaming.images import bytes_of, upright
 from quintain.table import filters, queries
 from quintain.table.snapshot import Snapshot

@@ -13,7 +13,7 @@ from typing import TextIO
 
 import pyarrow as pa
 
-from quintain.files.formats.cells import CellReader, Record
+from quintain.files.formats.csv_cells import CellReader, Record
 from quintain.files.inputs.naming import text_names
 from quintain.files.inputs.options import MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput, NeedsFlag, Note, Options
 from quintain.files.inputs.pieces import Piece, open_bytes

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, Literal
 import pyarrow as pa
 
 from quintain.files.formats import json_layouts, json_values
-from quintain.files.formats.json_blocks import BlockParser, Parsed
+from quintain.files.formats.json_parser import BlockParser, Parsed
 from quintain.files.inputs.options import FRAGMENT_BYTES, MAX_DOCUMENT_BYTES, TOO_DEEP, TOO_LARGE, BadInput, Options
 from quintain.files.inputs.pieces import Piece, open_bytes
 from quintain.files.inputs.schemas import SchemaConflict

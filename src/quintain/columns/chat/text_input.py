@@ -1,0 +1,127 @@
+"""What `dedup` and `decontaminate` read: a column of text, or conversations, which they see as text."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from quintain.columns.chat.conversations import (
+    Conversations,
+    Message,
+    find_conversations,
+    has_no_weight,
+    layouts_in,
+    parts_of,
+)
+from quintain.engine.udfs.udf import Udf, udf
+from quintain.progress import counted, say
+from quintain.table.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class TextInput:
+    columns: list[str]
+    conversations: Conversations | None = None
+    # Whether the conversations may have images or the like.
+    has_media: bool = False
+
+    @classmethod
+    def of(cls, table: Snapshot, named: str) -> "TextInput":
+        """A table without "text" is read by its conversations, if it has any."""
+        if named in table.schema.names:
+            kind = table.field(named).type
+            is_chat = isinstance(kind, pa.ListType | pa.LargeListType) and pa.types.is_struct(kind.value_type)
+        else:
+            is_chat = named == "text" and bool(layouts_in(table))
+        if not is_chat:
+            table.require_text(named)
+            return cls([named])
+        found = find_conversations(table, named)
+        types = " ".join(str(table.field(layout[0]).type) for layout in found.layouts)
+        return cls(found.columns, found, bool(found.images or re.search("image|audio|video|file", types)))
+
+    def note_unread(self, table: Snapshot) -> None:
+        """A table may have text in some rows and conversations in others."""
+        if self.columns == ["text"] and not self.conversations and (layouts := layouts_in(table)):
+            column = layouts[0][0]
+            if unread := table.dataset.count_rows(f"text IS NULL AND {column} IS NOT NULL"):
+                say(
+                    f'Note: {counted(unread, "row")} with a conversation in "{column}" and no text will not be looked '
+                    "at. For those, run this again with --text-column and --prefix."
+                )
+
+    def _texts(self, spell: Callable[[list[Message], Any], str], arrays: tuple[pa.Array, ...]) -> pa.Array:
+        if self.conversations is None:
+            return arrays[0]
+        rows = self.conversations.read(arrays)
+        return pa.array([spell(messages, tools) if messages else None for messages, tools in rows], pa.string())
+
+    def exact(self, *arrays: pa.Array) -> pa.Array:
+        """Equal for two conversations only if their roles, their contents and their tools are."""
+        return self._texts(_with_roles, arrays)
+
+    def said(self, *arrays: pa.Array) -> pa.Array:
+        """Without the system's message and the tools, which many different conversations share."""
+        return self._texts(lambda messages, _: _joined([m for m in messages if m["role"] != "system"]), arrays)
+
+    def everything(self, *arrays: pa.Array) -> pa.Array:
+        return self._texts(lambda messages, _: _joined(messages), arrays)
+
+    def media_hash(self, prefix: str) -> Udf:
+        """A hash of each conversation's images. The same words about another image are no duplicate."""
+        assert self.conversations
+        columns = [*self.columns, *filter(None, [self.conversations.images])]
+        declared = udf(pa.string(), name=f"{prefix}media_hash", inputs=columns[:1], version=1)(_hash_each)
+        return declared.reading(columns, self._media)
+
+    def _media(self, *arrays: pa.Array) -> list[Any]:
+        assert self.conversations
+        count, rows = len(self.columns), []
+        images = arrays[count].to_pylist() if len(arrays) > count else [None] * len(arrays[0])
+        for (messages, _), own in zip(self.conversations.read(arrays[:count]), images, strict=True):
+            stored = own if isinstance(own, list) else [own] * (own is not None)
+            parts = [part for message in messages for part in parts_of(message) if _text(part) is None]
+            # An image's bytes decide, and not the name of the file that they came from.
+            rows.append([(isinstance(each, dict) and each.get("bytes")) or each for each in stored] or parts)
+        return rows
+
+
+def _hash_each(rows: pa.Array) -> list[str]:
+    return [hashlib.sha256(_as_json(row).encode()).hexdigest()[:32] for row in rows]
+
+
+def _as_json(value: Any) -> str:
+    def plain(each: Any) -> str:
+        return hashlib.sha256(each).hexdigest() if isinstance(each, bytes) else str(each)
+
+    return json.dumps(value, ensure_ascii=False, sort_keys=True, default=plain)
+
+
+def _text(part: Any) -> str | None:
+    return text if isinstance(text := part.get("text") if isinstance(part, dict) else part, str) else None
+
+
+def _contents(message: Message) -> list[str]:
+    """Of a tool call, the function and its arguments, and not its random id."""
+    texts = [text for part in parts_of(message) if (text := _text(part))]
+    calls = calls if isinstance(calls := message.get("tool_calls") or [], list) else [calls]
+    return texts + [_as_json(each.get("function", each) if isinstance(each, dict) else each) for each in calls]
+
+
+def _joined(messages: list[Message]) -> str:
+    return "\n".join(text for message in messages for text in _contents(message))
+
+
+def _rest(message: Message) -> str:
+    """What else a template or the labels may depend on."""
+    rest = {key: value for key, value in message.items() if key in ("name", "thinking") or key.startswith("reasoning")}
+    return (_as_json(rest) if rest else "") + " (no weight)" * has_no_weight(message)
+
+
+def _with_roles(messages: list[Message], tools: Any) -> str:
+    turns = [f"{message['role']}: {_joined([message])}{_rest(message)}" for message in messages]
+    return "\x1e".join([*turns, *([_as_json(tools)] if tools else [])])

@@ -1,0 +1,1 @@
+"""`decontaminate`: finds the documents that overlap with an evaluation set."""

@@ -1,0 +1,1 @@
+"""The hashes that documents are compared by: exact ones, word n-grams and MinHash signatures."""

@@ -1,0 +1,28 @@
+"""The hash and the length of each text, which exact dedup starts from."""
+
+import hashlib
+from itertools import pairwise
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from quintain.columns.buffers import text_buffers
+from quintain.columns.chat.text_input import TextInput
+from quintain.engine.udfs.udf import Udf, udf
+
+HASH = pa.binary(16)
+
+
+def _hash_and_length(texts: pa.Array) -> tuple[pa.Array, pa.Array]:
+    offsets, data = text_buffers(texts)
+    view = data.data
+    # A cryptographic hash, so that nobody can have a document dropped by crafting a collision with it.
+    digests = b"".join([hashlib.sha256(view[a:b]).digest()[:16] for a, b in pairwise(offsets.tolist())])
+    hashes = pa.Array.from_buffers(HASH, len(texts), [None, pa.py_buffer(digests)])
+    return pc.if_else(texts.is_valid(), hashes, pa.scalar(None, HASH)), pc.utf8_length(texts)
+
+
+def text_hash(text: TextInput, prefix: str) -> Udf:
+    outputs = {f"{prefix}text_hash": HASH, f"{prefix}n_chars": pa.int32()}
+    declared = udf(outputs, name="text_hash", inputs=text.columns[:1], version=1)(_hash_and_length)
+    return declared.reading(text.columns, text.exact)

@@ -1,0 +1,105 @@
+"""Hashes of a text's word n-grams, with case, punctuation and Unicode's alternative spellings folded.
+
+Stored signatures depend on every detail here.
+"""
+
+import functools
+import unicodedata
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from numba import njit
+
+from quintain.columns.buffers import text_buffers
+from quintain.columns.unicode import BASE, LAST_POINT, categories, decode, mix
+
+# A character parts words, is part of one, is one by itself, joins the word before it, or is a symbol such as an emoji.
+_GAP, _LETTER, _ALONE, _MARK, _SYMBOL = range(5)
+# Thai and Lao, Myanmar, Khmer, the Tai scripts, Balinese, kana, Han and Yi, Javanese, and more kana and Han.
+_WITHOUT_SPACES = (
+    *((0x0E00, 0x0F00), (0x1000, 0x10A0), (0x1780, 0x1800), (0x1950, 0x1AB0), (0x1B00, 0x1B80), (0x3005, 0x3130)),
+    *((0x31F0, 0xA4D0), (0xA980, 0xAA00), (0xF900, 0xFB00), (0xFF66, 0xFFA0), (0x20000, LAST_POINT)),
+)
+
+
+@dataclass(frozen=True)
+class Shingles:
+    # Text i has `hashes[bounds[i]:bounds[i + 1]]`. One that is shorter than a shingle has one, of all of it.
+    hashes: np.ndarray
+    bounds: np.ndarray
+    words: np.ndarray
+
+
+@functools.cache
+def _tables() -> tuple[np.ndarray, np.ndarray]:
+    """Each character's kind, and the factor and the term that add its folded spelling to a word's hash."""
+    major = categories().astype("U1")
+    kinds = np.select([(major == "L") | (major == "N"), major == "M", major == "S"], [_LETTER, _MARK, _SYMBOL], _GAP)
+    for first, stop in _WITHOUT_SPACES:
+        kinds[first:stop][kinds[first:stop] == _LETTER] = _ALONE
+    steps = np.stack([np.full(len(kinds), BASE), np.arange(len(kinds), dtype=np.uint64)], axis=1)
+    for point in np.flatnonzero(kinds).tolist():
+        folded = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", chr(point)).casefold())
+        if folded != chr(point):
+            term = functools.reduce(lambda total, each: total * int(BASE) + ord(each), folded, 0)
+            steps[point] = pow(int(BASE), len(folded), 2**64), term % 2**64
+    unseen = [0xAD, 0x200C, 0x200D, 0x2060, 0xFEFF, *range(0xFE00, 0xFE10)]  # soft hyphen, joiners, variant selectors
+    kinds[[*unseen, 0xFF9E, 0xFF9F]], steps[unseen] = _MARK, (1, 0)
+    return kinds.astype(np.uint8), steps
+
+
+def shingles(texts: pa.Array, size: int) -> Shingles:
+    """A null counts as an empty text."""
+    return Shingles(*_shingles(*text_buffers(texts), size, *_tables()))
+
+
+@njit(cache=True, nogil=True)
+def _words(data: np.ndarray, kinds: np.ndarray, steps: np.ndarray, out: np.ndarray) -> tuple[int, np.uint64]:
+    """Puts the hash of each word into `out`. Returns their number, and a hash of the symbols between them."""
+    count, at, within = 0, 0, _GAP
+    word = symbols = np.uint64(1)
+    while at < len(data):
+        point, at = decode(data, at)
+        point = min(point, LAST_POINT)
+        kind = kinds[point]
+        if not (kind == _MARK or kind == within == _LETTER):
+            if within != _GAP:
+                out[count] = mix(word)
+                count += 1
+            word, within = np.uint64(1), kind
+            if kind == _SYMBOL:
+                symbols, within = symbols * BASE + np.uint64(point), _GAP
+        word = word * steps[point, 0] + steps[point, 1]
+    if within != _GAP:
+        out[count] = mix(word)
+        count += 1
+    return count, symbols
+
+
+@njit(cache=True, nogil=True)
+def _shingles(
+    offsets: np.ndarray, data: np.ndarray, size: int, kinds: np.ndarray, steps: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    texts = len(offsets) - 1
+    hashes = np.empty(len(data) // 2 + 2 * texts, np.uint64)  # words take two bytes or more, with what parts them
+    bounds, counts = np.zeros(texts + 1, np.int64), np.empty(texts, np.int64)
+    oldest = np.uint64(1)
+    for _ in range(size - 1):
+        oldest *= BASE
+    for text in range(texts):
+        own, out = data[offsets[text] : offsets[text + 1]], hashes[bounds[text] :]
+        count, symbols = _words(own, kinds, steps, out)
+        rolling = np.uint64(0)
+        for place in range(min(size - 1, count)):
+            rolling = rolling * BASE + out[place]
+        for place in range(count - size + 1):  # in place: a shingle's hash replaces that of its first word
+            rolling = rolling * BASE + out[place + size - 1]
+            first, out[place] = out[place], mix(rolling)
+            rolling -= first * oldest
+        if count < size:  # in so short a text symbols matter, and in one without words everything does
+            for place in range(0 if count else len(own)):
+                rolling = mix(rolling * BASE + np.uint64(own[place]) + np.uint64(1))
+            out[0] = mix(rolling ^ mix(symbols))
+        counts[text], bounds[text + 1] = count, bounds[text] + max(count - size + 1, 1)
+    return hashes[: bounds[-1]], bounds, counts

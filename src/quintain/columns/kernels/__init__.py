@@ -1,1 +1,0 @@
-"""Compiled loops over text. Importing numba is slow, so UDFs import these only when they run."""

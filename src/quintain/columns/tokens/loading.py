@@ -1,0 +1,123 @@
+"""Finds a tokenizer by name: GPT-2, a tiktoken encoding, a Hugging Face repository or a local file."""
+
+import base64
+import hashlib
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from quintain.columns.tokens.tokenizer import BYTE_SPELLINGS, Tokenizer, open_tokenizer_json
+from quintain.errors import QuintainError, cause
+
+_END_OF_TEXT = "<|endoftext|>"
+_USUAL_END_TOKENS = (_END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_GPT2_NAMES, _GPT2_REPOSITORY = ("gpt2", "r50k_base"), "openai-community/gpt2"
+_GPT2_VOCABULARY_HASH = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"
+
+
+def find_tokenizer(name: str, for_chat: bool = False) -> Tokenizer:
+    """`for_chat` asks for a Hugging Face tokenizer, which gives offsets and takes new tokens."""
+    import tiktoken
+
+    if name in _GPT2_NAMES and not for_chat:
+        return _gpt2(name)
+    if name in tiktoken.list_encoding_names() and name not in _GPT2_NAMES:
+        if for_chat:
+            raise QuintainError(f"--chat cannot use {name}. Give gpt2, a Hugging Face name or a tokenizer.json.")
+        try:
+            encoding = tiktoken.get_encoding(name)
+        except OSError as error:
+            raise QuintainError(
+                f"tiktoken could not download {name}: {cause(error)}. Point TIKTOKEN_CACHE_DIR at a copy "
+                "of its cache, or give a tokenizer.json."
+            ) from None
+        return _from_ranks(name, encoding._pat_str, encoding._mergeable_ranks, encoding._special_tokens)
+    if (file := tokenizer_file(name, "tokenizer.json")) is None:
+        raise QuintainError(
+            f"There is no tokenizer.json at {name}. Give gpt2, a tiktoken encoding, a repository or a file."
+        )
+    return _from_json(name, file)
+
+
+def tokenizer_file(name: str, file: str) -> Path | None:
+    """One of a Hugging Face tokenizer's files, local or from the Hub, or None if it has none."""
+    path = Path(name).expanduser()
+    if name in _GPT2_NAMES or not (path.exists() or name.endswith(".json")):
+        return _from_hub(_GPT2_REPOSITORY if name in _GPT2_NAMES else name, file)
+    path = path / file if path.is_dir() else path if file == "tokenizer.json" else path.with_name(file)
+    return path if path.is_file() else None
+
+
+def with_special_tokens(tokenizer: Tokenizer, spellings: list[str]) -> tuple[Tokenizer, dict[str, int]]:
+    """The tokenizer with those that it lacks after its other tokens, and the ids of all of them."""
+    opened = open_tokenizer_json(tokenizer.definition)
+    if opened.add_special_tokens(spellings):
+        tokenizer = replace(tokenizer, definition=opened.to_str(), vocab_size=max(opened.get_vocab().values()) + 1)
+    return tokenizer, {spelling: opened.token_to_id(spelling) for spelling in spellings}
+
+
+def _from_hub(repository: str, file: str) -> Path | None:
+    """A file of a model repository, or None if it has none. A cached copy costs no request."""
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    try:
+        cached = huggingface_hub.try_to_load_from_cache(repository, file)
+        if cached is not None:
+            return Path(cached) if isinstance(cached, str) else None
+        return Path(huggingface_hub.hf_hub_download(repository, file))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        # A mirror of the Hub may answer with a bare 404, which does not say that only the file is missing.
+        if isinstance(error.__cause__, errors.HfHubHTTPError) and error.__cause__.response.status_code == 404:
+            return None
+        raise QuintainError(
+            f'Cannot get the tokenizer "{repository}" from Hugging Face: {cause(error)[:200]}. Give gpt2, a '
+            "tiktoken encoding, a repository (with HF_TOKEN set if it is gated) or a local tokenizer.json."
+        ) from None
+
+
+def _gpt2(name: str) -> Tokenizer:
+    from tiktoken_ext.openai_public import r50k_pat_str
+
+    # tiktoken's own host is closed to many clusters. The hash shows that this is the same file.
+    file = _from_hub(_GPT2_REPOSITORY, "vocab.json")
+    if file is None or hashlib.sha256(data := file.read_bytes()).hexdigest() != _GPT2_VOCABULARY_HASH:
+        raise QuintainError(f"GPT-2's vocab.json is missing or damaged ({file}). Delete it, and it is fetched again.")
+    as_bytes = {spelling: byte for byte, spelling in BYTE_SPELLINGS.items()}
+    vocabulary = (each for each in json.loads(data).items() if each[0] != _END_OF_TEXT)
+    ranks = {token.translate(as_bytes).encode("latin-1"): id for token, id in vocabulary}
+    return _from_ranks(name, r50k_pat_str, ranks, {_END_OF_TEXT: 50256})
+
+
+def _from_ranks(name: str, pattern: str, ranks: dict[bytes, int], special: dict[str, int]) -> Tokenizer:
+    lines = "".join(f"{base64.b64encode(token).decode()} {rank}\n" for token, rank in ranks.items())
+    definition = json.dumps({"pattern": pattern, "special_tokens": special, "ranks": lines})
+    vocab_size = max([*ranks.values(), *special.values()]) + 1
+    return Tokenizer(name, "tiktoken", definition, vocab_size, special.get(_END_OF_TEXT), None)
+
+
+def _from_json(name: str, file: Path) -> Tokenizer:
+    try:
+        definition = file.read_text("utf-8-sig")
+        tokenizer = open_tokenizer_json(definition)
+        config = tokenizer_file(name, "tokenizer_config.json")
+        declared = json.loads(config.read_bytes()).get("eos_token") if config else None
+    except QuintainError:
+        raise
+    except Exception as error:  # tokenizers raises plain Exception
+        raise QuintainError(f"{name} is not a Hugging Face tokenizer.json: {cause(error)}.") from None
+    declared = declared["content"] if isinstance(declared, dict) else declared
+    special = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
+    end = declared or next((token for token in _USUAL_END_TOKENS if token in special), None)
+    eos_id = tokenizer.token_to_id(end) if end else None
+    vocab_size = max(tokenizer.get_vocab().values()) + 1
+    return Tokenizer(name, "tokenizers", definition, vocab_size, eos_id, _start_id(tokenizer))
+
+
+def _start_id(tokenizer: Any) -> int | None:
+    """The token that the tokenizer's template puts before a text, if it puts one."""
+    wrapped = tokenizer.encode("a", add_special_tokens=True)
+    return wrapped.ids[0] if wrapped.ids and wrapped.sequence_ids[0] is None else None

@@ -1,0 +1,157 @@
+"""`tokenize`: the `input_ids` and `n_tokens` columns, of text or of conversations."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from quintain import commands
+from quintain.columns.chat.conversations import find_conversations, layouts_in, misread_by_first_release
+from quintain.columns.tokens.encoder import Encoder
+from quintain.columns.tokens.loading import find_tokenizer, with_special_tokens
+from quintain.columns.tokens.tokenizer import Tokenizer, stored_path
+from quintain.engine.backfill.backfill import Backfilled, backfill
+from quintain.engine.backfill.targets import has_results
+from quintain.engine.udfs.udf import Udf, udf
+from quintain.errors import QuintainError, require_at_least
+from quintain.progress import counted, say
+from quintain.table import filters
+from quintain.table.provenance import digest
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Location
+
+# Where ids often repeat, as in indented code, Lance would choose run lengths, at twice the size of bit packing.
+_STORED_IDS = pa.list_(pa.field("item", pa.int32(), metadata={"lance-encoding:rle-threshold": "0"}))
+
+
+def tokenize(
+    table: Location,
+    tokenizer: Location = "gpt2",
+    *,
+    text_column: str = "text",
+    chat: bool = False,
+    chat_template: Location | None = None,
+    image_tokens: int = 64,
+    prefix: str = "",
+    where: str | None = None,
+    on_error: str = "raise",
+    workers: int | None = None,
+    address: str | None = None,
+) -> Backfilled:
+    """Write each text's token ids, with no start or end token, and their number.
+
+    Args:
+        table: A Lance table's path or URI.
+        tokenizer: "gpt2", a tiktoken encoding, a Hugging Face repository, or a local tokenizer.json.
+        text_column: The column to read.
+        chat: Read conversations, in OpenAI's, ShareGPT's, Alpaca's or the Cauldron's layout, with their `tools`
+            and `images`. Also write `assistant_mask` and `n_images`.
+        chat_template: "chatml" or a Jinja file, in place of the tokenizer's own template.
+        image_tokens: The placeholder tokens that stand for one image.
+        prefix: Put before the columns' names.
+        where: A SQL filter. Other rows stay null.
+        on_error: "raise", or "null" to record the conversations that cannot be read and go on.
+        workers: The most tasks to run at once; 0 runs them in this process.
+        address: The Ray cluster to use.
+    """
+    require_at_least(1, image_tokens=image_tokens)
+    snapshot = Snapshot(table)
+    if chat:
+        template = None if chat_template is None else str(chat_template)
+        tokens = _chat_encoding(snapshot, str(tokenizer), text_column, prefix, template, image_tokens)
+    elif chat_template is not None:
+        raise QuintainError("A chat template is for conversations. Pass --chat too.")
+    else:
+        if text_column not in snapshot.schema.names and layouts_in(snapshot):
+            snapshot.field(text_column, "For conversations, pass --chat.")
+        snapshot.require_text(text_column)
+        tokens = encoding_with(snapshot, find_tokenizer(str(tokenizer)), text_column, prefix)
+    done = backfill(table, tokens, where=where, on_error=on_error, timeout=0, workers=workers, address=address)
+    if chat:
+        _report_unanswered(snapshot.at(done.version), f"{prefix}assistant_mask", filters.checked(snapshot, where))
+    return done
+
+
+def _report_unanswered(table: Snapshot, mask: str, where: str | None) -> None:
+    conversations = answered = 0
+    for batch in table.dataset.to_batches([mask], where, batch_size=2048):
+        masks = batch[0].drop_null()
+        conversations += len(masks)
+        answered += len(np.unique(pc.list_parent_indices(masks).filter(masks.flatten())))
+    if answered < conversations:
+        say(
+            f"Note: {conversations - answered:,} of {counted(conversations, 'conversation')} have no answer to learn "
+            "from: no message has a role such as assistant or gpt and a weight other than 0. To leave them out, "
+            f"filter with: array_has({filters.name(mask)}, true)"
+        )
+
+
+def _stored(table: Snapshot, found: Tokenizer) -> dict[str, Any]:
+    """Stores the tokenizer beside the table, and returns what the column tells its readers of it."""
+    found.save(table.store, stored_path(found.digest))
+    ids = {"vocab_size": found.vocab_size, "eos_id": found.eos_id, "bos_id": found.bos_id}
+    return {"tokenizer": found.name, "tokenizer_digest": found.digest, **ids}
+
+
+def encoding_with(table: Snapshot, found: Tokenizer, text_column: str, prefix: str) -> Udf:
+    outputs = {f"{prefix}input_ids": _STORED_IDS, f"{prefix}n_tokens": pa.int32()}
+    return replace(
+        udf(outputs, name="tokenize", inputs=[text_column], version=1)(Encoder),
+        parameters={"tokenizer": found},
+        # Only the ids matter: not the tokenizer's name, and not which library works them out.
+        identity={"tokenizer": found.digest},
+        command=commands.arguments("tokenize", tokenizer=found.name, text_column=text_column, prefix=prefix),
+        details=_stored(table, found),
+    )
+
+
+def _chat_encoding(table: Snapshot, name: str, named: str, prefix: str, chosen: str | None, image_tokens: int) -> Udf:
+    from quintain.columns.chat.encoder import IMAGE_TOKEN, ChatEncoder
+    from quintain.columns.chat.template import CHATML, CHATML_TOKENS, find_template
+
+    stored = find_conversations(table, named)
+    found = find_tokenizer(name, for_chat=True)
+    (template := find_template(name, chosen)).compile()
+    if stored.tools and "tools" not in template.text:
+        say(f'Note: the chat template has no place for tools, so column "{stored.tools}" is left out.')
+        stored = replace(stored, tools=None)
+    images, inputs = stored.images, [*stored.columns, *filter(None, [stored.images])]
+    needed = [*(CHATML_TOKENS if template.text == CHATML else ()), *([IMAGE_TOKEN] if images else [])]
+    found, special = with_special_tokens(found, needed)
+    outputs = {
+        "input_ids": _STORED_IDS,
+        "n_tokens": pa.int32(),
+        "assistant_mask": pa.list_(pa.bool_()),
+        "n_images": pa.int32(),
+    }
+    outputs = {prefix + output: kind for output, kind in outputs.items()}
+    options = {"tokenizer": name, "text_column": named, "chat_template": chosen, "image_tokens": image_tokens}
+    made = replace(
+        udf(outputs, name="tokenize_chat", inputs=inputs[:1], version=2)(ChatEncoder).reading(inputs),
+        parameters={"tokenizer": found, "template": template, "image_tokens": image_tokens, "stored": stored},
+        identity={
+            "tokenizer": found.digest,
+            "template": digest(template.text, template.tokens),
+            "image_tokens": str(image_tokens),
+        },
+        command=commands.arguments("tokenize", "--chat", **options, prefix=prefix),
+        details={
+            **_stored(table, found),
+            "bos_id": None,  # the template writes its own
+            "chat": True,
+            "special_tokens": special,
+            "images": images,
+            "image_token_id": special.get(IMAGE_TOKEN),
+            "image_tokens": image_tokens,
+        },
+    )
+    # Version 1 gave the same values for conversations that it read rightly, so its columns of those stay current.
+    released = replace(made, version="1", nullable=(False, True)[: len(inputs)])
+    if len(stored.columns) > 1 or not has_results(table, released):
+        return made
+    batches = table.dataset.to_batches(stored.columns, batch_size=2048)
+    return (
+        made if any(misread_by_first_release(each) for batch in batches for each in batch[0].to_pylist()) else released
+    )

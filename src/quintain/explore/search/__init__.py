@@ -1,0 +1,1 @@
+"""`search`: finds documents by their words, their meaning or both."""

@@ -1,0 +1,128 @@
+"""Finds the rows that match a search: by words, by vector, or by both."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from quintain import commands
+from quintain.errors import QuintainError
+from quintain.explore.search import indices, words
+from quintain.table import filters
+from quintain.table.freshness import Freshness
+from quintain.table.provenance import ROW_ADDRESS
+from quintain.table.snapshot import Snapshot
+
+# Reciprocal rank fusion's usual constant, and how deep in each list it looks.
+_FUSION, _FUSED_ROWS = 60, 50
+
+
+@dataclass(frozen=True)
+class Query:
+    text: str | None
+    like: Any
+    # "words", "vector" or "hybrid".
+    mode: str
+    any_word: bool
+    where: str | None
+    distance: float | None
+    text_column: str
+    vector_column: str
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that decide what matches, apart from the filter's."""
+        searched = {"words": [self.text_column], "vector": [self.vector_column]}
+        return [*searched.get(self.mode, [self.text_column, self.vector_column]), *["id"] * (self.like is not None)]
+
+
+def prepared(table: Snapshot, query: Query) -> Snapshot:
+    """The table with the indices that the query needs."""
+    if query.mode != "vector":
+        table.require_text(query.text_column)
+        words.terms(query.text or "")
+    if query.mode != "words":
+        fix = f"To make vectors, run: {commands.shell('embed', table.name)}"
+        if not pa.types.is_fixed_size_list(kind := table.field(query.vector_column, fix).type):
+            raise QuintainError(f'Column "{query.vector_column}" holds {kind}, not vectors. {fix}')
+    Freshness(table).require_complete(query.columns, query.where)
+    table = table if query.mode == "vector" else indices.with_text_index(table, query.text_column)
+    return table if query.mode == "words" else indices.with_vector_index(table, query.vector_column)
+
+
+def find(table: Snapshot, query: Query, columns: list[str], limit: int | None, exact: bool = False) -> pa.Table:
+    """The best rows first, with their `score`, their address and these columns. Without `limit`, all of them."""
+    with filters.translate_errors(table, query.where):
+        if query.mode == "words":
+            return _by_words(table, query, columns, limit, query.any_word)
+        if query.mode == "vector":
+            return _by_vector(table, query, columns, limit, exact)
+        depth = max(limit or 0, _FUSED_ROWS)
+        both = [_by_words(table, query, columns, depth, True), _by_vector(table, query, columns, depth, exact)]
+    scores: dict[int, float] = defaultdict(float)
+    for rows in both:
+        for rank, address in enumerate(rows[ROW_ADDRESS].to_pylist(), 1):
+            scores[address] += 1 / (_FUSION + rank)
+    best, rows = sorted(scores, key=lambda address: -scores[address])[:limit], pa.concat_tables(both)
+    rows = rows.take(pc.index_in(pa.array(best, pa.uint64()), rows[ROW_ADDRESS].combine_chunks()))
+    return _scored(rows, columns, pa.array([scores[address] for address in best], pa.float32()))
+
+
+def _scored(rows: pa.Table, columns: list[str], scores: pa.Array) -> pa.Table:
+    return rows.select([*columns, ROW_ADDRESS]).append_column("_score", scores)
+
+
+def _by_words(table: Snapshot, query: Query, columns: list[str], limit: int | None, any_word: bool) -> pa.Table:
+    wanted = words.lance_query(query.text or "", query.text_column, any_word)
+    try:
+        rows = table.dataset.to_table(
+            [*columns, "_score"],
+            filters.all_of([query.where]),
+            limit,
+            full_text_query=wanted,
+            prefilter=True,
+            with_row_address=True,
+        )
+    except (OSError, ValueError) as error:
+        if "position" not in str(error):
+            raise
+        raise QuintainError(
+            f'The index of "{query.text_column}" was made without positions, which a phrase needs. Remove it with '
+            "Lance's drop_index, and search again."
+        ) from None
+    return _scored(rows, columns, rows["_score"])
+
+
+def _by_vector(table: Snapshot, query: Query, columns: list[str], limit: int | None, exact: bool) -> pa.Table:
+    vector, own = _vector(table, query)
+    nearest = {"column": query.vector_column, "q": vector, "metric": "cosine"}
+    nearest |= {
+        "k": (limit or table.dataset.count_rows()) + 1,
+        "use_index": not exact,
+        **({} if exact else indices.probing(table)),
+    }
+    if query.distance is not None:
+        nearest["distance_range"] = None, query.distance + 1e-6
+    rows = table.dataset.to_table(
+        [*columns, "_distance"], filters.all_of([query.where]), nearest=nearest, prefilter=True, with_row_address=True
+    )
+    rows = rows if own is None else rows.filter(pc.not_equal(rows[ROW_ADDRESS], own))
+    rows = rows.slice(0, limit)
+    return _scored(rows, columns, pc.subtract(pa.scalar(1, pa.float32()), rows["_distance"]))
+
+
+def _vector(table: Snapshot, query: Query) -> tuple[Any, pa.Scalar | None]:
+    """The vector to search near, and the address of the row that it is from."""
+    column = query.vector_column
+    if query.like is not None:
+        row = table.dataset.to_table([column], filters.with_id(table, query.like), limit=1, with_row_address=True)
+        if not len(row) or row[column].null_count:
+            raise QuintainError(f'No row with the id {query.like!r} has a vector in "{column}". Check the id.')
+        return row[column][0].values, row[ROW_ADDRESS][0]
+    if "weights" not in (details := table.provenance[column].details if column in table.provenance else {}):
+        raise QuintainError(f'Column "{column}" does not record its model, so only --like can search it.')
+    from quintain.columns.embed import Embedder
+
+    return Embedder(details["model"], details["weights"]).query(query.text or ""), None

@@ -1,0 +1,48 @@
+import sys
+
+import lance
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import quintain as qt
+from quintain.columns.language import identify
+from tests.support import cli, read
+
+SENTENCES = {
+    "en": "The old bridge was closed for repairs, so we took the ferry across the river every morning.",
+    "de": "Die alte Brücke war wegen Bauarbeiten gesperrt, also nahmen wir jeden Morgen die Fähre über den Fluss.",
+    "fr": "Le vieux pont était fermé pour travaux, alors nous prenions le bac chaque matin pour traverser le fleuve.",
+    "ru": "Старый мост закрыли на ремонт, поэтому каждое утро мы переправлялись через реку на пароме.",
+    "ja": "古い橋は修理のために閉鎖されていたので、毎朝フェリーで川を渡りました。",
+}
+
+
+@pytest.mark.parametrize("text", [None, "", " \n", "Hello there", "12345 67890 " * 50, "-=*" * 99, "你好"])
+def test_too_little_text_is_undetermined(text):
+    assert identify(text) == ("undetermined", 0)
+
+
+def test_a_menu_at_the_top_does_not_decide():
+    assert identify(SENTENCES["en"] * 15 + SENTENCES["de"] * 100)[0] == "de"
+
+
+def test_the_command_writes_both_columns_and_counts_the_languages(tmp_path, ray_address):
+    lance.write_dataset(pa.table({"body": [*SENTENCES.values(), SENTENCES["fr"], None]}), table := tmp_path / "t")
+    output = cli("language", table, "--text-column", "body", "--prefix", "x_")
+    assert read(table, "x_language") == [*SENTENCES, "fr", "undetermined"]
+    assert [0.65 < score <= 1 for score in read(table, "x_language_score")] == [True] * 6 + [False]
+    assert output.splitlines()[2].split() == ["fr", "2", "28.57%"]
+
+
+def test_without_the_extra_the_message_says_how_to_install_it(table, monkeypatch):
+    monkeypatch.setitem(sys.modules, "py3langid", None)
+    with pytest.raises(qt.QuintainError, match=r"pip install .quintain\[language\]"):
+        qt.language(table)
+
+
+@pytest.mark.parametrize(("folder", "step"), [("corpus", 20), ("web/fineweb-700.parquet", 1)])
+def test_real_english_comes_out_as_english(data, folder, step):
+    texts = pq.read_table(data / folder, columns=["text"])[0][::step].to_pylist()
+    found = [identify(text)[0] for text in texts if len(text) > 200]
+    assert found.count("en") >= 0.9985 * len(found) > 600
