@@ -1,6 +1,6 @@
-"""The commands for raw crawl text, and the one that hands rows to other tools."""
+"""The commands for raw crawl text, `language` and `clean`, and `export`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option, Typer
 
@@ -16,18 +16,10 @@ _LANGUAGES_SHOWN = 20
 
 
 @app.command()
-def language(
-    table: o.Table,
-    where: o.Where = None,
-    text_column: o.TextColumn = "text",
-    prefix: o.Prefix = "",
-    workers: o.Workers = None,
-    address: o.Address = None,
-) -> None:
-    """Write each text's language, and how sure that is."""
-    done = quintain.language(
-        table, where=where, text_column=text_column, prefix=prefix, workers=workers, address=address
-    )
+@o.from_text
+def language(table: o.Table, **shared: Any) -> None:
+    """Write each text's language, with a confidence score."""
+    done = quintain.language(table, **shared)
     rows, found = sum(done.documents.values()), list(done.documents.items())
     show(f"Found the language of {counted(rows, 'row')} in {duration(done.seconds)}. Now at version {done.version}.")
     if rest := found[_LANGUAGES_SHOWN:]:
@@ -36,39 +28,24 @@ def language(
 
 
 @app.command()
+@o.from_text
 def clean(
     table: o.Table,
-    c4: Annotated[bool, Option(help="Remove the lines that C4's rules set aside.")] = True,
+    c4: Annotated[bool, Option(help="Remove the lines that C4's rules reject.")] = True,
     repeated_lines: Annotated[
         int | None, Option(metavar="N", help="Remove the lines that N or more different documents have.")
     ] = None,
     emails: Annotated[bool, Option(help="Replace email addresses.")] = True,
     ips: Annotated[bool, Option(help="Replace public IP addresses.")] = True,
     crlf: Annotated[bool | None, Option(help="Turn CRLF into LF; on, unless the column was made without.")] = None,
-    where: o.Where = None,
-    text_column: o.TextColumn = "text",
-    prefix: o.Prefix = "",
-    workers: o.Workers = None,
-    address: o.Address = None,
+    **shared: Any,
 ) -> None:
     """Write clean_text: the text without boilerplate lines and addresses."""
-    done = quintain.clean(
-        table,
-        c4=c4,
-        repeated_lines=repeated_lines,
-        emails=emails,
-        ips=ips,
-        crlf=crlf,
-        where=where,
-        text_column=text_column,
-        prefix=prefix,
-        workers=workers,
-        address=address,
-    )
+    done = quintain.clean(table, c4=c4, repeated_lines=repeated_lines, emails=emails, ips=ips, crlf=crlf, **shared)
     show(f"Cleaned {counted(done.rows, 'row')} in {duration(done.seconds)}. Nothing is left of {done.emptied:,}.")
     rows = ([name, f"{count:,}", f"{documents:,}"] for name, (count, documents) in done.removed.items())
     show_table(["column", "sum", "documents"], rows)
-    show(f"Later steps read it with: {commands.flags(text_column=f'{prefix}clean_text')}")
+    show(f"Later commands read it with: {commands.flags(text_column=shared['prefix'] + 'clean_text')}")
 
 
 @app.command()
@@ -87,20 +64,7 @@ def export(
     address: o.Address = None,
 ) -> None:
     """Write rows as Parquet, JSON Lines or Megatron files."""
-    done = quintain.export(
-        table,
-        out,
-        format=format,
-        where=where,
-        columns=o.names(columns),
-        shard_size=shard_size,
-        shuffle=shuffle,
-        seed=seed,
-        eos_id=eos_id,
-        version=o.version(version),
-        workers=workers,
-        address=address,
-    )
+    done = quintain.export(**{**locals(), "columns": o.names(columns), "version": o.version(version)})
     held = counted(done.rows, "row") + ("" if done.tokens is None else f" and {counted(done.tokens, 'token')}")
     files = counted(len(done.files), "file")
     show(f"{out} holds {held} of version {done.version}, in {files}. It took {duration(done.seconds)}.")

@@ -7,8 +7,8 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 import quintain
-from quintain.cli import answers
 from quintain.cli import options as o
+from quintain.cli import results
 from quintain.cli.output import replacing, show, show_table
 from quintain.errors import QuintainError
 from quintain.progress import counted
@@ -19,23 +19,23 @@ app = Typer()
 @app.command()
 def sql(
     table: o.Table,
-    query: Annotated[str, Argument(metavar="QUERY", help="In it, the table is called corpus.")],
-    format: Annotated[str | None, Option(help="table, csv, jsonl or parquet; by default, as FILE ends.")] = None,
-    out: Annotated[Path | None, Option("-o", "--out", metavar="FILE", help="Write the answer here.")] = None,
+    query: Annotated[str, Argument(metavar="QUERY", help="SQL, in which the table is called corpus.")],
+    format: Annotated[str | None, Option(help="table, csv, jsonl or parquet; by default, FILE's extension.")] = None,
+    out: Annotated[Path | None, Option("-o", "--out", metavar="FILE", help="Write the result here.")] = None,
     version: o.Version = None,
 ) -> None:
     """Run a SQL query over the table."""
-    from quintain.explore.sql import answer
+    from quintain.explore.sql import run_query
 
-    format, reader = answers.answer_format(format, out), answer(table, query, o.version(version))
+    format, reader = results.result_format(format, out), run_query(table, query, o.version(version))
     if out:
         with replacing(out) as file:
-            rows = answers.write_answer(reader, format, file)
+            rows = results.write_result(reader, format, file)
         show(f"Wrote {counted(rows, 'row')} to {out}.")
     elif format == "table":
-        answers.show_answer(reader)
+        results.show_result(reader)
     else:
-        answers.write_answer(reader, format, sys.stdout.buffer)
+        results.write_result(reader, format, sys.stdout.buffer)
 
 
 @app.command()
@@ -48,7 +48,7 @@ def search(
     any_word: Annotated[bool, Option("--any", help="One of the words or phrases is enough.")] = False,
     where: Annotated[str | None, Option(help="A SQL filter for the rows to search.")] = None,
     limit: Annotated[int, Option(help="The rows to show; for vectors, also those to save.")] = 10,
-    distance: Annotated[float | None, Option(help="For vectors: match all whose cosine is within this of 1.")] = None,
+    distance: Annotated[float | None, Option(help="For vectors: the largest cosine distance to match.")] = None,
     save_as: Annotated[str | None, Option(metavar="COLUMN", help="Mark every match in this column.")] = None,
     text_column: o.TextColumn = "text",
     vector_column: Annotated[str, Option(help="The column of vectors to search.")] = "embedding",
@@ -59,7 +59,7 @@ def search(
     found = quintain.search(**locals())
     from quintain.explore.search.words import pattern
 
-    answers.show_matches(found.to_pylist(), pattern(text) if text and not vector else None)
+    results.show_matches(found.to_pylist(), pattern(text) if text and not vector else None)
 
 
 @app.command("show")
@@ -76,7 +76,7 @@ def show_rows(
     from quintain.explore.documents import look_up
 
     for document in look_up(table, id, where, limit, seed, text_column):
-        answers.show_document(document, full)
+        results.show_document(document, full)
 
 
 @app.command()
@@ -111,22 +111,13 @@ def packing(
     seed: int = 0,
 ) -> None:
     """Show what each way of packing would pad, cut and drop."""
+    options = {name: value for name, value in locals().items() if name != "out"}
     from quintain.explore.packing import try_packings
     from quintain.explore.packing_picture import draw
 
     if out and (out.suffix.lower() != ".png" or not out.parent.is_dir()):
         raise QuintainError(f"Cannot draw to {out}. Name a .png file in a local folder that exists.")
-    trials = try_packings(
-        table,
-        where=where,
-        column=column,
-        seq_len=seq_len,
-        batch_size=batch_size,
-        world_size=world_size,
-        max_images=max_images,
-        too_long=too_long,
-        seed=seed,
-    )
+    trials = try_packings(**options)
     given = trials[0].stats
     show(
         f"{counted(given.documents, 'document')} and {counted(given.tokens, 'token')} in blocks of {seq_len:,}, with "

@@ -1,11 +1,11 @@
-"""The `quintain` program: its commands, and how it ends."""
+"""The `quintain` program: its commands, and the exit status for each kind of error."""
 
 import os
 import sys
 
 from typer import Typer
 
-from quintain.cli import care, crawl, curation, data, explore, model, training
+from quintain.cli import crawl, curation, data, explore, maintenance, model, training
 from quintain.errors import QuintainError, cause
 from quintain.progress import say
 
@@ -16,7 +16,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (data, curation, crawl, explore, training, model, care):
+for commands in (data, curation, crawl, explore, training, model, maintenance):
     app.add_typer(commands.app)
 
 
@@ -28,5 +28,5 @@ def main() -> None:
         say(f"Error: {error}")
         sys.exit(2)
     except OSError as error:
-        say(f"Error: {cause(error)}. Finished work is kept: mend that and run the same command again.")
+        say(f"Error: {cause(error)}. Finished work is kept: fix that and run the same command again.")
         sys.exit(2 if isinstance(error, PermissionError | NotADirectoryError | FileNotFoundError) else 1)

@@ -1,6 +1,9 @@
-"""The arguments that several commands share."""
+"""The arguments and the groups of options that several commands share."""
 
-from typing import Annotated
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -10,28 +13,78 @@ Table = Annotated[str, Argument(metavar="TABLE", help="The Lance table: a path o
 Workers = Annotated[int | None, Option(help="The most tasks to run at once. 0 runs them in this process.")]
 Address = Annotated[str | None, Option(help="The Ray cluster to use, if not RAY_ADDRESS or a private one.")]
 TextColumn = Annotated[str, Option(help="The column of text to read.")]
-Prefix = Annotated[str, Option(help="Put before the new columns' names.", show_default=False)]
-Where = Annotated[str | None, Option(help="A SQL filter. Other rows stay null.")]
 OnFailedRow = Annotated[str, Option(help="raise, or null to record failed rows and go on.")]
 Version = Annotated[str | None, Option(help="The table's version or tag; the latest by default.")]
 Tokenizer = Annotated[str, Option(help="gpt2, a tiktoken encoding, a Hugging Face name or a tokenizer.json.")]
-
-# For reading files.
-Sources = Annotated[
+Inputs = Annotated[
     list[str], Argument(metavar="SOURCE...", help="Files, folders and globs: local, s3:// or hf://datasets/...")
 ]
-SourceText = Annotated[str | None, Option(help="The column to store as `text`.")]
-SourceId = Annotated[str | None, Option(help="The column to store as `id`.")]
-Columns = Annotated[str | None, Option(help="The other columns to keep, with commas between.")]
-Limit = Annotated[int | None, Option(help="Take only the first so many rows of these sources.")]
-OnBadInput = Annotated[str, Option(help="raise, or skip broken lines and files and list them.")]
-Format = Annotated[str | None, Option(help="parquet, arrow, json, csv, tsv or text, if the names don't say.")]
-Encoding = Annotated[str, Option(help="Of JSON, CSV and text files.")]
-Delimiter = Annotated[str | None, Option(help="What parts the cells of CSV. Found from the header.")]
-Quotes = Annotated[bool | None, Option(help="Whether double quotes enclose the cells of CSV and TSV, as is usual.")]
-ColumnNames = Annotated[str | None, Option(help="For CSV and TSV with no header: the columns' names, such as id,text.")]
-Types = Annotated[str | None, Option(help="Types for some columns, such as score=float64,year=int64.")]
-SkipLines = Annotated[int, Option(help="The lines above the header of CSV and TSV.")]
+
+
+def including(*groups: Callable[..., dict[str, Any]]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command the options of these groups too, which it receives in `**shared`.
+
+    A group is a function whose parameters declare options, and which returns them as the Python API takes them.
+    """
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        *own, _ = inspect.signature(command).parameters.values()
+        declared = {group: inspect.signature(group).parameters for group in groups}
+
+        @functools.wraps(command)
+        def run(**given: Any) -> None:
+            for group, options in declared.items():
+                given.update(group(**{name: given[name] for name in options}))
+            command(**given)
+
+        every = [*own, *(option for options in declared.values() for option in options.values())]
+        run.__signature__ = inspect.Signature(every)  # type: ignore[attr-defined]
+        return run
+
+    return decorate
+
+
+def cluster(workers: Workers = None, address: Address = None) -> dict[str, Any]:
+    return locals()
+
+
+def row_filter(
+    where: Annotated[str | None, Option(help="A SQL filter. Other rows stay null.")] = None,
+) -> dict[str, Any]:
+    return locals()
+
+
+def text_columns(
+    text_column: TextColumn = "text",
+    prefix: Annotated[str, Option(help="Put before the new columns' names.", show_default=False)] = "",
+) -> dict[str, Any]:
+    return locals()
+
+
+# For a command that computes columns from a column of text.
+from_text = including(row_filter, text_columns, cluster)
+
+
+def file_format(
+    format: Annotated[str | None, Option(help="parquet, arrow, json, csv, tsv or text; by extension if unset.")] = None,
+    encoding: Annotated[str, Option(help="The encoding of JSON, CSV and text files.")] = "utf-8",
+    delimiter: Annotated[str | None, Option(help="The delimiter of CSV; detected from the header by default.")] = None,
+    quotes: Annotated[bool | None, Option(help="Whether double quotes enclose CSV and TSV cells, as is usual.")] = None,
+    skip_lines: Annotated[int, Option(help="The number of lines above the header of CSV and TSV.")] = 0,
+    column_names: Annotated[str | None, Option(help="Names for CSV and TSV with no header, such as id,text.")] = None,
+) -> dict[str, Any]:
+    return {**locals(), "column_names": names(column_names)}
+
+
+def ingested_rows(
+    text_column: Annotated[str | None, Option(help="The column to store as `text`.")] = None,
+    id_column: Annotated[str | None, Option(help="The column to store as `id`.")] = None,
+    columns: Annotated[str | None, Option(help="The other columns to keep, with commas between.")] = None,
+    types: Annotated[str | None, Option(help="Types for some columns, such as score=float64,year=int64.")] = None,
+    limit: Annotated[int | None, Option(help="Take only this many rows, from the start of these files.")] = None,
+    on_error: Annotated[str, Option(help="raise, or skip broken lines and files and list them.")] = "raise",
+) -> dict[str, Any]:
+    return {**locals(), "columns": names(columns), "types": _types(types)}
 
 
 def version(text: str | None) -> int | str | None:
@@ -42,7 +95,7 @@ def names(listed: str | None) -> list[str] | None:
     return None if listed is None else [name.strip() for name in listed.split(",") if name.strip()]
 
 
-def types(listed: str | None) -> dict[str, str]:
+def _types(listed: str | None) -> dict[str, str]:
     pairs = [each.rpartition("=") for each in names(listed) or []]
     if not all(name for name, _, _ in pairs):
         raise QuintainError(f'Cannot read --types "{listed}". Write it like score=float64,year=int64.')

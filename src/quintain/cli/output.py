@@ -1,4 +1,4 @@
-"""Results on standard output. Nothing in them is taken for markup or for a terminal's control codes."""
+"""Prints results on standard output. Users' data is escaped, so it is never read as markup or terminal codes."""
 
 import os
 import sys
@@ -23,7 +23,7 @@ def show(text: str) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file to write, which takes the place of `path` only once it is whole."""
+    """Opens a temporary file for writing, which replaces `path` only once it is complete."""
     if path.is_dir() or not path.parent.is_dir():
         raise QuintainError(f"Cannot write {path}. Name a file in a local folder that exists.")
     draft = path.with_name(f".{path.name}.{os.getpid()}")
@@ -89,12 +89,12 @@ def show_status(status: dict[str, Any]) -> None:
     show_table(
         ["column", "type", "bytes", "made by", "state"],
         (
-            [each["name"], cell(each["type"], 30), scaled(each["bytes"], "B"), _maker(each), _state(each)]
+            [each["name"], cell(each["type"], 30), scaled(each["bytes"], "B"), _made_by(each), _state(each)]
             for each in status["columns"]
         ),
     )
     for remedy in dict.fromkeys(each["remedy"] for each in status["columns"] if each.get("remedy")):
-        show(f"To mend, run: {remedy}")
+        show(f"To fix, run: {remedy}")
     for udf, failures in {
         each["made_by"]: each["failures"] for each in status["columns"] if each.get("failures")
     }.items():
@@ -110,7 +110,7 @@ def show_status(status: dict[str, Any]) -> None:
         )
 
 
-def _maker(column: dict[str, Any]) -> str:
+def _made_by(column: dict[str, Any]) -> str:
     if not column["made_by"]:
         return ""
     tokenizer = column["details"].get("tokenizer") or column["details"].get("model")

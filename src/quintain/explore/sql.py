@@ -9,7 +9,7 @@ from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
 
-def answer(table: Location, query: str, version: int | str | None) -> pa.RecordBatchReader:
+def run_query(table: Location, query: str, version: int | str | None) -> pa.RecordBatchReader:
     snapshot = Snapshot(table, version)
     reader, freshness = queries.run(snapshot, query), Freshness(snapshot)
     queries.require_number_order(snapshot, query)
@@ -30,4 +30,4 @@ def sql(table: Location, query: str, *, version: int | str | None = None) -> pa.
         query: Such as `SELECT source, sum(n_tokens) FROM corpus GROUP BY source`.
         version: A version or a tag to read; the latest by default.
     """
-    return answer(table, query, version).read_all()
+    return run_query(table, query, version).read_all()

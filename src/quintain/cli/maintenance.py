@@ -1,4 +1,4 @@
-"""The commands that look after a table."""
+"""The commands that inspect and maintain a table."""
 
 import json
 from typing import Annotated
@@ -14,8 +14,8 @@ app = Typer()
 
 
 @app.command()
-def status(table: Table, as_json: Annotated[bool, Option("--json", help="For programs.")] = False) -> None:
-    """Show what made each column, whether it is whole, its size, and unfinished backfills."""
+def status(table: Table, as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False) -> None:
+    """Show what made each column, whether it is complete, its size, and unfinished backfills."""
     found = quintain.status(table)
     print(json.dumps(found, indent=2)) if as_json else show_status(found)
 
@@ -38,7 +38,7 @@ def versions(table: Table) -> None:
 def drop(
     table: Table,
     columns: Annotated[list[str], Argument(metavar="COLUMN...")],
-    unfinished: Annotated[bool, Option("--unfinished", help="Only give up their unfinished backfills.")] = False,
+    unfinished: Annotated[bool, Option("--unfinished", help="Only discard their unfinished backfills.")] = False,
 ) -> None:
     """Drop columns, and their unfinished backfills. Older versions keep them until `reclaim`."""
     from quintain.engine.maintenance.drop import drop
@@ -49,7 +49,7 @@ def drop(
 
 @app.command()
 def compact(table: Table, workers: Workers = None, address: Address = None) -> None:
-    """Join small fragments and shed deleted rows. Columns that are current stay current."""
+    """Merge small fragments and remove deleted rows. Columns that are current stay current."""
     from quintain.engine.maintenance.compaction import compact
 
     done = compact(table, workers=workers, address=address)
@@ -62,7 +62,7 @@ def compact(table: Table, workers: Workers = None, address: Address = None) -> N
 def reclaim(
     table: Table,
     older_than: Annotated[float, Option(metavar="DAYS", help="Keep what was current more recently than this.")] = 7,
-    dry_run: Annotated[bool, Option("--dry-run", help="Say what would go.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="List what would be removed.")] = False,
 ) -> None:
     """Delete old versions and files that nothing needs. Keeps checkpoints and pinned versions."""
     from quintain.pipelines.reclaim import reclaim

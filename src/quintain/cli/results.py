@@ -1,8 +1,10 @@
-"""Prints the answers of queries and searches, and single documents."""
+"""Prints the results of SQL queries and searches, and single documents."""
 
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,7 +19,7 @@ from quintain.progress import counted, inert, say
 _ROWS_SHOWN, _CHARACTERS_SHOWN, _CONTEXT = 200, 2000, 120
 
 
-def answer_format(format: str | None, out: Path | None) -> str:
+def result_format(format: str | None, out: Path | None) -> str:
     format = format or (out.suffix.lower().lstrip(".") if out else "table")
     require_choice("--format", format, ["table", "csv", "jsonl", "parquet"][bool(out) :])
     if format == "parquet" and not out:
@@ -25,39 +27,31 @@ def answer_format(format: str | None, out: Path | None) -> str:
     return format
 
 
-def write_answer(reader: Any, format: str, file: BinaryIO) -> int:
+def write_result(reader: Any, format: str, file: BinaryIO) -> int:
+    """Writes the reader's batches to the file, and returns the number of rows."""
     import pyarrow.parquet as pq
 
     from quintain.files.export.writers import csv_lines, json_lines
 
     rows = 0
-
-    def batches() -> Iterator[Any]:
-        nonlocal rows
+    if format == "csv":
+        file.write(csv_lines([reader.schema.names]))
+    with pq.ParquetWriter(file, reader.schema, compression="zstd") if format == "parquet" else nullcontext() as parquet:
         for batch in reader:
             rows += len(batch)
-            yield batch
-
-    if format == "parquet":
-        with pq.ParquetWriter(file, reader.schema, compression="zstd") as writer:
-            for batch in batches():
-                writer.write_batch(batch)
-    elif format == "csv":
-        file.write(csv_lines([reader.schema.names]))
-        file.writelines(
-            csv_lines(zip(*(each.to_pylist() for each in batch.columns), strict=True)) for batch in batches()
-        )
-    else:
-        file.writelines(map(json_lines, batches()))
+            if parquet:
+                parquet.write_batch(batch)
+            else:
+                file.write(csv_lines(_rows(batch)) if format == "csv" else json_lines(batch))
     return rows
 
 
-def show_answer(reader: Any) -> None:
-    rows: list[Any] = []
-    for batch in reader:
-        rows += zip(*(each.to_pylist() for each in batch[: _ROWS_SHOWN + 1].columns), strict=True)
-        if len(rows) > _ROWS_SHOWN:
-            break
+def _rows(batch: Any) -> Iterator[tuple[Any, ...]]:
+    return zip(*(each.to_pylist() for each in batch.columns), strict=True)
+
+
+def show_result(reader: Any) -> None:
+    rows = list(islice((row for batch in reader for row in _rows(batch[: _ROWS_SHOWN + 1])), _ROWS_SHOWN + 1))
     show_table(reader.schema.names, ([cell(value, 100) for value in row] for row in rows[:_ROWS_SHOWN]))
     if len(rows) > _ROWS_SHOWN:
         say(f"These are the first {_ROWS_SHOWN} rows. For all, pass --format csv or jsonl, or -o FILE.")
@@ -68,15 +62,13 @@ def _console() -> Console:
 
 
 def show_matches(rows: list[dict[str, Any]], words: re.Pattern[str] | None) -> None:
-    """Without a terminal to colour them, matches stand between double asterisks."""
+    """Prints each row's snippet. Matching words are highlighted in a terminal, and put between ** elsewhere."""
     if not rows:
         show("No document matches.")
     for row in rows:
         _console().print(Text(inert(f"{row['id']}  ({row['score']:.3f})"), "bold"), soft_wrap=True)
-        line = Text(
-            "  "
-            + inert(row["snippet"] if sys.stdout.isatty() or not words else words.sub(r"**\g<0>**", row["snippet"]))
-        )
+        snippet = row["snippet"] if sys.stdout.isatty() or not words else words.sub(r"**\g<0>**", row["snippet"])
+        line = Text(f"  {inert(snippet)}")
         if words:
             line.highlight_regex(words, "bold reverse")
         _console().print(line, soft_wrap=True)
@@ -90,29 +82,29 @@ def show_document(document: Any, full: bool) -> None:
     measurements = [name for name in document.values if re.search(r"(^|_)q_", name) and not full]
     for name, value in document.values.items():
         if name not in measurements:
-            show(f"{name}: {shortened(value)}{' (stale or incomplete)' * (name in document.doubted)}")
+            show(f"{name}: {shortened(value)}{' (stale or incomplete)' * (name in document.outdated)}")
     for name, tokens in document.tokens.items():
         show(f"{name} begins: {'|'.join(repr(token)[1:-1] for token in tokens)}")
     if (text := document.text) is not None:
         hidden = 0 if full else max(len(text) - _CHARACTERS_SHOWN, 0)
-        show(
-            f"\n{text[: len(text) - hidden]}"
-            + f"\n... and {counted(hidden, 'character')} more, which --full shows." * bool(hidden)
-        )
-    for title, stretches in document.differences.items():
-        if all(a == b for a, b in stretches):
+        show(f"\n{text[: len(text) - hidden]}")
+        if hidden:
+            show(f"... and {counted(hidden, 'character')} more, which --full shows.")
+    for title, segments in document.differences.items():
+        if all(a == b for a, b in segments):
             show(f"\nThe text is the same as {title}.")
             continue
         table = Table(expand=True)
         for header in ("this row", title):
             table.add_column(Text(inert(header)), ratio=1, overflow="fold")
-        table.add_row(_side(stretches, 0, "[-{}-]", "red", full), _side(stretches, 1, "{{+{}+}}", "green", full))
+        table.add_row(_marked(segments, 0, "[-{}-]", "red", full), _marked(segments, 1, "{{+{}+}}", "green", full))
         _console().print(table)
 
 
-def _side(stretches: list[tuple[str, str]], side: int, marks: str, style: str, full: bool) -> Text:
+def _marked(segments: list[tuple[str, str]], side: int, marks: str, style: str, full: bool) -> Text:
+    """Renders one of the two texts of a diff, with the segments that differ marked and long ones shortened."""
     text = Text()
-    for pair in stretches:
+    for pair in segments:
         own = pair[side]
         if not full and len(own) > 3 * _CONTEXT:
             own = f"{own[:_CONTEXT]} [...] {own[-_CONTEXT:]}"
