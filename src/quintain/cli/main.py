@@ -1,5 +1,7 @@
 """The `quintain` program: its commands, and the exit status for each kind of error."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -22,6 +24,8 @@ for commands in (data, curation, crawl, explore, training, model, maintenance):
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # Otherwise Python ends by searching every imported module for cycles, which is a tenth of a short command's time.
+    atexit.register(gc.freeze)
     try:
         app()
     except QuintainError as error:

@@ -1,1 +1,1 @@
-"""Built-in UDFs, which run on the same engine as a user's."""
+"""The built-in columns. Their UDFs run on the same engine as a user's."""

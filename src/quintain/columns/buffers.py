@@ -1,11 +1,11 @@
-"""Arrow text as NumPy sees it, without a copy."""
+"""Views Arrow text as NumPy arrays, without a copy."""
 
 import numpy as np
 import pyarrow as pa
 
 
 def text_buffers(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Offsets from 0 and UTF-8 bytes: text i is `data[offsets[i]:offsets[i + 1]]`. A null is empty."""
+    """Returns offsets and UTF-8 bytes, such that text i is `data[offsets[i]:offsets[i + 1]]`. A null is empty."""
     if texts.null_count:
         texts = texts.fill_null("")  # Arrow allows any bytes under a null
     _, offsets, data = texts.buffers()

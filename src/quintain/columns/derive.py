@@ -23,7 +23,7 @@ def _select(expression: str, table: str) -> str:
 class Expression:
     def __init__(self, expression: str, columns: list[str], kind: pa.DataType) -> None:
         self._query, self._columns, self._kind = _select(expression, "batch"), columns, kind
-        # The engine is reached only through a dataset.
+        # Lance offers its SQL engine only as a method of a dataset.
         self._engine = lance.write_dataset(pa.table({"unused": [0]}), f"memory://{uuid.uuid4().hex}")
 
     def __call__(self, first: pa.Array, *rest: pa.Array) -> pa.Array:
@@ -47,7 +47,7 @@ def derive(
 
     Args:
         table: A Lance table's path or URI.
-        name: The new column's.
+        name: The name of the new column.
         expression: As in a `SELECT` of `sql`, without aggregates, windows or subqueries.
         where: A SQL filter. Other rows stay null.
         workers: The most tasks to run at once; 0 runs them in this process.
@@ -56,8 +56,8 @@ def derive(
     snapshot = Snapshot(table)
     require_own_name(snapshot, name, "derive")
     plan = queries.plan_of(snapshot, _select(expression, "corpus"))
-    steps = re.findall(r"^(?:  )*([A-Z]\w+(?: Join)?):", re.sub(r'"[^"]*"', "", plan), re.MULTILINE)
-    if [step for step in steps if step != "Projection"] != ["TableScan"]:
+    operators = re.findall(r"^(?:  )*([A-Z]\w+(?: Join)?):", re.sub(r'"[^"]*"', "", plan), re.MULTILINE)
+    if [operator for operator in operators if operator != "Projection"] != ["TableScan"]:
         raise QuintainError(
             "A derived value must follow from its own row, so it cannot use an aggregate, a window or a subquery. "
             "Work that number out with `quintain sql`, and write it into the expression."
@@ -65,7 +65,7 @@ def derive(
     queries.require_number_order(snapshot, _select(expression, "corpus"))
     (kind,) = queries.run(snapshot, f"{_select(expression, 'corpus')} LIMIT 0").schema.types
     if not (columns := filters.mentioned(expression, snapshot.schema.names)) or pa.types.is_null(kind):
-        raise QuintainError("The expression reads no column. For a random but lasting number, hash one: md5(id).")
+        raise QuintainError("The expression reads no column. For a random but repeatable number, hash one: md5(id).")
     made = replace(
         udf({name: kind}, name="derive", inputs=columns[:1], version=1)(Expression),
         several=False,

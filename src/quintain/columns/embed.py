@@ -20,13 +20,13 @@ from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-# A model reads only so many tokens, and none is longer than this in real text. Tokenizing the rest would be wasted.
-_CHARACTERS_A_TOKEN = 16
+# No token of real text is longer than this, so text beyond the model's limit can be cut off before it is tokenized.
+_CHARACTERS_PER_TOKEN = 16
 
 
 @functools.lru_cache(1)
 def _load(name: str) -> tuple[Any, str]:
-    """The model, on a GPU if there is one, and a hash of its weights."""
+    """Loads the model, on a GPU if there is one, and returns it with a hash of its weights."""
     try:
         import torch
         from sentence_transformers import SentenceTransformer
@@ -53,7 +53,7 @@ class Embedder:
 
     def __call__(self, texts: pa.Array) -> pa.Array:
         present = pc.utf8_slice_codeunits(
-            texts.drop_null(), 0, _CHARACTERS_A_TOKEN * (self._model.max_seq_length or 2**20)
+            texts.drop_null(), 0, _CHARACTERS_PER_TOKEN * (self._model.max_seq_length or 2**20)
         )
         vectors = self._model.encode_document(present.to_pylist() or [""], normalize_embeddings=True)
         column = pa.FixedSizeListArray.from_arrays(vectors[: len(present)].astype(np.float32).ravel(), vectors.shape[1])

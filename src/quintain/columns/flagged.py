@@ -29,7 +29,7 @@ class Flagged:
 
 
 def tally(batches: Iterable[tuple[pa.Array, pa.Array]]) -> list[Reason]:
-    """From documents' reasons, null if they have none, and their numbers of characters."""
+    """Counts documents and characters by reason. A batch has each document's reason, or null, and its length."""
     documents: Counter[str] = Counter()
     characters: Counter[str] = Counter()
     for reasons, sizes in batches:

@@ -22,10 +22,10 @@ from quintain.table.store import Location
 UNDETERMINED = "undetermined"
 _NO_EXTRA = 'Finding languages needs an extra, on every node. Run: pip install "quintain[language]"'
 # Counted in UTF-8, since a character of Chinese says more than one of English.
-_FEWEST_LETTER_BYTES = 20
-_LEAST_SCORE = 0.2
-# A long text is judged by so many stretches of so many characters, spread evenly, so that no menu decides.
-_STRETCHES, _STRETCH = 4, 256
+_MIN_LETTER_BYTES = 20
+_MIN_SCORE = 0.2
+# A long text is judged by evenly spread excerpts, so that a menu at its top does not decide its language.
+_EXCERPTS, _EXCERPT_LENGTH = 4, 256
 _LETTER = re.compile(r"[^\W\d_]")
 
 
@@ -47,20 +47,20 @@ def _identifier() -> Any:
 
 
 def _sample(text: str) -> str:
-    if len(text) <= _STRETCHES * _STRETCH:
+    if len(text) <= _EXCERPTS * _EXCERPT_LENGTH:
         return text
-    starts = ((2 * part + 1) * len(text) // (2 * _STRETCHES) - _STRETCH // 2 for part in range(_STRETCHES))
-    return " ".join(text[start : start + _STRETCH] for start in starts)
+    starts = ((2 * at + 1) * len(text) // (2 * _EXCERPTS) - _EXCERPT_LENGTH // 2 for at in range(_EXCERPTS))
+    return " ".join(text[start : start + _EXCERPT_LENGTH] for start in starts)
 
 
 def identify(text: str | None) -> tuple[str, float]:
     sample = _sample(text or "")
-    letters = "".join(found[0] for found in islice(_LETTER.finditer(sample), _FEWEST_LETTER_BYTES))
-    if len(letters.encode()) < _FEWEST_LETTER_BYTES:
+    letters = "".join(found[0] for found in islice(_LETTER.finditer(sample), _MIN_LETTER_BYTES))
+    if len(letters.encode()) < _MIN_LETTER_BYTES:
         return UNDETERMINED, 0.0
     code, score = _identifier().classify(sample)
     # "zxx" is the model's class for numbers, markup and the like.
-    return (UNDETERMINED, 0.0) if code == "zxx" or score < _LEAST_SCORE else (code, min(float(score), 1.0))
+    return (UNDETERMINED, 0.0) if code == "zxx" or score < _MIN_SCORE else (code, min(float(score), 1.0))
 
 
 def language(

@@ -1,4 +1,7 @@
-"""What the kernels share: reading UTF-8, the characters that their tables cover, and a hash mixer."""
+"""What the numba kernels share: UTF-8 decoding, Unicode categories and a hash mixer.
+
+Importing numba is slow, so UDFs import this module and the kernels only when they run.
+"""
 
 import functools
 import unicodedata

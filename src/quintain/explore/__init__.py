@@ -1,1 +1,1 @@
-"""Looking at a table: figures and pictures."""
+"""Looking inside a table: SQL, search, single documents, packing statistics and the report."""

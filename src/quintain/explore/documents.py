@@ -1,4 +1,4 @@
-"""Single documents, to be read by a person: their values, their tokens, and how two texts differ."""
+"""`show`: looks up single documents, with their values, their tokens, and diffs against related texts."""
 
 import difflib
 import random
@@ -17,7 +17,7 @@ _TOKENS_SHOWN = 60
 # Comparing takes quadratic time at worst.
 _WORDS_COMPARED = 20_000
 
-# Each stretch of two texts: what the first has there, and what the second.
+# The segments of a diff between two texts. Each has what the first text and the second say there.
 Difference = list[tuple[str, str]]
 
 
@@ -26,10 +26,10 @@ class Document:
     text: str | None
     # Its other columns, and those of them that are stale or incomplete.
     values: dict[str, Any]
-    doubted: list[str]
+    outdated: list[str]
     # The first tokens of each token column, as text.
     tokens: dict[str, list[str]]
-    # By a title, how it differs from its survivor or from its cleaned text.
+    # Diffs against its survivor or its cleaned text, by the title to show above them.
     differences: dict[str, Difference]
 
 
@@ -42,7 +42,7 @@ def compare(first: str, second: str) -> Difference:
 def look_up(
     table: Location, id: str | None, where: str | None, count: int, seed: int | None, text_column: str
 ) -> list[Document]:
-    """The rows with this id, or else random ones."""
+    """Returns the rows with this id, or random rows if there is no id."""
     require_at_least(1, count=count)
     snapshot = Snapshot(table)
     if text_column != "text":
@@ -58,29 +58,33 @@ def look_up(
             f"No row of {snapshot.name} {asked}. Check that." if asked else f"{snapshot.name} has no rows."
         )
     chosen = sorted(random.Random(seed).sample(range(len(positions)), min(count, len(positions))))
-    doubted = list(filter(Freshness(snapshot).gaps, snapshot.provenance))
+    outdated = list(filter(Freshness(snapshot).gaps, snapshot.provenance))
     rows = snapshot.dataset.take([int(positions[at]) for at in chosen]).to_pylist()
-    return [_document(snapshot, row, text_column, doubted) for row in rows]
+    return [_document(snapshot, row, text_column, outdated) for row in rows]
 
 
-def _document(table: Snapshot, row: dict[str, Any], text_column: str, doubted: list[str]) -> Document:
+def _document(table: Snapshot, row: dict[str, Any], text_column: str, outdated: list[str]) -> Document:
     tokens, differences, shown = {}, {}, {text_column}
-    for column, made in table.provenance.items():
+    for column, provenance in table.provenance.items():
         if row[column] is None:
             continue
-        if "tokenizer_digest" in made.details and column == made.outputs[0]:
-            tokenizer = Tokenizer.load(table.store, stored_path(made.details["tokenizer_digest"]))
+        if "tokenizer_digest" in provenance.details and column == provenance.outputs[0]:
+            tokenizer = Tokenizer.load(table.store, stored_path(provenance.details["tokenizer_digest"]))
             tokens[column] = [tokenizer.spell(token) for token in row[column][:_TOKENS_SHOWN]]
             shown.add(column)
-        elif made.built_in == "dedup" and column == made.outputs[1]:
-            compared = table.provenance[made.reads[0]].reads[0] if made.reads[0] in table.provenance else text_column
+        elif provenance.built_in == "dedup" and column == provenance.outputs[1]:
+            compared = (
+                table.provenance[provenance.reads[0]].reads[0]
+                if provenance.reads[0] in table.provenance
+                else text_column
+            )
             survivors = table.dataset.to_table([compared], filters.with_id(table, row[column]), limit=1)[0]
             for survivor in survivors.to_pylist():
                 differences[f"its survivor {row[column]}"] = compare(str(row[compared] or ""), str(survivor or ""))
-        elif made.built_in == "clean" and column == made.outputs[0] != text_column:
-            differences[column] = compare(row.get(made.reads[0]) or "", row[column])
+        elif provenance.built_in == "clean" and column == provenance.outputs[0] != text_column:
+            differences[column] = compare(row.get(provenance.reads[0]) or "", row[column])
             shown.add(column)
     values = {name: value for name, value in row.items() if name not in shown}
     return Document(
-        None if row.get(text_column) is None else str(row[text_column]), values, doubted, tokens, differences
+        None if row.get(text_column) is None else str(row[text_column]), values, outdated, tokens, differences
     )

@@ -1,4 +1,4 @@
-"""What each packing would do with a table, worked out from lengths alone."""
+"""`packing`: works out what each packing strategy would pad, cut and drop, from the documents' lengths alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _SAMPLED_BLOCKS = 100_000
 
 @dataclass(frozen=True)
 class Block:
-    # Its positions, padding included, and each document's length and images.
+    # Its length, padding included, and each document's number of tokens and of images.
     width: int
     documents: list[tuple[int, int]]
 
@@ -51,7 +51,7 @@ def try_packings(
     version: int | None = None,
     only: Sequence[str] = PACKINGS,
 ) -> list[Trial]:
-    """Conversations that are too long count as dropped by default. There are 8 ranks if the batch allows."""
+    """Simulates each packing. By default, conversations that are too long are dropped, and there are up to 8 ranks."""
     require_at_least(1, seq_len=seq_len, batch_size=batch_size, world_size=world_size)
     require_at_least(0, max_images=max_images)
     rows = rows_of_a_rank(batch_size, world_size or int(np.gcd(batch_size, 8)))

@@ -13,7 +13,7 @@ _PANEL, _GAP, _ROW, _TOP, _BOTTOM = 256, 24, 14, 84, 56
 
 
 def draw(trials: list[Trial], seq_len: int) -> bytes:
-    """A PNG."""
+    """Returns the picture as a PNG."""
     height = _TOP + _ROW * max(len(trial.first_blocks) for trial in trials) + _BOTTOM
     picture = Image.new("RGB", (_GAP + len(trials) * (_PANEL + _GAP), height), "white")
     pen, large, small = ImageDraw.Draw(picture), ImageFont.load_default(26), ImageFont.load_default(20)

@@ -15,7 +15,7 @@ def run_query(table: Location, query: str, version: int | str | None) -> pa.Reco
     queries.require_number_order(snapshot, query)
     for column in snapshot.provenance:
         if (column in reader.schema.names or filters.mentioned(query, [column])) and freshness.gaps(column):
-            say(f'Note: column "{column}" is incomplete or stale. To mend it, run: {freshness.remedy(column)}')
+            say(f'Note: column "{column}" is incomplete or stale. To fix it, run: {freshness.remedy(column)}')
     for column in filters.mentioned(query, snapshot.schema.names):
         if freshness.unmerged(column):
             say(f'Note: column "{column}" is null for the rows that were appended after another tool added it.')

@@ -1,4 +1,4 @@
-"""The whole pipeline, small, on a CPU."""
+"""`demo`: runs the pipeline from ingest to a trained model, on a small corpus and a CPU."""
 
 import json
 import time
@@ -26,7 +26,7 @@ _LOSSES_SHOWN = 10
 
 @dataclass(frozen=True)
 class _Meter:
-    """Times a stage and weighs what it adds to the table."""
+    """Times a stage, and measures the bytes that it adds to the table."""
 
     table: Path
     text_bytes: int
@@ -37,14 +37,14 @@ class _Meter:
 
     def line(self, name: str, stage: Callable[[], str]) -> str:
         before, began = self._stored(), time.monotonic()
-        outcome = stage()
+        summary = stage()
         seconds, added = time.monotonic() - began, self._stored() - before
         rate = f"{scaled(self.text_bytes / seconds, 'B')}/s" if added else "done before"
-        return _stage_line(name, seconds, rate, added, outcome)
+        return _stage_line(name, seconds, rate, added, summary)
 
 
-def _stage_line(name: str, seconds: float, rate: str, added: int, outcome: str) -> str:
-    return f"{name:<9}{duration(seconds):>8}  {rate:>16}  {'+' + scaled(added, 'B'):>9}  {outcome}"
+def _stage_line(name: str, seconds: float, rate: str, added: int, summary: str) -> str:
+    return f"{name:<9}{duration(seconds):>8}  {rate:>16}  {'+' + scaled(added, 'B'):>9}  {summary}"
 
 
 def demo(folder: Path, steps: int | None, workers: int | None, address: str | None) -> Iterator[str]:
@@ -71,8 +71,8 @@ def demo(folder: Path, steps: int | None, workers: int | None, address: str | No
     yield meter.line("dedup", lambda: counted(dedup(table, workers=workers, address=address).flagged, "duplicate"))
     yield meter.line("tokenize", count_tokens)
 
-    if (begun := RunFolder.existing(str(run.absolute()))) and steps not in (None, begun[1].steps):
-        raise QuintainError(f"{folder} holds a demo of {begun[1].steps} steps. Give the demo a new or empty folder.")
+    if (existing := RunFolder.existing(str(run.absolute()))) and steps not in (None, existing[1].steps):
+        raise QuintainError(f"{folder} holds a demo of {existing[1].steps} steps. Give the demo a new or empty folder.")
     trained = train(table, run, model="tiny", steps=steps, workers=workers, address=address)
     saved = RunFolder(trained.out)
     metrics, settings = saved.metrics(), saved.settings()
@@ -80,14 +80,14 @@ def demo(folder: Path, steps: int | None, workers: int | None, address: str | No
     rate = settings.batch_size * settings.seq_len * len(metrics) / sum(each["seconds"] for each in metrics)
     size = sum(saved.store.size(path) or 0 for path in saved.store.list())
     yield _stage_line("train", trained.seconds, f"{scaled(rate, 'tokens')}/s", size, counted(trained.steps, "step"))
-    yield from _falling_loss([each["loss"] for each in metrics])
+    yield from _loss_chart([each["loss"] for each in metrics])
     if trained.val_loss is not None:
         yield f"On held-out documents: {trained.val_loss:.2f}"
     yield f"\nA sample from this very small model:\n{generate(run, _PROMPT, tokens=80)}"
     yield f"\nLook around with: {commands.shell('status', table)}"
 
 
-def _falling_loss(losses: list[float]) -> Iterator[str]:
+def _loss_chart(losses: list[float]) -> Iterator[str]:
     yield "\nLoss"
     size = -(-len(losses) // _LOSSES_SHOWN)
     spans = [(0, 1), *((start, min(start + size, len(losses))) for start in range(1, len(losses), size))]

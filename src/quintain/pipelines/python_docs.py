@@ -11,7 +11,7 @@ _DEFINITION = re.compile(r"\n\n+(?=(?:def|class) )")
 
 
 def _tidy(text: str) -> str:
-    """GPT-2 spends a token on each space of an indent, which would be most of what a small model learns."""
+    """Collapses indents. GPT-2 spends a token on each space, so they would be most of what a small model learns."""
     return re.sub(r"[ \t]{2,}", " ", text)
 
 

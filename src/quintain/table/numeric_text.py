@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from quintain.table.arrow_types import TEXT
 from quintain.table.snapshot import Snapshot
 
 _NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
@@ -17,7 +18,7 @@ _BLANK, _OTHER = 0, -1
 
 
 def is_text(table: Snapshot, column: str) -> bool:
-    return column in table.schema.names and table.field(column).type in (pa.string(), pa.large_string())
+    return column in table.schema.names and table.field(column).type in TEXT
 
 
 def as_numbers(texts: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -12,6 +12,7 @@ from lance.fragment import FragmentMetadata
 
 from quintain import commands
 from quintain.errors import QuintainError, cause, choices
+from quintain.table.arrow_types import TEXT
 from quintain.table.provenance import ROW_ADDRESS, ColumnFile, Provenance
 from quintain.table.store import Location, Store, absolute, in_threads, translate_storage_errors
 
@@ -88,7 +89,7 @@ class Snapshot:
 
     def require_text(self, column: str) -> None:
         kind = self.field(column, "Name the text with --text-column.").type
-        if kind not in (pa.string(), pa.large_string()):
+        if kind not in TEXT:
             raise QuintainError(f'Column "{column}" holds {kind}, not text. Choose one with --text-column.')
 
     def identity(self, fragment: FragmentMetadata, column: str) -> str:

@@ -9,10 +9,10 @@ import torch
 from torch.nn import functional as F
 
 from quintain import commands
-from quintain.columns.contamination.examples import read_rows
 from quintain.errors import QuintainError
+from quintain.files.formats import read_rows
+from quintain.files.inputs.listing import find_files
 from quintain.files.inputs.options import Options
-from quintain.files.inputs.sources import find_sources
 from quintain.progress import Progress
 from quintain.table.store import Location
 from quintain.training import data
@@ -41,7 +41,7 @@ def validation_loss(saved: Saved) -> float | None:
 
 def read_passages(file: Location) -> list[str]:
     try:
-        sources = find_sources([os.fspath(file)], None, "")
+        sources = find_files([os.fspath(file)], None, "")
     except QuintainError as error:
         raise QuintainError(f"{commands.only_flags(str(error), [])} Give a file such as lambada.jsonl.") from None
     texts = [row.get("text") for source in sources for row in read_rows(source, Options(), [])]

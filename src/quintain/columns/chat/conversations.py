@@ -1,4 +1,4 @@
-"""The ways in which a table stores conversations, brought to one form."""
+"""Reads conversations from any of the usual layouts, such as ShareGPT's and Alpaca's, as OpenAI-style messages."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -12,6 +12,7 @@ from quintain.errors import QuintainError
 from quintain.files.inputs.schemas import without_nulls
 from quintain.progress import counted
 from quintain.table import filters
+from quintain.table.arrow_types import TEXT, is_number
 from quintain.table.snapshot import Snapshot
 
 # In OpenAI's layout. After `place_images`, "content" is a list of texts, with None where an image stands.
@@ -19,7 +20,7 @@ Message = dict[str, Any]
 
 _FORMS = "a list of {role, content} messages, of ShareGPT's {from, value} or of the Cauldron's {user, assistant} turns"
 _IMAGE_PARTS = ("image", "image_url", "input_image")
-# Each layout's columns. One column holds a list of turns. Of several, the first and the last must be there.
+# The columns of each layout. A single column holds a list of turns. Of several, only the first and last are required.
 _LAYOUTS = (
     ("messages",),
     ("texts",),
@@ -50,12 +51,12 @@ class Conversations:
 
     @property
     def columns(self) -> list[str]:
-        """Without the images, which are large."""
+        """The columns to read, except for the images, which are large."""
         named = [column for layout in self.layouts for column in layout]
         return list(dict.fromkeys([*named, *filter(None, [self.system, self.tools])]))
 
     def read(self, arrays: Sequence[pa.Array]) -> Iterator[tuple[list[Message], Any]]:
-        """From the arrays of `columns`, each row's messages and its tools. A null has no messages."""
+        """Yields each row's messages and tools, given the arrays of `columns`. A null row has no messages."""
         columns = self.columns
         for values in zip(*(array.to_pylist() for array in arrays), strict=True):
             yield self.of_row(dict(zip(columns, values, strict=True)))
@@ -72,35 +73,29 @@ def _is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind)
 
 
-def _is_text(kind: pa.DataType) -> bool:
-    return kind in (pa.string(), pa.large_string())
-
-
 def layouts_in(table: Snapshot) -> list[tuple[str, ...]]:
-    names = {each.name for each in table.schema if _is_list(each.type) or _is_text(each.type)}
+    names = {each.name for each in table.schema if _is_list(each.type) or each.type in TEXT}
     # An answer or an input may be a number.
-    others = names | {
-        each.name for each in table.schema if pa.types.is_integer(each.type) or pa.types.is_floating(each.type)
-    }
+    others = names | {each.name for each in table.schema if is_number(each.type)}
     return [
         tuple(name for name in each if name in others) for each in _LAYOUTS if each[0] in names and each[-1] in others
     ]
 
 
 def _holds_tools(table: Snapshot, column: str) -> bool:
-    """Whether it has lists or objects, and not just a tool's name."""
-    if not _is_text(kind := table.field(column).type):
+    """Whether the column holds tools' schemas, as lists or objects, and not just a tool's name."""
+    if (kind := table.field(column).type) not in TEXT:
         return pa.types.is_nested(kind)
     first = table.dataset.to_table([column], f"{column} <> ''", limit=1)[0].to_pylist()
     return bool(first) and isinstance(_parsed(first[0]), list | dict)
 
 
 def find_conversations(table: Snapshot, named: str) -> Conversations:
-    """`named` is the column that the user gave, or "text" to look for the usual ones."""
+    """Finds the table's conversations. `named` is the column that the user gave, or "text" to try the usual names."""
     kinds = {field.name: field.type for field in table.schema}
     layouts: list[tuple[str, ...]] = [(named,)]
     if named != "text":
-        if not (_is_list(kind := table.field(named).type) or _is_text(kind)):
+        if not (_is_list(kind := table.field(named).type) or kind in TEXT):
             raise QuintainError(f'Column "{named}" holds {kind}, and a conversation is {_FORMS}.')
     elif not (layouts := layouts_in(table)):
         raise QuintainError(
@@ -109,21 +104,20 @@ def find_conversations(table: Snapshot, named: str) -> Conversations:
         )
     # Files in several layouts may share a table. Those that no row needs are not read.
     for count in range(1, len(layouts)):
-        if not table.dataset.count_rows(
-            filters.all_of(f"{filters.quote(each[0])} IS NULL" for each in layouts[:count])
-        ):
+        unread = filters.all_of(f"{filters.quote(each[0])} IS NULL" for each in layouts[:count])
+        if not table.dataset.count_rows(unread):
             layouts = layouts[:count]
             break
     return Conversations(
         tuple(layouts),
-        "system" if _is_text(kinds.get("system", pa.null())) else None,
+        "system" if kinds.get("system", pa.null()) in TEXT else None,
         next((name for name in ("tools", "functions") if name in kinds and _holds_tools(table, name)), None),
         next((name for name in ("images", "image") if name in kinds), None),
     )
 
 
 def count_images(images: pa.Array) -> np.ndarray:
-    """Of each row, in a column of single images or of lists."""
+    """Counts each row's images, in a column of single images or of lists of them."""
     counts = images.value_lengths().fill_null(0) if hasattr(images, "value_lengths") else images.is_valid()
     return counts.to_numpy(zero_copy_only=False).astype(np.int32)
 
@@ -167,7 +161,7 @@ def _messages(turn: dict[str, Any]) -> list[Message]:
 
 
 def _exchange(row: dict[str, Any], layout: tuple[str, ...]) -> list[Message]:
-    """A question and its answer in columns of their own, as Alpaca has them. Either may be a list of messages."""
+    """Reads a question and an answer from separate columns, as in Alpaca. Either may be a list of messages."""
     row = {name: str(value) if isinstance(value, int | float) else value for name, value in row.items()}
     question, answer = row[layout[0]], row[layout[-1]]
     if isinstance(question, str):
@@ -183,7 +177,7 @@ def _exchange(row: dict[str, Any], layout: tuple[str, ...]) -> list[Message]:
 
 
 def misread_by_first_release(stored: Any) -> bool:
-    """That release took each role as it was spelt, and ignored weights and the other spellings of a field."""
+    """Whether Quintain 0.1 misread this conversation: it took roles literally, and ignored weights and aliases."""
     try:
         turns = _stored_turns([] if stored is None else stored)
     except QuintainError:
@@ -200,7 +194,7 @@ def _was_misread(turn: dict[str, Any]) -> bool:
 
 
 def has_no_weight(message: Message) -> bool:
-    """Ingest stores weights as text if some are numbers and others are not."""
+    """Whether the message is excluded from the loss. Ingest stores weights as text if their types are mixed."""
     return str(message.get("weight")).lower() in ("0", "0.0", "false")
 
 
@@ -209,8 +203,8 @@ def parts_of(message: Message) -> list[Any]:
 
 
 def place_images(messages: list[Message], images: int) -> list[Message]:
-    """Unless the messages say where the images stand, they open the user's first one."""
-    messages = [{**message, "content": list(map(_part, parts_of(message)))} for message in messages]
+    """Puts None in the content wherever an image goes: by default, at the start of the user's first message."""
+    messages = [{**message, "content": list(map(_text_or_image, parts_of(message)))} for message in messages]
     placed = sum(message["content"].count(None) for message in messages)
     if images and not placed and messages:
         first = next((message for message in messages if message["role"] == "user"), messages[0])
@@ -223,10 +217,15 @@ def place_images(messages: list[Message], images: int) -> list[Message]:
     return messages
 
 
-def _part(part: Any) -> str | None:
+def text_of(part: Any) -> str | None:
+    """Returns the text of one part of a message's content, or None if it is an image or the like."""
+    return text if isinstance(text := part.get("text") if isinstance(part, dict) else part, str) else None
+
+
+def _text_or_image(part: Any) -> str | None:
     if isinstance(part, dict) and part.get("type") in _IMAGE_PARTS:
         return None
-    if not isinstance(text := part.get("text") if isinstance(part, dict) else part, str):
+    if (text := text_of(part)) is None:
         kind = part.get("type") if isinstance(part, dict) else type(part).__name__
         raise QuintainError(f'A message has a part of type "{kind}". Only text and images can be tokenized.')
     return text

@@ -1,6 +1,5 @@
 """The UDF that turns a conversation into token ids and a mask of the assistant's tokens."""
 
-import json
 import re
 import secrets
 from bisect import bisect_left
@@ -19,17 +18,18 @@ IMAGE_TOKEN = "<image>"
 
 
 class ChatEncoder:
-    """Only the template can write a special token: in a message, its spelling is ordinary text.
+    """Encodes conversations so that only the template can write a special token. In a message, it is ordinary text.
 
-    So those spellings are hidden while the template runs, and what it wrote is then renamed to aliases that no text
-    holds. The tokenizer knows just the aliases. No id depends on their random part.
+    Special tokens in messages are hidden while the template runs. Those that the template wrote are then renamed to
+    random aliases, which the tokenizer maps back to the real ids. No id depends on the random part.
     """
 
-    def __init__(self, tokenizer: Tokenizer, template: Template, image_tokens: int, stored: Conversations) -> None:
-        self._stored = stored
+    def __init__(self, tokenizer: Tokenizer, template: Template, image_tokens: int, layout: Conversations) -> None:
+        self._layout = layout
         self._template, self._render, self._image_tokens = template, template.compile(), image_tokens
+        self._tokenizer = open_tokenizer_json(tokenizer.definition)
         # A post-processor may trim offsets, which must cover every character here.
-        self._tokenizer = open_tokenizer_json(json.dumps({**json.loads(tokenizer.definition), "post_processor": None}))
+        self._tokenizer.post_processor = None
         special = {id: each for id, each in self._tokenizer.get_added_tokens_decoder().items() if each.special}
         self._ids = {each.content: id for id, each in special.items()}
         self._spellings = {id: each.content for id, each in special.items()}
@@ -40,17 +40,18 @@ class ChatEncoder:
                 for id, each in special.items()
             ]
         )
-        self._real = np.arange(max(self._tokenizer.get_vocab().values()) + 1, dtype=np.int32)
-        self._real[[self._tokenizer.token_to_id(f"{self._alias}{id}q") for id in special]] = list(special)
+        aliases = [self._tokenizer.token_to_id(f"{self._alias}{id}q") for id in special]
+        self._real_ids = np.arange(max([tokenizer.vocab_size, *aliases]) + 1, dtype=np.int32)
+        self._real_ids[aliases] = list(special)
         self._special = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)")
         self._closing = re.compile(rf"\s*{self._alias}\d+q")
 
     def __call__(self, first: pa.Array, *rest: pa.Array) -> tuple[Any, ...]:
-        """It takes the conversations' columns, and then that of their images if there is one."""
+        """Takes the conversations' columns, followed by the column of images if there is one."""
         columns = [first, *rest]
-        counts = count_images(columns.pop()).tolist() if self._stored.images else [0] * len(first)
+        counts = count_images(columns.pop()).tolist() if self._layout.images else [0] * len(first)
         rows = []
-        for (messages, tools), count in zip(self._stored.read(columns), counts, strict=True):
+        for (messages, tools), count in zip(self._layout.read(columns), counts, strict=True):
             ids, mask = self._encode(place_images(messages, count), tools, count) if messages else (None, None)
             rows.append((None,) * 4 if ids is None else (ids, len(ids), mask, count))
         types = pa.list_(pa.int32()), pa.int32(), pa.list_(pa.bool_()), pa.int32()
@@ -60,13 +61,12 @@ class ChatEncoder:
         if any(message.get("tool_calls") for message in messages) and "tool_calls" not in self._template.text:
             raise QuintainError("The chat template would leave out tool calls. Give another with --chat-template.")
         turns = [{**self._hide(message), "content": self._joined(message["content"])} for message in messages]
-        encoding = self._tokenizer.encode(
-            text := self._text(turns, tools := self._hide(tools)), add_special_tokens=False
-        )
-        ids, offsets = self._real[encoding.ids], np.array(encoding.offsets).reshape(-1, 2)
+        text = self._text(turns, tools := self._hide(tools))
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        ids, offsets = self._real_ids[encoding.ids], np.array(encoding.offsets).reshape(-1, 2)
         mask = np.zeros(len(ids), bool)
         for at in (at for at, turn in enumerate(turns) if turn["role"] == "assistant" and not has_no_weight(turn)):
-            start, stop = self._span(text, turns, tools, at)
+            start, stop = self._answer_span(text, turns, tools, at)
             mask |= (offsets[:, 1] > start) & (offsets[:, 0] < stop)
         if not images:
             return ids, mask
@@ -85,7 +85,7 @@ class ChatEncoder:
         return value
 
     def _joined(self, parts: list[str | None]) -> str:
-        """Two texts in a row have a line break between them."""
+        """Joins a message's content into one string, with a line break between two texts in a row."""
         return "".join(
             IMAGE_TOKEN if part is None else "\n" * (before is not None) + self._hide(part)
             for before, part in zip([None, *parts], parts, strict=False)
@@ -95,18 +95,18 @@ class ChatEncoder:
         text = self._special.sub(lambda found: f"{self._alias}{self._ids[found[0]]}q", self._render(turns, tools))
         return re.sub(rf"{self._hidden}(\d+)q", lambda found: self._spellings[int(found[1])], text)
 
-    def _span(self, text: str, turns: list[Message], tools: Any, at: int) -> tuple[int, int]:
-        """What changes when an answer is replaced, and the special token that ends it, which a model must learn."""
+    def _answer_span(self, text: str, turns: list[Message], tools: Any, at: int) -> tuple[int, int]:
+        """Finds the characters of one answer and its closing special token, by rendering again with it replaced."""
         other = [*turns[:at], {"role": "assistant", "content": self._answer}, *turns[at + 1 :]]
         before, found, after = self._text(other, tools).partition(self._answer)
         if not found:
             raise QuintainError("The chat template leaves out an answer. Try --chat-template chatml.")
-        start = _shared(text, before)
-        stop = len(text) - _shared(text[::-1], after[::-1])
+        start = _common_prefix(text, before)
+        stop = len(text) - _common_prefix(text[::-1], after[::-1])
         closing = self._closing.match(text, stop := max(start, stop))
         return start, closing.end() if closing else stop
 
 
-def _shared(text: str, other: str) -> int:
-    """How many characters both begin with."""
+def _common_prefix(text: str, other: str) -> int:
+    """Returns the length of the two texts' common prefix."""
     return bisect_left(range(1, len(other) + 1), True, key=lambda count: not text.startswith(other[:count]))

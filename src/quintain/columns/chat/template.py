@@ -1,4 +1,4 @@
-"""A chat template: finding it, and rendering it as Hugging Face does."""
+"""Finds a chat template, and renders it as Hugging Face does."""
 
 import json
 import re
@@ -45,7 +45,7 @@ class Template:
         try:
             template = jinja.from_string(text, {**names, "add_generation_prompt": False})
         except jinja2.TemplateSyntaxError as error:
-            raise QuintainError(f"The chat template is not valid Jinja: {cause(error)}. Mend it.") from None
+            raise QuintainError(f"The chat template is not valid Jinja: {cause(error)}. Fix it.") from None
         return lambda messages, tools: template.render(messages=messages, tools=tools)
 
 
@@ -54,7 +54,7 @@ def _refuse(message: str) -> None:
 
 
 def find_template(tokenizer: str, chosen: str | None) -> Template:
-    """`chosen` is "chatml", a file, or None for the tokenizer's own."""
+    """Loads a chat template. `chosen` is "chatml", a file, or None for the tokenizer's own."""
     file = tokenizer_file(tokenizer, "tokenizer_config.json")
     config = json.loads(file.read_bytes()) if file else {}
     spelt = {key: each.get("content") if isinstance(each, dict) else each for key, each in config.items()}

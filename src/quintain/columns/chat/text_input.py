@@ -1,4 +1,4 @@
-"""What `dedup` and `decontaminate` read: a column of text, or conversations, which they see as text."""
+"""The input of `dedup` and `decontaminate`: a column of text, or conversations flattened into text."""
 
 import hashlib
 import json
@@ -16,6 +16,7 @@ from quintain.columns.chat.conversations import (
     has_no_weight,
     layouts_in,
     parts_of,
+    text_of,
 )
 from quintain.engine.udfs.udf import Udf, udf
 from quintain.progress import counted, say
@@ -31,7 +32,7 @@ class TextInput:
 
     @classmethod
     def of(cls, table: Snapshot, named: str) -> "TextInput":
-        """A table without "text" is read by its conversations, if it has any."""
+        """Finds what to read: the named column, or the conversations of a table that has no "text"."""
         if named in table.schema.names:
             kind = table.field(named).type
             is_chat = isinstance(kind, pa.ListType | pa.LargeListType) and pa.types.is_struct(kind.value_type)
@@ -45,7 +46,7 @@ class TextInput:
         return cls(found.columns, found, bool(found.images or re.search("image|audio|video|file", types)))
 
     def note_unread(self, table: Snapshot) -> None:
-        """A table may have text in some rows and conversations in others."""
+        """Warns if the table has text in some rows and conversations in others, since only the text is read."""
         if self.columns == ["text"] and not self.conversations and (layouts := layouts_in(table)):
             column = layouts[0][0]
             if unread := table.dataset.count_rows(f"text IS NULL AND {column} IS NOT NULL"):
@@ -54,25 +55,26 @@ class TextInput:
                     "at. For those, run this again with --text-column and --prefix."
                 )
 
-    def _texts(self, spell: Callable[[list[Message], Any], str], arrays: tuple[pa.Array, ...]) -> pa.Array:
+    def _texts(self, flatten: Callable[[list[Message], Any], str], arrays: tuple[pa.Array, ...]) -> pa.Array:
         if self.conversations is None:
             return arrays[0]
         rows = self.conversations.read(arrays)
-        return pa.array([spell(messages, tools) if messages else None for messages, tools in rows], pa.string())
+        return pa.array([flatten(messages, tools) if messages else None for messages, tools in rows], pa.string())
 
     def exact(self, *arrays: pa.Array) -> pa.Array:
-        """Equal for two conversations only if their roles, their contents and their tools are."""
+        """Gives texts that are equal only if the conversations' roles, contents and tools are."""
         return self._texts(_with_roles, arrays)
 
     def said(self, *arrays: pa.Array) -> pa.Array:
-        """Without the system's message and the tools, which many different conversations share."""
+        """Gives the messages without the system message and the tools, which many different conversations share."""
         return self._texts(lambda messages, _: _joined([m for m in messages if m["role"] != "system"]), arrays)
 
     def everything(self, *arrays: pa.Array) -> pa.Array:
+        """Gives the text of every message."""
         return self._texts(lambda messages, _: _joined(messages), arrays)
 
     def media_hash(self, prefix: str) -> Udf:
-        """A hash of each conversation's images. The same words about another image are no duplicate."""
+        """Declares a hash of each conversation's images, since the same words about another image are no duplicate."""
         assert self.conversations
         columns = [*self.columns, *filter(None, [self.conversations.images])]
         declared = udf(pa.string(), name=f"{prefix}media_hash", inputs=columns[:1], version=1)(_hash_each)
@@ -84,7 +86,7 @@ class TextInput:
         images = arrays[count].to_pylist() if len(arrays) > count else [None] * len(arrays[0])
         for (messages, _), own in zip(self.conversations.read(arrays[:count]), images, strict=True):
             stored = own if isinstance(own, list) else [own] * (own is not None)
-            parts = [part for message in messages for part in parts_of(message) if _text(part) is None]
+            parts = [part for message in messages for part in parts_of(message) if text_of(part) is None]
             # An image's bytes decide, and not the name of the file that they came from.
             rows.append([(isinstance(each, dict) and each.get("bytes")) or each for each in stored] or parts)
         return rows
@@ -101,13 +103,9 @@ def _as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, sort_keys=True, default=plain)
 
 
-def _text(part: Any) -> str | None:
-    return text if isinstance(text := part.get("text") if isinstance(part, dict) else part, str) else None
-
-
 def _contents(message: Message) -> list[str]:
-    """Of a tool call, the function and its arguments, and not its random id."""
-    texts = [text for part in parts_of(message) if (text := _text(part))]
+    """Returns a message's texts, and the function and arguments of each tool call, without its random id."""
+    texts = [text for part in parts_of(message) if (text := text_of(part))]
     calls = calls if isinstance(calls := message.get("tool_calls") or [], list) else [calls]
     return texts + [_as_json(each.get("function", each) if isinstance(each, dict) else each) for each in calls]
 
@@ -117,7 +115,7 @@ def _joined(messages: list[Message]) -> str:
 
 
 def _rest(message: Message) -> str:
-    """What else a template or the labels may depend on."""
+    """Spells out the message's other fields that a template or the labels may depend on."""
     rest = {key: value for key, value in message.items() if key in ("name", "thinking") or key.startswith("reasoning")}
     return (_as_json(rest) if rest else "") + " (no weight)" * has_no_weight(message)
 

@@ -8,7 +8,7 @@ from quintain.columns.unicode import BASE, mix
 
 @njit(cache=True, nogil=True)
 def hash_each(offsets: np.ndarray, data: np.ndarray) -> np.ndarray:
-    """0 for an empty string."""
+    """Hashes each string. The hash of an empty string is 0."""
     out = np.empty(len(offsets) - 1, np.uint64)
     for place in range(len(out)):
         value = np.uint64(offsets[place + 1] - offsets[place])

@@ -1,4 +1,4 @@
-"""A batch of texts as lines: their hashes, those that C4 sets aside, and the texts without some of them."""
+"""A batch of texts as lines: their hashes, those that C4 rejects, and the texts without some of them."""
 
 from dataclasses import dataclass
 
@@ -32,7 +32,7 @@ class Lines:
         return cls(split.offsets.to_numpy(), split.values)
 
     def hashes(self) -> np.ndarray:
-        """Spaces at a line's ends don't count, and a blank line's hash is 0."""
+        """Hashes each line without the white space at its ends. A blank line's hash is 0."""
         from quintain.columns.clean.hashing import hash_each
 
         return hash_each(*text_buffers(pc.utf8_trim_whitespace(self.values)))
@@ -41,7 +41,7 @@ class Lines:
         return _mask(pc.utf8_is_space(self.values)) | (_mask(pc.binary_length(self.values)) == 0)
 
     def set_aside_by_c4(self) -> np.ndarray:
-        """Words are not counted or measured in a script that has no spaces between them."""
+        """Marks the lines that C4's rules remove. The rules on words skip scripts that are written without spaces."""
         odd = ~_mask(pc.match_substring_regex(self.values, _THREE_WORDS))
         long = np.flatnonzero(_mask(pc.binary_length(self.values)) > _LONGEST_WORD)
         words = pc.utf8_split_whitespace(self.values.take(long))
@@ -52,7 +52,7 @@ class Lines:
         )
 
     def running(self, amounts: np.ndarray) -> np.ndarray:
-        """The sum of the lines' amounts before each text, and of all."""
+        """Gives the cumulative sum of the lines' amounts at the start of each text, followed by the total."""
         return np.append(0, np.cumsum(amounts))[self.offsets].astype(np.int32)
 
     def join(self, kept: np.ndarray) -> pa.Array:
@@ -60,6 +60,6 @@ class Lines:
 
 
 def line_hashes(texts: pa.Array) -> pa.Array:
-    """Of each text's lines that are not blank."""
+    """Gives, for each text, the list of the hashes of its non-blank lines."""
     hashes = (lines := Lines.of(texts)).hashes()
     return pa.ListArray.from_arrays(lines.running(hashes != 0), hashes[hashes != 0])

@@ -34,24 +34,24 @@ def _for_ip(found: str) -> str:
 
 
 def _replace(
-    lines: pa.Array, hint: str, pattern: re.Pattern[str], stand_in: Callable[[str], str]
+    lines: pa.Array, hint: str, pattern: re.Pattern[str], replacement: Callable[[str], str]
 ) -> tuple[pa.Array, np.ndarray]:
-    """Python sees only the few lines that match `hint`."""
+    """Replaces and counts the matches of `pattern`. Arrow first finds the few lines that match the cheaper `hint`."""
     suspect, counts = pc.match_substring_regex(lines, hint), np.zeros(len(lines), np.int32)
 
-    def mended(place: int) -> str:
+    def replaced(place: int) -> str:
         def swap(found: re.Match[str]) -> str:
-            counts[place] += (new := stand_in(found[0])) != found[0]
+            counts[place] += (new := replacement(found[0])) != found[0]
             return new
 
         return pattern.sub(swap, lines[place].as_py())
 
-    new = pa.array(map(mended, pc.indices_nonzero(suspect).to_pylist()), lines.type)
+    new = pa.array(map(replaced, pc.indices_nonzero(suspect).to_pylist()), lines.type)
     return pc.replace_with_mask(lines, suspect, new) if counts.any() else lines, counts
 
 
 def without_emails(lines: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """The lines, and how many were replaced in each."""
+    """Returns the lines with their email addresses replaced, and the number of replacements in each."""
     return _replace(lines, "@", _EMAIL, lambda found: EMAIL)
 
 

@@ -16,8 +16,8 @@ from quintain.columns.flagged import Flagged, tally
 from quintain.engine.backfill.backfill import backfill
 from quintain.engine.udfs.udf import udf
 from quintain.errors import QuintainError, require_at_least
+from quintain.files.inputs.listing import find_files
 from quintain.files.inputs.options import Options, as_names
-from quintain.files.inputs.sources import find_sources
 from quintain.table import filters
 from quintain.table.rows import scatter
 from quintain.table.snapshot import Snapshot
@@ -25,6 +25,8 @@ from quintain.table.store import Location, absolute
 
 
 class Matcher:
+    """Looks up each text's n-grams among the examples', and names the example that shares the most."""
+
     def __init__(self, examples: Examples, ngram: int) -> None:
         self._examples, self._ngram = examples, ngram
         # Most n-grams are ruled out by their first bits, which is much quicker than a search.
@@ -91,7 +93,7 @@ def decontaminate(
     options = Options(
         next(iter(columns), None), None, None, encoding, delimiter, quotes, skip_lines, column_names=names
     )
-    examples = index_examples(find_sources(specs, format, snapshot.uri), columns, ngram, options)
+    examples = index_examples(find_files(specs, format, snapshot.uri), columns, ngram, options)
 
     flag, by = f"{prefix}is_contaminated", f"{prefix}contaminated_by"
     command = commands.arguments(

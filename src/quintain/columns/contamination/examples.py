@@ -10,12 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from quintain import commands
 from quintain.errors import QuintainError, choices
-from quintain.files import formats
-from quintain.files.inputs.options import BadInput, Note, Options
-from quintain.files.inputs.pieces import Piece
-from quintain.files.inputs.sources import InputFile
+from quintain.files.formats import read_rows
+from quintain.files.inputs.listing import InputFile
+from quintain.files.inputs.options import Options
 from quintain.progress import counted, say
 from quintain.table.provenance import digest
 
@@ -31,39 +29,40 @@ _FLAGS = (
 class Examples:
     # "FILE:ID", or "FILE:ROW" for an example without an id.
     names: pa.Array
-    # The hashes of all n-grams, sorted, and the example that each is from.
+    # The hashes of all n-grams, sorted, and the index of the example that each is from.
     grams: np.ndarray
     owners: np.ndarray
     digest: str
 
 
-def index_examples(sources: Sequence[InputFile], columns: Sequence[str], ngram: int, options: Options) -> Examples:
+def index_examples(files: Sequence[InputFile], columns: Sequence[str], ngram: int, options: Options) -> Examples:
+    """Reads the files and hashes their examples' n-grams, each with and without its punctuation."""
     from quintain.columns.hashes.shingles import shingles
 
     names: list[str] = []
     strings, owners, seen = [], [], dict[str, None]()
-    folder = os.path.commonpath([f"/{source.uri.rpartition('/')[0]}" for source in sources])
-    for source in sources:
-        file = os.path.relpath(f"/{source.uri}", folder)
-        for number, row in enumerate(read_rows(source, options, _FLAGS)):
+    folder = os.path.commonpath([f"/{file.uri.rpartition('/')[0]}" for file in files])
+    for file in files:
+        relative = os.path.relpath(f"/{file.uri}", folder)
+        for number, row in enumerate(read_rows(file, options, _FLAGS)):
             row = {name.strip().lower(): value for name, value in row.items()}
             seen.update(dict.fromkeys(row))
             wanted = [name.lower() for name in columns] or (["text"] if "text" in row else list(row))
             strings += (own := list(_strings([row.get(name) for name in wanted])))
             owners += [len(names)] * len(own)
-            names.append(f"{file}:{number if row.get('id') is None else row['id']}")
+            names.append(f"{relative}:{number if row.get('id') is None else row['id']}")
     for name in columns:
         if name.lower() not in seen:
             raise QuintainError(f'No evaluation file has the column "{name}". {choices(name, seen)}')
 
-    texts, grams, origins = pa.array(strings, pa.large_string()), [], []
+    texts, grams, gram_owners = pa.array(strings, pa.large_string()), [], []
     for spelling in (texts, *(pc.replace_substring_regex(texts, marks, "") for marks in _DROPPED)):
         found = shingles(spelling, ngram)
         counts = np.diff(found.bounds)
-        whole = np.repeat(found.words >= ngram, counts)
-        grams.append(found.hashes[whole])
-        origins.append(np.repeat(np.array(owners, np.int32), counts)[whole])
-    short = len(names) - len(np.unique(np.concatenate(origins)))
+        long_enough = np.repeat(found.words >= ngram, counts)
+        grams.append(found.hashes[long_enough])
+        gram_owners.append(np.repeat(np.array(owners, np.int32), counts)[long_enough])
+    short = len(names) - len(np.unique(np.concatenate(gram_owners)))
     if short == len(names):
         raise QuintainError(
             f"None of the {counted(len(names), 'example')} has a text of {ngram} words, so nothing could match. "
@@ -72,23 +71,7 @@ def index_examples(sources: Sequence[InputFile], columns: Sequence[str], ngram: 
     say(f"{counted(len(names), 'example')}; {short:,} too short to match, with under {ngram} words.")
     unique, places = np.unique(np.concatenate(grams), return_index=True)
     identity = digest(names, owners, [hashlib.sha256(each.encode()).hexdigest() for each in strings])
-    return Examples(pa.array(names), unique, np.concatenate(origins)[places], identity)
-
-
-def read_rows(source: InputFile, options: Options, flags: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """`flags` are those of the command that reads, which its messages may name."""
-    try:
-        for item in formats.read(Piece(source), options):
-            if isinstance(item, BadInput):
-                raise item
-            if isinstance(item, Note):
-                say(commands.only_flags(item, flags))
-            else:
-                yield from item.to_pylist()
-    except BadInput as bad:
-        message = bad.describe(source.uri).replace("--text-column", "--eval-column")
-        shorter = commands.only_flags(message, flags)
-        raise QuintainError(shorter + " Correct the file." * (shorter != message)) from None
+    return Examples(pa.array(names), unique, np.concatenate(gram_owners)[places], identity)
 
 
 def _strings(value: Any) -> Iterator[str]:

@@ -13,12 +13,12 @@ def _permutations(size: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def minhash(shingles: Shingles, size: int) -> np.ndarray:
-    """`[texts, size]` uint32."""
-    return _least(shingles.hashes, shingles.bounds, *_permutations(size))
+    """Returns the signatures, as a `[texts, size]` matrix of uint32."""
+    return _min_hashes(shingles.hashes, shingles.bounds, *_permutations(size))
 
 
 def count_shingles(signatures: np.ndarray) -> np.ndarray:
-    """How many different shingles each signature's values came from. For a short text, that is all of them."""
+    """Counts the distinct shingles behind each signature, by inverting the permutations. A short text shows all."""
     factors, terms = _permutations(signatures.shape[1])
     shingles = signatures - terms
     shingles *= np.array([pow(int(factor), -1, 2**32) for factor in factors], np.uint32)
@@ -36,17 +36,17 @@ def _scrambled(shingle: np.uint64) -> np.uint32:
 
 
 @njit(cache=True, nogil=True)
-def _least(hashes: np.ndarray, bounds: np.ndarray, factors: np.ndarray, terms: np.ndarray) -> np.ndarray:
+def _min_hashes(hashes: np.ndarray, bounds: np.ndarray, factors: np.ndarray, terms: np.ndarray) -> np.ndarray:
     signatures = np.full((len(bounds) - 1, len(factors)), 0xFFFFFFFF, np.uint32)
     for text in range(len(bounds) - 1):
-        least, last = signatures[text], bounds[text + 1] - 1
+        minima, last = signatures[text], bounds[text + 1] - 1
         for at in range(bounds[text], last + 1, 4):  # four at a time, to load and store a quarter as often
             a, b = _scrambled(hashes[at]), _scrambled(hashes[min(at + 1, last)])
             c, d = _scrambled(hashes[min(at + 2, last)]), _scrambled(hashes[min(at + 3, last)])
             for place in range(len(factors)):
                 factor, term = factors[place], terms[place]
-                least[place] = min(
-                    least[place],
+                minima[place] = min(
+                    minima[place],
                     min(np.uint32(factor * a + term), np.uint32(factor * b + term)),
                     min(np.uint32(factor * c + term), np.uint32(factor * d + term)),
                 )

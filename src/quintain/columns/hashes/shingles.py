@@ -14,7 +14,7 @@ from numba import njit
 from quintain.columns.buffers import text_buffers
 from quintain.columns.unicode import BASE, LAST_POINT, categories, decode, mix
 
-# A character parts words, is part of one, is one by itself, joins the word before it, or is a symbol such as an emoji.
+# A character separates words, belongs to one, is a word by itself, joins the word before it, or is a symbol or emoji.
 _GAP, _LETTER, _ALONE, _MARK, _SYMBOL = range(5)
 # Thai and Lao, Myanmar, Khmer, the Tai scripts, Balinese, kana, Han and Yi, Javanese, and more kana and Han.
 _WITHOUT_SPACES = (
@@ -25,9 +25,10 @@ _WITHOUT_SPACES = (
 
 @dataclass(frozen=True)
 class Shingles:
-    # Text i has `hashes[bounds[i]:bounds[i + 1]]`. One that is shorter than a shingle has one, of all of it.
+    # Text i has `hashes[bounds[i]:bounds[i + 1]]`. A text shorter than a shingle has one hash, of all its words.
     hashes: np.ndarray
     bounds: np.ndarray
+    # The number of words in each text.
     words: np.ndarray
 
 
@@ -38,24 +39,25 @@ def _tables() -> tuple[np.ndarray, np.ndarray]:
     kinds = np.select([(major == "L") | (major == "N"), major == "M", major == "S"], [_LETTER, _MARK, _SYMBOL], _GAP)
     for first, stop in _WITHOUT_SPACES:
         kinds[first:stop][kinds[first:stop] == _LETTER] = _ALONE
-    steps = np.stack([np.full(len(kinds), BASE), np.arange(len(kinds), dtype=np.uint64)], axis=1)
+    updates = np.stack([np.full(len(kinds), BASE), np.arange(len(kinds), dtype=np.uint64)], axis=1)
     for point in np.flatnonzero(kinds).tolist():
         folded = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", chr(point)).casefold())
         if folded != chr(point):
             term = functools.reduce(lambda total, each: total * int(BASE) + ord(each), folded, 0)
-            steps[point] = pow(int(BASE), len(folded), 2**64), term % 2**64
-    unseen = [0xAD, 0x200C, 0x200D, 0x2060, 0xFEFF, *range(0xFE00, 0xFE10)]  # soft hyphen, joiners, variant selectors
-    kinds[[*unseen, 0xFF9E, 0xFF9F]], steps[unseen] = _MARK, (1, 0)
-    return kinds.astype(np.uint8), steps
+            updates[point] = pow(int(BASE), len(folded), 2**64), term % 2**64
+    # The soft hyphen, joiners and variation selectors.
+    invisible = [0xAD, 0x200C, 0x200D, 0x2060, 0xFEFF, *range(0xFE00, 0xFE10)]
+    kinds[[*invisible, 0xFF9E, 0xFF9F]], updates[invisible] = _MARK, (1, 0)
+    return kinds.astype(np.uint8), updates
 
 
 def shingles(texts: pa.Array, size: int) -> Shingles:
-    """A null counts as an empty text."""
+    """Hashes every run of `size` words in each text. A null counts as an empty text."""
     return Shingles(*_shingles(*text_buffers(texts), size, *_tables()))
 
 
 @njit(cache=True, nogil=True)
-def _words(data: np.ndarray, kinds: np.ndarray, steps: np.ndarray, out: np.ndarray) -> tuple[int, np.uint64]:
+def _words(data: np.ndarray, kinds: np.ndarray, updates: np.ndarray, out: np.ndarray) -> tuple[int, np.uint64]:
     """Puts the hash of each word into `out`. Returns their number, and a hash of the symbols between them."""
     count, at, within = 0, 0, _GAP
     word = symbols = np.uint64(1)
@@ -70,7 +72,7 @@ def _words(data: np.ndarray, kinds: np.ndarray, steps: np.ndarray, out: np.ndarr
             word, within = np.uint64(1), kind
             if kind == _SYMBOL:
                 symbols, within = symbols * BASE + np.uint64(point), _GAP
-        word = word * steps[point, 0] + steps[point, 1]
+        word = word * updates[point, 0] + updates[point, 1]
     if within != _GAP:
         out[count] = mix(word)
         count += 1
@@ -79,17 +81,17 @@ def _words(data: np.ndarray, kinds: np.ndarray, steps: np.ndarray, out: np.ndarr
 
 @njit(cache=True, nogil=True)
 def _shingles(
-    offsets: np.ndarray, data: np.ndarray, size: int, kinds: np.ndarray, steps: np.ndarray
+    offsets: np.ndarray, data: np.ndarray, size: int, kinds: np.ndarray, updates: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     texts = len(offsets) - 1
-    hashes = np.empty(len(data) // 2 + 2 * texts, np.uint64)  # words take two bytes or more, with what parts them
+    hashes = np.empty(len(data) // 2 + 2 * texts, np.uint64)  # words take two bytes or more, with their separator
     bounds, counts = np.zeros(texts + 1, np.int64), np.empty(texts, np.int64)
     oldest = np.uint64(1)
     for _ in range(size - 1):
         oldest *= BASE
     for text in range(texts):
         own, out = data[offsets[text] : offsets[text + 1]], hashes[bounds[text] :]
-        count, symbols = _words(own, kinds, steps, out)
+        count, symbols = _words(own, kinds, updates, out)
         rolling = np.uint64(0)
         for place in range(min(size - 1, count)):
             rolling = rolling * BASE + out[place]

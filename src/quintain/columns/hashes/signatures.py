@@ -7,11 +7,11 @@ from quintain.columns.chat.text_input import TextInput
 from quintain.engine.udfs.udf import Udf, udf
 
 SHINGLE_WORDS = 5
-# At this size, a pair with a similarity of 0.55 passes for 0.75 about once in a million times.
+# With this many values, a similarity of 0.55 is estimated as 0.75 or more about once in a million pairs.
 SIGNATURE_SIZE = 128
 SIGNATURE = pa.list_(pa.uint32(), SIGNATURE_SIZE)
-# A signature knows a shingle by 32 bits, which some of a million short texts share by chance. So two texts with at
-# most this many shingles are also compared by their 64-bit hashes.
+# A signature hashes shingles to 32 bits, so among a million short texts some collide. Two texts with at most this many
+# shingles are therefore also compared by their 64-bit hashes.
 FEW_SHINGLES = 16
 
 
@@ -25,12 +25,12 @@ def sign(texts: pa.Array) -> pa.Array:
 
 
 def as_matrix(signatures: pa.ChunkedArray) -> np.ndarray:
-    """`[rows, values]`, from lists of one size without nulls."""
+    """Converts fixed-size lists without nulls to a `[rows, values]` matrix."""
     return signatures.combine_chunks().flatten().to_numpy().reshape(-1, signatures.type.list_size)
 
 
 def few_shingles(texts: pa.Array) -> np.ndarray:
-    """`[texts, FEW_SHINGLES]`: each text's different shingles in 64 bits and then 0s, or all 0s if it has more."""
+    """Returns `[texts, FEW_SHINGLES]`: each text's distinct shingle hashes padded with 0, or all 0 if it has more."""
     from quintain.columns.hashes.shingles import shingles
 
     found = shingles(texts, SHINGLE_WORDS)

@@ -1,4 +1,4 @@
-"""The measurements behind the quality rules, from one splitting of each text."""
+"""Computes all the measurements behind the quality rules, splitting each text only once."""
 
 import numpy as np
 import pyarrow as pa
@@ -18,13 +18,13 @@ _LOREM, _SCRIPT, _POLICY, _BRACE = 1, 2, 4, 8
 _PHRASES = {"lorem ipsum": _LOREM, "javascript": _SCRIPT, **dict.fromkeys(C4_NOTICES, _POLICY)}
 _BACKWARDS = np.array([[*map(ord, phrase[::-1].ljust(16, "\0"))] for phrase in _PHRASES], np.int32)
 _MEANINGS = np.array(list(_PHRASES.values()))
-# By the low five bits of three characters, whether a phrase ends with them.
+# Whether any phrase ends with three given characters, indexed by the low five bits of each.
 _ENDINGS = np.zeros(1 << 15, np.bool_)
 _ENDINGS[(_BACKWARDS[:, :3] & 31) @ [1, 1 << 5, 1 << 10]] = True
 
 
 def measure(texts: pa.Array) -> np.ndarray:
-    """`[measurements, texts]`, in the order of `quality.MEASUREMENTS`. A null counts as an empty text."""
+    """Returns `[measurements, texts]`, in the order of `quality.MEASUREMENTS`. A null counts as an empty text."""
     return _measure(*text_buffers(texts), classes())
 
 
@@ -59,7 +59,7 @@ def _line(points: np.ndarray, flags: np.ndarray, start: int) -> tuple[int, int, 
 
 @njit(cache=True, nogil=True)
 def _sentences(points: np.ndarray, flags: np.ndarray, starts: np.ndarray, stops: np.ndarray, kinds: np.ndarray) -> int:
-    """The sentences in a line's tokens; none if it has under 3 words or one of over 1,000 characters."""
+    """Counts a line's sentences. It has none if it has under 3 words, or a word of over 1,000 characters."""
     sentences, words, began, ended = 1, 0, 0, False
     for token in range(len(starts)):
         start, stop = starts[token], stops[token]
@@ -81,7 +81,7 @@ def _sentences(points: np.ndarray, flags: np.ndarray, starts: np.ndarray, stops:
 def _by_token(
     starts: np.ndarray, stops: np.ndarray, tokens: np.ndarray, kinds: np.ndarray
 ) -> tuple[int, int, int, int]:
-    """The words, their characters, the tokens with a letter, and the different stop words."""
+    """Counts the words, their characters, the tokens that have a letter, and the distinct stop words."""
     words = characters = lettered = 0
     seen = np.zeros(len(_STOP_WORDS), np.bool_)
     for token in range(len(tokens)):

@@ -64,6 +64,7 @@ RULES: dict[str, list[tuple[str, str, Any, float]]] = {
 
 
 def judge(texts: pa.Array) -> tuple[pa.Array, ...]:
+    """Returns the verdict of each set of rules, followed by every measurement."""
     from quintain.columns.quality.measures import measure
 
     measured = dict(zip(MEASUREMENTS, measure(texts), strict=True))

@@ -25,7 +25,7 @@ def _firsts(hashes: np.ndarray) -> np.ndarray:
 
 @njit(cache=True, nogil=True)
 def repeated(hashes: np.ndarray, lengths: np.ndarray) -> tuple[int, int]:
-    """How many things repeat an earlier one, and their length together."""
+    """Counts the lines or paragraphs that repeat an earlier one, and sums their lengths."""
     firsts, count, length = _firsts(hashes), 0, 0
     for place in range(len(hashes)):
         if firsts[place] != place:
@@ -35,7 +35,7 @@ def repeated(hashes: np.ndarray, lengths: np.ndarray) -> tuple[int, int]:
 
 @njit(cache=True, nogil=True)
 def repeated_grams(starts: np.ndarray, stops: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-    """At n of 2 to 4, the characters in all copies of the commonest n-gram. At 5 to 10, those in any repeats."""
+    """Counts characters, indexed by n: in all copies of the commonest n-gram for 2 to 4, in any repeats for 5 to 10."""
     found, before = np.zeros(11, np.int64), np.zeros(len(tokens) + 1, np.int64)
     for place in range(len(tokens)):
         before[place + 1] = before[place] + stops[place] - starts[place]

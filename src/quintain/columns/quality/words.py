@@ -1,7 +1,7 @@
 """Splits text into words and punctuation marks for the quality rules.
 
-The rules' thresholds were tuned on spaCy's English tokens, so this keeps to its conventions: marks come off the
-ends of a word, and part it only between letters or digits; contractions are two tokens; links stay whole.
+The rules' thresholds were tuned on spaCy's English tokens, so this keeps to its conventions: punctuation is split
+off a word's ends, and splits a word only between letters or digits; a contraction is two tokens; a URL is one.
 """
 
 import functools
@@ -12,7 +12,7 @@ from numba import njit
 from quintain.columns.unicode import BASE, LAST_POINT, categories, decode
 
 SPACE, LETTER, DIGIT, PUNCTUATION, TERMINAL, BREAK, _LOWER, _UPPER = (1 << bit for bit in range(8))
-# What comes off both ends of a word, what comes off its start, and what may part it.
+# Characters that are split off either end of a word (_EDGE) or its start (_LEAD), quotes, and those that may split it.
 _EDGE, _LEAD, _QUOTE, _ICON, _DASH, _JOIN, _CUT = (1 << bit for bit in range(8, 15))
 
 _QUOTES = "'\"`\u00b4"

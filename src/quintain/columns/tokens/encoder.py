@@ -1,8 +1,9 @@
-"""The tokenizing UDF: gigatoken on Arrow's buffers, guarded by the tokenizer's own library."""
+"""The tokenizing UDF: gigatoken on Arrow's buffers, with a sample checked against the tokenizer's own library."""
 
 import json
 import tempfile
 import unicodedata
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ IDS = pa.list_(pa.int32())
 
 # The reference is some 15 times slower, so checking this share of the bytes costs about 8%.
 _CHECKED_SHARE = 0.005
+# gigatoken's batch call is faster and releases the GIL, but importing Awkward for it takes longer than a small table.
+_TEXTS_WITHOUT_AWKWARD = 2048
 # gigatoken's names for the splitting patterns of tiktoken's encodings.
 _SCHEMES = {"gpt2": "gpt2", "r50k_base": "gpt2", "cl100k_base": "gpt4", "o200k_base": "o200k"}
 
@@ -45,6 +48,7 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, fast: bool = True) -> None:
         self._tokenizer = tokenizer
         self._fast: Any = fast_encoder(tokenizer) if fast else None
+        self._texts_seen = 0
 
     def __call__(self, texts: pa.Array) -> tuple[pa.Array, pa.Array]:
         present = texts.drop_null()
@@ -67,6 +71,10 @@ class Encoder:
         return ids
 
     def _by_gigatoken(self, offsets: np.ndarray, data: np.ndarray) -> pa.Array:
+        self._texts_seen += len(offsets) - 1
+        if self._texts_seen <= _TEXTS_WITHOUT_AWKWARD:
+            each = [self._fast.encode(data[start:stop].tobytes()) for start, stop in pairwise(offsets.tolist())]
+            return pa.array([ids.view(np.int32) for ids in each], IDS)
         import awkward as ak
 
         characters = ak.contents.NumpyArray(data, parameters={"__array__": "char"})
@@ -76,7 +84,7 @@ class Encoder:
 
 
 def _sample(offsets: np.ndarray) -> np.ndarray:
-    """At least one text of a batch, and more, spread over it, up to the checked share of its bytes."""
+    """Picks the texts to check: at least one, and more spread over the batch, up to the checked share of its bytes."""
     count = len(offsets) - 1
     order = np.argsort((np.arange(count) * 0.6180339887 + 0.5) % 1)
     sizes = np.cumsum(np.diff(offsets)[order])

@@ -1,7 +1,5 @@
-"""Any stored tokenizer as a Hugging Face one."""
+"""Converts any stored tokenizer to a Hugging Face one."""
 
-import base64
-import json
 from typing import Any
 
 import tokenizers
@@ -13,10 +11,8 @@ from quintain.columns.tokens.tokenizer import BYTE_SPELLINGS, Tokenizer
 def as_tokenizer_json(tokenizer: Tokenizer) -> Any:
     if tokenizer.library == "tokenizers":
         return tokenizers.Tokenizer.from_str(tokenizer.definition)
-    parts = json.loads(tokenizer.definition)
-    words = parts["ranks"].split()
-    spelt = (base64.b64decode(word).decode("latin-1").translate(BYTE_SPELLINGS) for word in words[::2])
-    ranks = dict(zip(spelt, map(int, words[1::2]), strict=True))
+    split_pattern, byte_ranks, special = tokenizer.tiktoken_parts()
+    ranks = {token.decode("latin-1").translate(BYTE_SPELLINGS): rank for token, rank in byte_ranks.items()}
     # tiktoken joins any two neighbours that make a token, the lowest token first.
     merges = [
         (token[:cut], token[cut:])
@@ -24,12 +20,12 @@ def as_tokenizer_json(tokenizer: Tokenizer) -> Any:
         for cut in range(1, len(token))
         if token[:cut] in ranks and token[cut:] in ranks
     ]
-    made = tokenizers.Tokenizer(models.BPE(ranks | parts["special_tokens"], merges, ignore_merges=True))
+    converted = tokenizers.Tokenizer(models.BPE(ranks | special, merges, ignore_merges=True))
     # Oniguruma reads "{1,3}+" as a repeat of a repeat, and "$" as the end of any line.
-    pattern = tokenizers.Regex(parts["pattern"].replace("{1,3}+", "{1,3}").replace("$", r"\z"))
-    made.pre_tokenizer = pre_tokenizers.Sequence(
+    pattern = tokenizers.Regex(split_pattern.replace("{1,3}+", "{1,3}").replace("$", r"\z"))
+    converted.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Split(pattern, "isolated"), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     )
-    made.decoder = decoders.ByteLevel()
-    made.add_special_tokens(list(parts["special_tokens"]))
-    return made
+    converted.decoder = decoders.ByteLevel()
+    converted.add_special_tokens(list(special))
+    return converted

@@ -1,6 +1,7 @@
 """Finds a tokenizer by name: GPT-2, a tiktoken encoding, a Hugging Face repository or a local file."""
 
-import base64
+import binascii
+import functools
 import hashlib
 import json
 from dataclasses import replace
@@ -17,7 +18,7 @@ _GPT2_VOCABULARY_HASH = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256
 
 
 def find_tokenizer(name: str, for_chat: bool = False) -> Tokenizer:
-    """`for_chat` asks for a Hugging Face tokenizer, which gives offsets and takes new tokens."""
+    """Loads a tokenizer. With `for_chat` it is a Hugging Face one, which gives offsets and accepts new tokens."""
     import tiktoken
 
     if name in _GPT2_NAMES and not for_chat:
@@ -49,23 +50,35 @@ def tokenizer_file(name: str, file: str) -> Path | None:
     return path if path.is_file() else None
 
 
-def with_special_tokens(tokenizer: Tokenizer, spellings: list[str]) -> tuple[Tokenizer, dict[str, int]]:
-    """The tokenizer with those that it lacks after its other tokens, and the ids of all of them."""
+@functools.lru_cache(2)
+def with_special_tokens(tokenizer: Tokenizer, *spellings: str) -> tuple[Tokenizer, dict[str, int]]:
+    """Appends those special tokens that the tokenizer lacks. Returns it, and the id of each of these tokens."""
     opened = open_tokenizer_json(tokenizer.definition)
-    if opened.add_special_tokens(spellings):
+    if opened.add_special_tokens(list(spellings)):
         tokenizer = replace(tokenizer, definition=opened.to_str(), vocab_size=max(opened.get_vocab().values()) + 1)
     return tokenizer, {spelling: opened.token_to_id(spelling) for spelling in spellings}
 
 
+def _in_hub_cache(repository: str, file: str) -> Path | None:
+    """Looks a file up by the cache's documented layout, which saves importing the Hub's HTTP client."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    folder = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    if not (main := folder / "refs" / "main").is_file():
+        return None
+    return path if (path := folder / "snapshots" / main.read_text() / file).is_file() else None
+
+
 def _from_hub(repository: str, file: str) -> Path | None:
     """A file of a model repository, or None if it has none. A cached copy costs no request."""
+    if cached := _in_hub_cache(repository, file):
+        return cached
     import huggingface_hub
     from huggingface_hub import errors
 
     try:
-        cached = huggingface_hub.try_to_load_from_cache(repository, file)
-        if cached is not None:
-            return Path(cached) if isinstance(cached, str) else None
+        if huggingface_hub.try_to_load_from_cache(repository, file) is not None:  # the cache says that it has none
+            return None
         return Path(huggingface_hub.hf_hub_download(repository, file))
     except errors.RemoteEntryNotFoundError:
         return None
@@ -86,14 +99,14 @@ def _gpt2(name: str) -> Tokenizer:
     file = _from_hub(_GPT2_REPOSITORY, "vocab.json")
     if file is None or hashlib.sha256(data := file.read_bytes()).hexdigest() != _GPT2_VOCABULARY_HASH:
         raise QuintainError(f"GPT-2's vocab.json is missing or damaged ({file}). Delete it, and it is fetched again.")
+    del (vocabulary := json.loads(data))[_END_OF_TEXT]
     as_bytes = {spelling: byte for byte, spelling in BYTE_SPELLINGS.items()}
-    vocabulary = (each for each in json.loads(data).items() if each[0] != _END_OF_TEXT)
-    ranks = {token.translate(as_bytes).encode("latin-1"): id for token, id in vocabulary}
+    ranks = {token.translate(as_bytes).encode("latin-1"): id for token, id in vocabulary.items()}
     return _from_ranks(name, r50k_pat_str, ranks, {_END_OF_TEXT: 50256})
 
 
 def _from_ranks(name: str, pattern: str, ranks: dict[bytes, int], special: dict[str, int]) -> Tokenizer:
-    lines = "".join(f"{base64.b64encode(token).decode()} {rank}\n" for token, rank in ranks.items())
+    lines = "".join(f"{binascii.b2a_base64(token, newline=False).decode()} {rank}\n" for token, rank in ranks.items())
     definition = json.dumps({"pattern": pattern, "special_tokens": special, "ranks": lines})
     vocab_size = max([*ranks.values(), *special.values()]) + 1
     return Tokenizer(name, "tiktoken", definition, vocab_size, special.get(_END_OF_TEXT), None)
@@ -102,16 +115,20 @@ def _from_ranks(name: str, pattern: str, ranks: dict[bytes, int], special: dict[
 def _from_json(name: str, file: Path) -> Tokenizer:
     try:
         definition = file.read_text("utf-8-sig")
-        tokenizer = open_tokenizer_json(definition)
         config = tokenizer_file(name, "tokenizer_config.json")
         declared = json.loads(config.read_bytes()).get("eos_token") if config else None
+        return _from_definition(name, definition, declared["content"] if isinstance(declared, dict) else declared)
     except QuintainError:
         raise
     except Exception as error:  # tokenizers raises plain Exception
         raise QuintainError(f"{name} is not a Hugging Face tokenizer.json: {cause(error)}.") from None
-    declared = declared["content"] if isinstance(declared, dict) else declared
+
+
+@functools.lru_cache(2)
+def _from_definition(name: str, definition: str, eos_token: str | None) -> Tokenizer:
+    tokenizer = open_tokenizer_json(definition)
     special = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
-    end = declared or next((token for token in _USUAL_END_TOKENS if token in special), None)
+    end = eos_token or next((token for token in _USUAL_END_TOKENS if token in special), None)
     eos_id = tokenizer.token_to_id(end) if end else None
     vocab_size = max(tokenizer.get_vocab().values()) + 1
     return Tokenizer(name, "tokenizers", definition, vocab_size, eos_id, _start_id(tokenizer))

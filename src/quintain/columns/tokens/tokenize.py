@@ -15,15 +15,16 @@ from quintain.columns.tokens.tokenizer import Tokenizer, stored_path
 from quintain.engine.backfill.backfill import Backfilled, backfill
 from quintain.engine.backfill.targets import has_results
 from quintain.engine.udfs.udf import Udf, udf
-from quintain.errors import QuintainError, require_at_least
+from quintain.errors import QuintainError, require_at_least, require_format
 from quintain.progress import counted, say
 from quintain.table import filters
 from quintain.table.provenance import digest
-from quintain.table.snapshot import Snapshot
+from quintain.table.snapshot import Snapshot, deletions
 from quintain.table.store import Location
 
 # Where ids often repeat, as in indented code, Lance would choose run lengths, at twice the size of bit packing.
 _STORED_IDS = pa.list_(pa.field("item", pa.int32(), metadata={"lance-encoding:rle-threshold": "0"}))
+_CHECKED = "_quintain/checked_conversations.json"
 
 
 def tokenize(
@@ -89,7 +90,7 @@ def _report_unanswered(table: Snapshot, mask: str, where: str | None) -> None:
 
 
 def _stored(table: Snapshot, found: Tokenizer) -> dict[str, Any]:
-    """Stores the tokenizer beside the table, and returns what the column tells its readers of it."""
+    """Stores the tokenizer beside the table, and returns the details about it that the column records."""
     found.save(table.store, stored_path(found.digest))
     ids = {"vocab_size": found.vocab_size, "eos_id": found.eos_id, "bos_id": found.bos_id}
     return {"tokenizer": found.name, "tokenizer_digest": found.digest, **ids}
@@ -119,7 +120,7 @@ def _chat_encoding(table: Snapshot, name: str, named: str, prefix: str, chosen: 
         stored = replace(stored, tools=None)
     images, inputs = stored.images, [*stored.columns, *filter(None, [stored.images])]
     needed = [*(CHATML_TOKENS if template.text == CHATML else ()), *([IMAGE_TOKEN] if images else [])]
-    found, special = with_special_tokens(found, needed)
+    found, special = with_special_tokens(found, *needed)
     outputs = {
         "input_ids": _STORED_IDS,
         "n_tokens": pa.int32(),
@@ -147,11 +148,23 @@ def _chat_encoding(table: Snapshot, name: str, named: str, prefix: str, chosen: 
             "image_tokens": image_tokens,
         },
     )
-    # Version 1 gave the same values for conversations that it read rightly, so its columns of those stay current.
+    # Version 1 gave the same values for conversations that it read correctly, so its columns of those stay current.
     released = replace(made, version="1", nullable=(False, True)[: len(inputs)])
     if len(stored.columns) > 1 or not has_results(table, released):
         return made
-    batches = table.dataset.to_batches(stored.columns, batch_size=2048)
-    return (
-        made if any(misread_by_first_release(each) for batch in batches for each in batch[0].to_pylist()) else released
-    )
+    return made if _has_misread_rows(table, stored.columns[0]) else released
+
+
+def _has_misread_rows(table: Snapshot, column: str) -> bool:
+    """Whether version 1 would misread any conversation. Fragments that pass are recorded, and never read again."""
+    record = table.store.read_json(_CHECKED) or {"format": 1, "fragments": []}
+    require_format(record, 1, _CHECKED)
+    keys = {digest(table.identity(each, column), deletions(each)): each.id for each in table.fragments}
+    if not (unchecked := keys.keys() - record["fragments"]):
+        return False
+    fragments = [table.dataset.get_fragment(keys[key]) for key in unchecked]
+    batches = table.dataset.to_batches([column], batch_size=2048, fragments=fragments)
+    if any(misread_by_first_release(each) for batch in batches for each in batch[0].to_pylist()):
+        return True
+    table.store.write_json(_CHECKED, {**record, "fragments": sorted({*record["fragments"], *keys})})
+    return False

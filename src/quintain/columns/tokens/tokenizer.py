@@ -4,7 +4,7 @@ The record is stored beside the table and in each training run. So workers never
 a run can be decoded after the tokenizer's file, or its repository, has changed or gone.
 """
 
-import base64
+import binascii
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ def stored_path(tokenizer_digest: str) -> str:
 @dataclass(frozen=True)
 class Tokenizer:
     name: str
-    # "tiktoken" or "tokenizers": whose ids are the right ones.
+    # "tiktoken" or "tokenizers": the library whose ids are the reference.
     library: str
     # For tiktoken, JSON with `pattern`, `special_tokens` and `ranks` in the .tiktoken text format.
     # For tokenizers, the text of tokenizer.json.
@@ -45,7 +45,7 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
-        """Covers what decides the ids, and so not the name."""
+        """A hash of everything that determines the ids, which leaves out the name."""
         return digest(self.library, self.definition)
 
     def save(self, store: Store, path: str) -> None:
@@ -63,28 +63,30 @@ class Tokenizer:
     def _reference(self) -> Any:
         if self.library == "tokenizers":
             return open_tokenizer_json(self.definition)
-        return self._with_pattern(json.loads(self.definition)["pattern"])
-
-    def _with_pattern(self, pattern: str) -> Any:
         import tiktoken
 
+        pattern, ranks, special = self.tiktoken_parts()
+        return tiktoken.Encoding(self.name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=special)
+
+    def tiktoken_parts(self) -> tuple[str, dict[bytes, int], dict[str, int]]:
+        """Parses a tiktoken definition into its splitting pattern, its ranks and its special tokens."""
         parts = json.loads(self.definition)
         words = parts["ranks"].split()
-        ranks = dict(zip(map(base64.b64decode, words[::2]), map(int, words[1::2]), strict=True))
-        return tiktoken.Encoding(
-            self.name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=parts["special_tokens"]
-        )
+        ranks = dict(zip(map(binascii.a2b_base64, words[::2]), map(int, words[1::2]), strict=True))
+        return parts["pattern"], ranks, parts["special_tokens"]
 
     @cached_property
     def _by_piece(self) -> Callable[[str], list[int]]:
         """Encodes as tiktoken does, but with a regex engine that has no limit on backtracking."""
         import regex
+        import tiktoken
 
-        pieces, whole = regex.compile(json.loads(self.definition)["pattern"]), self._with_pattern(r"[\s\S]+")
-        return lambda text: [id for piece in pieces.finditer(text) for id in whole.encode_ordinary(piece[0])]
+        pattern, ranks, _ = self.tiktoken_parts()
+        unsplit = tiktoken.Encoding(self.name, pat_str=r"[\s\S]+", mergeable_ranks=ranks, special_tokens={})
+        return lambda text: [id for piece in regex.finditer(pattern, text) for id in unsplit.encode_ordinary(piece[0])]
 
     def encode(self, text: str) -> list[int]:
-        """Ids with no start or end token. A special token's spelling is ordinary text."""
+        """Encodes a text with no start or end token. A special token written in the text is ordinary text."""
         if self.library == "tokenizers":
             return self._reference.encode(text, add_special_tokens=False).ids
         if len(text) > _LONG_SPACE and _HAS_LONG_SPACE.search(text):
@@ -92,15 +94,13 @@ class Tokenizer:
         return self._reference.encode_ordinary(text)
 
     def spell(self, id: int) -> str:
-        """One token as text, a special one too."""
+        """Decodes one token, which may be a special one."""
         if self.library == "tokenizers":
             return self._reference.decode([id], skip_special_tokens=False)
         return self._reference.decode([id])
 
     def decode(self, ids: Sequence[int]) -> str:
-        if self.library == "tokenizers":
-            return self._reference.decode(list(ids))
-        return self._reference.decode(ids)
+        return self._reference.decode(list(ids))
 
 
 def open_tokenizer_json(definition: str) -> Any:

@@ -34,27 +34,23 @@ def _finite(batch: pa.RecordBatch) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def histograms(
-    first: Iterable[pa.RecordBatch], again: Iterable[pa.RecordBatch], whole: Sequence[str]
+    first: Iterable[pa.RecordBatch], again: Iterable[pa.RecordBatch], integers: Sequence[str]
 ) -> list[Histogram]:
-    """One for each column, from two passes over the same batches. `whole` names the columns of integers."""
+    """Makes a histogram of each column, in two passes over the same batches: for the range, and for the counts."""
     ranges: dict[str, tuple[float, float]] = {}
     for name, values in (each for batch in first for each in _finite(batch)):
         low, high = ranges.get(name, (np.inf, -np.inf))
         ranges[name] = min(low, values.min()), max(high, values.max())
-    edges, logarithmic = (
-        {},
-        {name for name, (low, high) in ranges.items() if name in whole and low >= 0 and high > 1000},
-    )
+    logarithmic = {name for name, (low, high) in ranges.items() if name in integers and low >= 0 and high > 1000}
+    edges = {}
     for name, (low, high) in ranges.items():
         if name in logarithmic:
             edges[name] = np.unique(np.round(np.geomspace(low + 1, high + 2, _BINS + 1) - 1))
-        elif name in whole:
+        elif name in integers:
             width = np.ceil((high - low + 1) / _BINS)
             edges[name] = low + width * np.arange(np.ceil((high - low + 1) / width) + 1)
-        else:
-            edges[name] = (
-                np.linspace(low / 2, high / 2, _BINS + 1 if high > low else 2) * 2
-            )  # halved, or it may overflow
+        else:  # the ends are halved, since their difference may overflow
+            edges[name] = np.linspace(low / 2, high / 2, _BINS + 1 if high > low else 2) * 2
     counts = {name: np.zeros(len(each) - 1, np.int64) for name, each in edges.items()}
     for name, values in (each for batch in again for each in _finite(batch)):
         counts[name] += np.bincount(np.searchsorted(edges[name][1:-1], values, "right"), minlength=len(counts[name]))
@@ -62,7 +58,7 @@ def histograms(
 
 
 def curve(title: str, metrics: list[dict[str, float]], names: dict[str, str]) -> Curve | None:
-    """Long lines are averaged down to a few hundred points."""
+    """Plots these metrics against the step. Long lines are averaged down to a few hundred points."""
     series = {}
     for key, label in names.items():
         if len(points := np.array([(each["step"], each[key]) for each in metrics if key in each])):

@@ -19,7 +19,7 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Left:
+class Remaining:
     after: str
     documents: int
     # None for a table without tokens.
@@ -50,20 +50,20 @@ def rules(table: Snapshot) -> list[Rule]:
     return found
 
 
-def left(table: Snapshot, after: str, where: str | None, tokens: str | None) -> Left:
+def remaining(table: Snapshot, after: str, where: str | None, tokens: str | None) -> Remaining:
     with filters.translate_errors(table, where):
         if tokens is None:
-            return Left(after, table.dataset.count_rows(where), None)
+            return Remaining(after, table.dataset.count_rows(where), None)
         batches = table.dataset.to_batches([tokens], where, batch_size=65_536)
         sums = [(len(batch), batch[0].sum().as_py() or 0) for batch in batches]
-    return Left(after, sum(each[0] for each in sums), sum(each[1] for each in sums))
+    return Remaining(after, sum(each[0] for each in sums), sum(each[1] for each in sums))
 
 
-def funnel(table: Snapshot, tokens: str | None) -> list[Left]:
+def funnel(table: Snapshot, tokens: str | None) -> list[Remaining]:
     """All rows, and then what is left after each rule and those before it."""
     applied = rules(table)
     return [
-        left(
+        remaining(
             table,
             applied[count - 1].filter if count else "all rows",
             filters.all_of(each.lenient for each in applied[:count]),

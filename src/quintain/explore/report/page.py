@@ -17,7 +17,9 @@ from quintain.explore.packing_picture import draw
 from quintain.explore.report import charts, funnel, samples
 from quintain.progress import inert, scaled
 from quintain.table import filters, queries
+from quintain.table.arrow_types import is_number
 from quintain.table.freshness import Freshness
+from quintain.table.numeric_text import is_text
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location, absolute
 
@@ -27,7 +29,7 @@ _SOURCES, _SCORES, _SEQ_LEN = 12, 60, 1024
 def report(
     table: Location, *, where: str | None = None, run: Location | None = None, version: int | str | None = None
 ) -> str:
-    """The page, which needs no other file, no network and no script."""
+    """Returns the page as HTML that needs no other file, no network and no script."""
     snapshot = Snapshot(table, version)
     where, training = filters.checked(snapshot, where, repeatable=False), None if run is None else _training(run)
     Freshness(snapshot).require_complete([], where)
@@ -37,7 +39,7 @@ def report(
         "name": os.path.basename(snapshot.uri),
         "status": status(table, version=snapshot.version),
         "funnel": funnel.funnel(snapshot, tokens),
-        "chosen": where and funnel.left(snapshot, where, filters.all_of([where]), tokens),
+        "chosen": where and funnel.remaining(snapshot, where, filters.all_of([where]), tokens),
         "lengths": lengths,
         "scores": scores,
         "measurements": measurements,
@@ -63,22 +65,22 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.3g}"
 
 
-def _share(part: float, whole: float) -> str:
-    return f"{part / whole if whole else 0:.1%}"
+def _share(part: float, total: float) -> str:
+    return f"{part / total if total else 0:.1%}"
 
 
 def _histograms(table: Snapshot) -> tuple[list[charts.Histogram], ...]:
-    """Of lengths, of scores, and of the measurements behind the quality rules."""
+    """Returns the histograms of lengths, of scores, and of the measurements behind the quality rules."""
     gaps, kinds = Freshness(table).gaps, {field.name: field.type for field in table.schema}
-    numbers = [name for name, kind in kinds.items() if pa.types.is_integer(kind) or pa.types.is_floating(kind)]
+    numbers = [name for name, kind in kinds.items() if is_number(kind)]
     numbers = [
         name for name in numbers if name != "id" and not name.endswith(("dup_of", "text_hash")) and not gaps(name)
     ][:_SCORES]
-    whole = [name for name in numbers if pa.types.is_integer(kinds[name])]
+    integers = [name for name in numbers if pa.types.is_integer(kinds[name])]
     passes = (table.dataset.to_batches(numbers, batch_size=16_384) if numbers else [] for _ in range(2))
-    found = charts.histograms(next(passes), next(passes), whole)
+    found = charts.histograms(next(passes), next(passes), integers)
     lengths = [each for each in found if each.title.endswith(("n_tokens", "n_chars", "n_images"))]
-    if not lengths and kinds.get("text") in (pa.string(), pa.large_string()):
+    if not lengths and is_text(table, "text"):
         batches = table.dataset.to_batches(["text"], batch_size=256, fragment_readahead=2)
         counted = [pa.record_batch({"characters": pc.utf8_length(batch[0])}) for batch in batches]
         lengths = charts.histograms(counted, counted, ["characters"])
@@ -89,11 +91,7 @@ def _histograms(table: Snapshot) -> tuple[list[charts.Histogram], ...]:
 
 
 def _sources(table: Snapshot, tokens: str | None) -> dict[str, Any] | None:
-    names = [
-        name
-        for name in ("source", "source_file")
-        if name in table.schema.names and "string" in str(table.field(name).type)[:12]
-    ]
+    names = [name for name in ("source", "source_file") if is_text(table, name)]
     if not names:
         return None
     total = f"sum({queries.quote(tokens)})" if tokens else "NULL"
@@ -105,23 +103,13 @@ def _sources(table: Snapshot, tokens: str | None) -> dict[str, Any] | None:
 def _packing(table: Snapshot, tokens: str | None, where: str | None) -> dict[str, Any] | None:
     if tokens is None or (column := tokens.removesuffix("n_tokens") + "input_ids") not in table.schema.names:
         return None
+    only = "concat", "pad", "greedy", "best_fit", "balanced"
     try:
-        trials = try_packings(
-            table.uri,
-            version=table.version,
-            where=where,
-            column=column,
-            seq_len=_SEQ_LEN,
-            only=("concat", "pad", "greedy", "best_fit", "balanced"),
-        )
+        trials = try_packings(table.uri, version=table.version, where=where, column=column, seq_len=_SEQ_LEN, only=only)
     except QuintainError as error:
         return {"refusal": str(error)}
-    return {
-        "refusal": None,
-        "trials": trials,
-        "seq_len": _SEQ_LEN,
-        "picture": base64.b64encode(draw(trials, _SEQ_LEN)).decode(),
-    }
+    picture = base64.b64encode(draw(trials, _SEQ_LEN)).decode()
+    return {"refusal": None, "trials": trials, "seq_len": _SEQ_LEN, "picture": picture}
 
 
 def _training(run: Location) -> dict[str, Any]:

@@ -45,13 +45,10 @@ def _text_behind(table: Snapshot, column: str) -> str:
 
 
 def _quote(table: Snapshot, text: str, where: str, count: int) -> list[tuple[Any, str]]:
-    """Rows from evenly spread places among those that match."""
-    positions = table.positions(where)
-    chosen = (
-        np.unique(positions[(2 * np.arange(count) + 1) * len(positions) // (2 * count)])
-        if len(positions)
-        else positions
-    )
+    """Returns the ids and excerpts of a few rows, spread evenly over those that match."""
+    if not len(positions := table.positions(where)):
+        return []
+    chosen = np.unique(positions[(2 * np.arange(count) + 1) * len(positions) // (2 * count)])
     columns = [name for name in dict.fromkeys(["id", text]) if name in table.schema.names]
     return [(row.get("id"), _excerpt(row[text])) for row in table.dataset.take(chosen.tolist(), columns).to_pylist()]
 
@@ -83,7 +80,7 @@ def rejects(table: Snapshot, rule: Rule) -> list[Quoted]:
 
 
 def _thumbnail(stored: Any) -> str | None:
-    """Always encoded anew, so no byte of the table's reaches the browser."""
+    """Returns an image as a data URI. It is always re-encoded, so none of the table's bytes reach the browser."""
     try:
         (image := upright(bytes_of(stored), _THUMBNAIL)).thumbnail((_THUMBNAIL, _THUMBNAIL))
     except Exception:  # Pillow's decoders raise many kinds
@@ -92,35 +89,31 @@ def _thumbnail(stored: Any) -> str | None:
     return f"data:image/jpeg;base64,{base64.b64encode(out.getvalue()).decode()}"
 
 
-def _turns(said: Conversations, row: dict[str, Any], images: int) -> list[tuple[str, str]]:
+def _turns(layout: Conversations, row: dict[str, Any], images: int) -> list[tuple[str, str]]:
     try:
-        messages = place_images(said.of_row(row)[0], images)
+        messages = place_images(layout.of_row(row)[0], images)
     except QuintainError:
-        return [("", _excerpt(row[said.columns[0]]))]
+        return [("", _excerpt(row[layout.columns[0]]))]
     return [(each["role"], _excerpt(" ".join(filter(None, each["content"])))) for each in messages[:_TURNS]]
 
 
 def illustrated(table: Snapshot) -> list[Illustrated]:
     names = table.schema.names
-    if not (
-        images := next(
-            (name for name in ("images", "image") if name in names and "binary" in str(table.field(name).type)), None
-        )
-    ):
+    binary = [name for name in ("images", "image") if name in names and "binary" in str(table.field(name).type)]
+    if not (images := next(iter(binary), None)):
         return []
     try:
-        said: Conversations | None = find_conversations(table, "text")
+        layout: Conversations | None = find_conversations(table, "text")
     except QuintainError:
-        said = Conversations((("text",),), None, None, images) if "text" in names else None
+        layout = Conversations((("text",),), None, None, images) if "text" in names else None
     total, found = table.dataset.count_rows(), []
-    columns = [name for name in ("id", images, *(said.columns if said else ())) if name in names]
+    columns = [name for name in ("id", images, *(layout.columns if layout else ())) if name in names]
     for start in np.unique(np.arange(_ILLUSTRATED) * total // _ILLUSTRATED)[:total].tolist():
-        # The first with an image among a few rows, since finding out means reading them.
-        for row in table.dataset.take(
-            list(range(start, min(start + min(max(total // _ILLUSTRATED, 1), 16), total))), columns
-        ).to_pylist():
+        # Only a few rows are tried at each place, since finding one with an image means reading it.
+        tried = range(start, min(start + min(max(total // _ILLUSTRATED, 1), 16), total))
+        for row in table.dataset.take(list(tried), columns).to_pylist():
             if stored := row[images] if isinstance(row[images], list | None) else [row[images]]:
-                turns = _turns(said, row, len(stored)) if said else []
+                turns = _turns(layout, row, len(stored)) if layout else []
                 found.append(Illustrated(row.get("id"), [_thumbnail(each) for each in stored[:_IMAGES]], turns))
                 break
     return found

@@ -1,4 +1,4 @@
-"""The indices behind a search, which are built on first use. Lance itself scans the rows that one lacks."""
+"""The indices behind a search, which are built on first use. Lance scans any rows that an index lacks."""
 
 import math
 from collections.abc import Callable
@@ -8,19 +8,21 @@ from quintain.progress import Progress, say
 from quintain.table import filters
 from quintain.table.snapshot import Snapshot
 
-# Fewer vectors are too few to train an index on, and quick to scan.
-_FEWEST_VECTORS = 1024
+# With fewer vectors an index cannot be trained, and a scan is quick anyway.
+_MIN_VECTORS = 1024
 # An index is brought up to date once it lacks this share of the rows.
 _MOST_UNINDEXED = 0.1
 
 
 def _ensure(table: Snapshot, column: str, kind: str, build: Callable[[Any], None]) -> Snapshot:
-    def own() -> list[Any]:
+    """Builds or updates the column's index if it needs that, and returns the version of the table that has it."""
+
+    def existing() -> list[Any]:
         return [
             each for each in table.dataset.describe_indices() if each.field_names == [column] and kind in each.type_url
         ]
 
-    found, rows = own(), table.dataset.count_rows()
+    found, rows = existing(), table.dataset.count_rows()
     if not rows or (found and rows - found[0].num_rows_indexed <= _MOST_UNINDEXED * rows):
         return table
     try:
@@ -33,7 +35,7 @@ def _ensure(table: Snapshot, column: str, kind: str, build: Callable[[Any], None
     except OSError:
         # Another search may have got there first, and an index that only lacks rows still serves.
         table = table.at(None)
-        if not own():
+        if not existing():
             raise
     return table.at(None)
 
@@ -51,15 +53,9 @@ def _reporter(progress: Progress) -> Callable[[Any], None]:
 
 
 def with_text_index(table: Snapshot, column: str) -> Snapshot:
-    """Words are matched as they are written, apart from letter case, so a search finds what a scan would."""
+    """Ensures a full-text index without stemming or stop words, so that a search finds what a scan would."""
 
     def build(report: Any) -> None:
-        plain: dict[str, Any] = {
-            "stem": False,
-            "remove_stop_words": False,
-            "ascii_folding": False,
-            "max_token_length": None,
-        }
         table.dataset.create_scalar_index(
             column,
             "INVERTED",
@@ -67,7 +63,10 @@ def with_text_index(table: Snapshot, column: str) -> Snapshot:
             with_position=True,
             memory_limit=1024,
             progress_callback=report,
-            **plain,
+            stem=False,
+            remove_stop_words=False,
+            ascii_folding=False,
+            max_token_length=None,
         )
 
     return _ensure(table, column, "Inverted", build)
@@ -75,15 +74,15 @@ def with_text_index(table: Snapshot, column: str) -> Snapshot:
 
 def with_vector_index(table: Snapshot, column: str) -> Snapshot:
     def build(report: Any) -> None:
-        if (vectors := table.dataset.count_rows(f"{filters.quote(column)} IS NOT NULL")) >= _FEWEST_VECTORS:
-            parts = math.isqrt(vectors) // 2
+        if (vectors := table.dataset.count_rows(f"{filters.quote(column)} IS NOT NULL")) >= _MIN_VECTORS:
+            partitions = math.isqrt(vectors) // 2
             table.dataset.create_index(
-                column, "IVF_SQ", f"{column}_near", "cosine", num_partitions=parts, progress_callback=report
+                column, "IVF_SQ", f"{column}_near", "cosine", num_partitions=partitions, progress_callback=report
             )
 
-    return table if table.dataset.count_rows() < _FEWEST_VECTORS else _ensure(table, column, "Vector", build)
+    return table if table.dataset.count_rows() < _MIN_VECTORS else _ensure(table, column, "Vector", build)
 
 
-def probing(table: Snapshot) -> dict[str, int]:
-    """How much of a vector index a search looks at: all but a few of the true neighbours are found."""
+def probe_options(table: Snapshot) -> dict[str, int]:
+    """Chooses how much of a vector index to search, so that nearly all of the true neighbours are found."""
     return {"minimum_nprobes": max(24, math.isqrt(table.dataset.count_rows()) // 12), "refine_factor": 3}

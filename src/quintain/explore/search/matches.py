@@ -33,13 +33,13 @@ class Query:
 
     @property
     def columns(self) -> list[str]:
-        """Those that decide what matches, apart from the filter's."""
+        """The columns that decide which rows match, apart from those in the filter."""
         searched = {"words": [self.text_column], "vector": [self.vector_column]}
         return [*searched.get(self.mode, [self.text_column, self.vector_column]), *["id"] * (self.like is not None)]
 
 
 def prepared(table: Snapshot, query: Query) -> Snapshot:
-    """The table with the indices that the query needs."""
+    """Checks the query against the table, and returns the version that has the indices which it needs."""
     if query.mode != "vector":
         table.require_text(query.text_column)
         words.terms(query.text or "")
@@ -53,7 +53,7 @@ def prepared(table: Snapshot, query: Query) -> Snapshot:
 
 
 def find(table: Snapshot, query: Query, columns: list[str], limit: int | None, exact: bool = False) -> pa.Table:
-    """The best rows first, with their `score`, their address and these columns. Without `limit`, all of them."""
+    """Returns the matches, best first, with these columns, their address and `_score`. Without `limit`, all of them."""
     with filters.translate_errors(table, query.where):
         if query.mode == "words":
             return _by_words(table, query, columns, limit, query.any_word)
@@ -97,12 +97,9 @@ def _by_words(table: Snapshot, query: Query, columns: list[str], limit: int | No
 
 def _by_vector(table: Snapshot, query: Query, columns: list[str], limit: int | None, exact: bool) -> pa.Table:
     vector, own = _vector(table, query)
-    nearest = {"column": query.vector_column, "q": vector, "metric": "cosine"}
-    nearest |= {
-        "k": (limit or table.dataset.count_rows()) + 1,
-        "use_index": not exact,
-        **({} if exact else indices.probing(table)),
-    }
+    count = (limit or table.dataset.count_rows()) + 1  # the row of --like finds itself
+    nearest = {"column": query.vector_column, "q": vector, "metric": "cosine", "k": count, "use_index": not exact}
+    nearest |= {} if exact else indices.probe_options(table)
     if query.distance is not None:
         nearest["distance_range"] = None, query.distance + 1e-6
     rows = table.dataset.to_table(
@@ -114,7 +111,7 @@ def _by_vector(table: Snapshot, query: Query, columns: list[str], limit: int | N
 
 
 def _vector(table: Snapshot, query: Query) -> tuple[Any, pa.Scalar | None]:
-    """The vector to search near, and the address of the row that it is from."""
+    """Returns the query's vector and, for --like, the address of the row that it came from."""
     column = query.vector_column
     if query.like is not None:
         row = table.dataset.to_table([column], filters.with_id(table, query.like), limit=1, with_row_address=True)

@@ -1,4 +1,4 @@
-"""A search's words and phrases: as Lance's query, and where they stand in a text."""
+"""Parses a search's words and phrases into Lance's query, and finds them in a text for its snippet."""
 
 import functools
 import operator
@@ -13,7 +13,7 @@ _BEFORE, _SNIPPET = 60, 220
 
 
 def terms(text: str) -> list[str]:
-    """What stands between double quotes is one term. No other character means anything."""
+    """Splits a search into words, and phrases in double quotes. No other character has a special meaning."""
     found = [quoted or word for quoted, word in re.findall(r'["\u201c]([^"\u201d]*)["\u201d]|(\S+)', text)]
     if not (found := [term for term in found if re.search(_WORD, term)]):
         raise QuintainError(
@@ -23,7 +23,7 @@ def terms(text: str) -> list[str]:
 
 
 def lance_query(text: str, column: str, any_word: bool) -> FullTextQuery:
-    """The index parts words at punctuation, so "don't" is a phrase of two."""
+    """Builds Lance's query. The index splits words at punctuation, so "don't" is a phrase of two words."""
     parts = [MatchQuery(term, column) if term.isalnum() else PhraseQuery(term, column) for term in terms(text)]
     return functools.reduce(operator.or_ if any_word else operator.and_, parts)
 

@@ -1,15 +1,18 @@
 """One reader for each file format. A reader yields Arrow tables of bounded size, notes, and its bad lines."""
 
 import lzma
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import pyarrow as pa
 
-from quintain.errors import cause
+from quintain import commands
+from quintain.errors import QuintainError, cause
 from quintain.files.formats import columnar, delimited, jsonl, plain
+from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.options import BadInput, NeedsFlag, Note, Options
 from quintain.files.inputs.pieces import Piece, open_raw
-from quintain.files.inputs.sources import InputFile
+from quintain.progress import say
 
 _READERS = {
     "parquet": columnar.read_parquet,
@@ -21,12 +24,12 @@ _READERS = {
 }
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _MAGIC = {b"\x1f\x8b": "gz", b"\x28\xb5\x2f\xfd": "zst", b"\xfd7zXZ\x00": "xz", b"PK\x03\x04": "zip"}
-# What the libraries raise for a damaged file. They use OSError for that too, so only the words tell.
+# The libraries raise OSError for a damaged file as well as for failing storage. These words tell the two apart.
 _DAMAGE = ("trunc", "corrupt", "inflate", "decompress", "thrift", "parquet", "expected to", "invalid", "page")
 
 
 def split(source: InputFile, options: Options) -> Iterator[Piece]:
-    """A file's pieces. One that cannot be looked into stays whole, and its reader says what is wrong."""
+    """Splits a file into pieces. A file that cannot be opened stays in one piece, and its reader reports the error."""
     splitter = {"parquet": columnar.split_parquet, "json": jsonl.split}.get(source.format)
     try:
         return iter((splitter and not source.compression and splitter(source, options)) or [Piece(source)])
@@ -35,7 +38,7 @@ def split(source: InputFile, options: Options) -> Iterator[Piece]:
 
 
 def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput | Note]:
-    """Raises `BadInput` if the file as a whole cannot be read."""
+    """Yields the piece's tables, bad lines and notes. Raises `BadInput` if the rest of the file cannot be read."""
     source = piece.source
     try:
         if piece.start == 0:
@@ -53,7 +56,24 @@ def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput | Note]
         raise BadInput(f"it is cut off, damaged or not {what} ({cause(error)}). Fetch it again") from None
 
 
+def read_rows(source: InputFile, options: Options, flags: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """Reads an evaluation file as dicts. Messages mention only `flags`, which are those of the calling command."""
+    try:
+        for item in read(Piece(source), options):
+            if isinstance(item, BadInput):
+                raise item
+            if isinstance(item, Note):
+                say(commands.only_flags(item, flags))
+            else:
+                yield from item.to_pylist()
+    except BadInput as bad:
+        message = bad.describe(source.uri).replace("--text-column", "--eval-column")
+        shorter = commands.only_flags(message, flags)
+        raise QuintainError(shorter + " Correct the file." * (shorter != message)) from None
+
+
 def _require_data(source: InputFile) -> None:
+    """Refuses a Git LFS pointer, and a compressed file whose name does not say that it is."""
     if "://" in source.uri and source.size > 1024:  # too large for a pointer, and a look costs a request
         return
     with open_raw(source) as file:

@@ -1,4 +1,4 @@
-"""Parquet and Arrow IPC."""
+"""Reads Parquet and Arrow IPC files in batches of bounded size, also when a file stores a repeated value only once."""
 
 import tempfile
 from collections.abc import Iterator
@@ -10,19 +10,19 @@ import pyarrow.parquet as pq
 
 from quintain.errors import writing
 from quintain.files.formats.decoded_size import decoded_sizes, slices
+from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.options import (
     FRAGMENT_BYTES,
     FRAGMENT_ROWS,
     MAX_DOCUMENT_BYTES,
-    TOO_LARGE,
+    ROW_TOO_LARGE,
     BadInput,
     Options,
 )
 from quintain.files.inputs.pieces import Piece, open_bytes, open_raw
-from quintain.files.inputs.sources import InputFile
 
 _BATCH_BYTES = 4_000_000
-# What a batch may take if every one of its rows repeats the longest value.
+# The memory that a batch may take if every one of its rows repeats the longest value.
 _WORST_BATCH_BYTES = 256_000_000
 # Text seldom compresses by more than this.
 _MOST_COMPRESSION = 20
@@ -32,16 +32,12 @@ def split_parquet(source: InputFile, options: Options) -> list[Piece]:
     with open_raw(source) as file:
         footer = pq.read_metadata(file)
     pieces, start, size, rows = [], 0, 0, 0
-    groups = [footer.row_group(place) for place in range(footer.num_row_groups)]
+    groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
     for stop, group in enumerate(groups, 1):
         size, rows = size + group.total_byte_size, rows + group.num_rows
-        following = groups[stop] if stop < len(groups) else None
-        if (
-            following is None
-            or size + following.total_byte_size > FRAGMENT_BYTES
-            or rows + following.num_rows > FRAGMENT_ROWS
-        ):
-            pieces.append(Piece(source, start, stop, size, rows, rows / max(footer.num_rows, 1), following is None))
+        last = stop == len(groups)
+        if last or size + groups[stop].total_byte_size > FRAGMENT_BYTES or rows + groups[stop].num_rows > FRAGMENT_ROWS:
+            pieces.append(Piece(source, start, stop, size, rows, rows / max(footer.num_rows, 1), last))
             start, size, rows = stop, 0, 0
     return pieces
 
@@ -54,9 +50,9 @@ def _seekable(source: InputFile) -> Iterator[Any]:
             yield file
             return
     with open_bytes(source) as stream, tempfile.NamedTemporaryFile() as copy:
-        while block := stream.read(1 << 20):
+        while data := stream.read(1 << 20):
             with writing(copy.name):
-                copy.write(block)
+                copy.write(data)
                 copy.flush()
         with pa.OSFile(copy.name) as file:
             yield file
@@ -64,30 +60,30 @@ def _seekable(source: InputFile) -> Iterator[Any]:
 
 def read_parquet(piece: Piece, options: Options) -> Iterator[pa.Table]:
     with _seekable(piece.source) as file:
-        # From far storage, a piece of the usual size is fetched in a few large requests.
+        # From object storage, a piece of the usual size is fetched in a few large requests.
         at_once = "://" in piece.source.location and 0 < (piece.bytes or 0) <= 4 * FRAGMENT_BYTES
         reader = pq.ParquetFile(file, pre_buffer=at_once, buffer_size=0 if at_once else 1 << 22)
-        places = range(piece.start, reader.num_row_groups if piece.stop is None else piece.stop)
-        groups = [reader.metadata.row_group(place) for place in places]
+        indices = range(piece.start, reader.num_row_groups if piece.stop is None else piece.stop)
+        groups = [reader.metadata.row_group(index) for index in indices]
         row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
         if row_bytes > MAX_DOCUMENT_BYTES:
-            raise BadInput(f"a row is too large: {TOO_LARGE}")
+            raise BadInput(ROW_TOO_LARGE)
         names = reader.schema_arrow.names
         columns = [name for name in names if options.keeps(name)] or names[:1]
         wanted = None if columns == names else columns
         yield reader.schema_arrow.empty_table()
-        worst = [_worst_row(file, reader.metadata, place, columns) for place in places]
+        worst = [_worst_row(file, reader.metadata, index, columns) for index in indices]
         rows = max(1, min(2048, _BATCH_BYTES // max(row_bytes, 1), _WORST_BATCH_BYTES // max([1, *worst])))
-        held, size = [], 0
-        for batch in reader.iter_batches(rows, list(places), wanted, use_threads=False) if groups else ():
-            for part in slices(batch, _BATCH_BYTES):  # a column may come as a dictionary
-                held.append(part)
-                size += _BATCH_BYTES if len(part) < len(batch) else part.nbytes
+        pending, size = [], 0
+        for batch in reader.iter_batches(rows, list(indices), wanted, use_threads=False) if groups else ():
+            for sliced in slices(batch, _BATCH_BYTES):  # a column may come as a dictionary
+                pending.append(sliced)
+                size += _BATCH_BYTES if len(sliced) < len(batch) else sliced.nbytes
                 if size >= _BATCH_BYTES // 2:
-                    yield pa.Table.from_batches(held).combine_chunks()
-                    held, size = [], 0
-        if held:
-            yield pa.Table.from_batches(held).combine_chunks()
+                    yield pa.Table.from_batches(pending).combine_chunks()
+                    pending, size = [], 0
+        if pending:
+            yield pa.Table.from_batches(pending).combine_chunks()
 
 
 def _dictionary_bytes(chunk: Any) -> int:
@@ -95,7 +91,7 @@ def _dictionary_bytes(chunk: Any) -> int:
 
 
 def _longest_repeat(chunk: Any) -> int:
-    """The most bytes that a value can have which the file stores once, however many rows have it."""
+    """Gives an upper bound on the size of a value that the column chunk stores once for many rows."""
     if chunk.physical_type not in ("BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY"):
         return 8
     size, stored = chunk.total_uncompressed_size, max(chunk.total_compressed_size, 1)
@@ -107,44 +103,41 @@ def _longest_repeat(chunk: Any) -> int:
     return max(dictionary * size // stored, size - _MOST_COMPRESSION * (stored - dictionary))
 
 
-def _worst_row(file: Any, footer: Any, place: int, columns: list[str]) -> int:
-    """The most bytes that repeated values can give a row of this row group. The footer counts each of them once."""
-    group, worst, roots = footer.row_group(place), 0, tuple(f"{name}." for name in columns)
+def _worst_row(file: Any, footer: Any, index: int, columns: list[str]) -> int:
+    """Gives an upper bound on a row's bytes of repeated values, which the footer's sizes count only once."""
+    group, worst, roots = footer.row_group(index), 0, tuple(f"{name}." for name in columns)
     for chunk in map(group.column, range(group.num_columns)):
         if not f"{chunk.path_in_schema}.".startswith(roots):
             continue
         values = -(-chunk.num_values // max(group.num_rows, 1))
         if 8 * values > MAX_DOCUMENT_BYTES:
-            raise BadInput(f"a row is too large: {TOO_LARGE}")
+            raise BadInput(ROW_TOO_LARGE)
         longest = _longest_repeat(chunk)
         # Where the dictionary is a small part of the column, a look at it costs less than small batches would.
         in_dictionary = chunk.has_dictionary_page and "DELTA_BYTE_ARRAY" not in chunk.encodings
-        if (
-            in_dictionary
-            and longest > _WORST_BATCH_BYTES // 2048
-            and 4 * _dictionary_bytes(chunk) < chunk.total_compressed_size
-        ):
-            longest = _longest_in_dictionary(file, footer, place, chunk.path_in_schema) or longest
+        is_small = in_dictionary and 4 * _dictionary_bytes(chunk) < chunk.total_compressed_size
+        if is_small and longest > _WORST_BATCH_BYTES // 2048:
+            longest = _longest_in_dictionary(file, footer, index, chunk.path_in_schema) or longest
         size = values * longest
         if values > 1 and size > _WORST_BATCH_BYTES and chunk.has_dictionary_page:
-            size = _longest_list(file, footer, place, chunk.path_in_schema)
+            size = _longest_list(file, footer, index, chunk.path_in_schema)
         worst += size
     return worst
 
 
-def _longest_in_dictionary(file: Any, footer: Any, place: int, path: str) -> int:
-    """The first row, read as a dictionary, brings all of that with it. 0 if it does not."""
+def _longest_in_dictionary(file: Any, footer: Any, index: int, path: str) -> int:
+    """Measures the dictionary's longest value, or gives 0. Reading the first row loads the entire dictionary."""
     reader = pq.ParquetFile(file, metadata=footer, read_dictionary=[path], buffer_size=1 << 20, pre_buffer=False)
-    values = next(reader.iter_batches(1, [place], [path], use_threads=False))[0]
+    values = next(reader.iter_batches(1, [index], [path], use_threads=False))[0]
     return int(decoded_sizes(values.dictionary).max(initial=0)) if pa.types.is_dictionary(values.type) else 0
 
 
-def _longest_list(file: Any, footer: Any, place: int, path: str) -> int:
-    """Measures a column of lists of text, which it reads as a dictionary and so without the repeats."""
+def _longest_list(file: Any, footer: Any, index: int, path: str) -> int:
+    """Measures the largest row of a column of lists of text. Reading it as a dictionary avoids decoding it."""
     reader = pq.ParquetFile(file, metadata=footer, read_dictionary=[path])
-    batches = reader.iter_batches(2048, [place], [path], use_threads=False)
+    batches = reader.iter_batches(2048, [index], [path], use_threads=False)
     if (longest := max(int(decoded_sizes(batch[0]).max(initial=0)) for batch in batches)) > MAX_DOCUMENT_BYTES:
-        raise BadInput(f"a row is too large: {TOO_LARGE}")
+        raise BadInput(ROW_TOO_LARGE)
     return longest
 
 
@@ -159,4 +152,4 @@ def read_arrow(piece: Piece, options: Options) -> Iterator[pa.Table]:
         yield pa.Table.from_batches([], reader.schema)
         for batch in batches:
             batch.validate(full=True)  # unlike the other formats, nothing has checked these bytes
-            yield from (pa.Table.from_batches([part]) for part in slices(batch, _BATCH_BYTES))
+            yield from (pa.Table.from_batches([sliced]) for sliced in slices(batch, _BATCH_BYTES))

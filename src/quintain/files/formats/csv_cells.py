@@ -1,6 +1,6 @@
-"""Cuts the lines of CSV and TSV into cells, and watches for what Python's reader would take without a word.
+"""Splits the lines of CSV and TSV into cells, and reports two problems that Python's reader accepts silently.
 
-That is a row too large to hold, and a TSV file whose quotes are plain text: many programs write TSV without quoting.
+One is a row too large to hold. The other is a TSV file whose quotes are plain text: many programs never quote TSV.
 """
 
 import csv
@@ -22,12 +22,12 @@ class CellReader:
         self._lines, self._delimiter, self._quotes = enumerate(lines, lines_above + 1), delimiter, quotes is not False
         mark = re.escape(delimiter)
         self._cell = re.compile(rf'(?:"[^"]*+(?:""[^"]*+)*+"?+)?+[^{mark}]*+(?:({mark})|$)')
-        # Whether it is still open how the file uses quotes, and the first line that showed each use.
-        self._in_doubt = quotes is None and delimiter == "\t"
+        # Whether the file's use of quotes must be guessed, and the first line on which they enclose a cell or are text.
+        self._guessing = quotes is None and delimiter == "\t"
         self._enclosing = self._plain = 0
         # Whether some row could only have been written by a program that quotes cells.
         self._proven = False
-        # Of a row with quotes: its first and last line, and how many tabs its lines have, blank ones aside.
+        # For the current row with quotes: its first and last line, and the numbers of tabs in its non-blank lines.
         self._start = self._end = 0
         self._tabs: set[int] = set()
         self.notes: list[Note] = []
@@ -53,26 +53,26 @@ class CellReader:
                 reason = "a quote opens here and never closes, so the file may be cut off"
                 raise BadInput(f"{reason}. {_IF_PLAIN}", number) from None
             return BadInput(f"a quoted cell goes on after its closing quote. {_IF_PLAIN}", number)
-        if self._in_doubt:
+        if self._guessing:
             self._check_quotes(line, cells)
         return number, cells
 
     def _lines_of_row(self, first: str) -> Iterator[str]:
         """The reader asks for another line only within quotes."""
         yield first
-        size, cells, in_doubt, self._tabs = len(first), 0, self._in_doubt, {first.count("\t")}
+        size, cells, guessing, self._tabs = len(first), 0, self._guessing, {first.count("\t")}
         for number, line in self._lines:
             self._end = number
             if (size := size + len(line)) > MAX_DOCUMENT_BYTES + MAX_CELLS:
                 raise BadInput(f"{TOO_LARGE}, or close its quote", self._start)
             if '"' in line:
                 _require_few_cells(cells := cells + self._count('"' + line), self._start)
-            if in_doubt and line.strip("\r\n"):
+            if guessing and line.strip("\r\n"):
                 self._tabs.add(line.count("\t"))
             yield line
 
     def _count(self, line: str) -> int:
-        """The delimiters outside quotes, up to the limit."""
+        """Counts the delimiters outside quotes, up to the limit."""
         if not self._quotes or '"' not in line:
             return line.count(self._delimiter)
         return sum(cell[1] is not None for cell in islice(self._cell.finditer(line), MAX_CELLS))

@@ -1,4 +1,4 @@
-"""How large Arrow rows become once each has its own copy of a value that they share, as through a dictionary."""
+"""Estimates the size of Arrow rows once shared values, such as a dictionary's, are copied into every row."""
 
 from collections.abc import Iterator
 
@@ -7,9 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from quintain.files.inputs.options import MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput
-
-_BINARY = pa.string(), pa.large_string(), pa.binary(), pa.large_binary()
+from quintain.files.inputs.options import MAX_DOCUMENT_BYTES, ROW_TOO_LARGE, BadInput
+from quintain.table.arrow_types import BYTES, TEXT
 
 
 def _numbers(values: pa.Array) -> np.ndarray:
@@ -36,7 +35,7 @@ def decoded_sizes(values: pa.Array) -> np.ndarray:
     if types.is_string_view(kind) or types.is_binary_view(kind):  # a view begins with its length
         views = np.frombuffer(values.buffers()[1], np.int32)[4 * values.offset :: 4][: len(values)]
         return views.astype(np.int64) * values.is_valid().to_numpy(zero_copy_only=False)
-    if kind in _BINARY:
+    if kind in TEXT + BYTES:
         return _numbers(pc.binary_length(values)) + 4
     return np.full(len(values), values.nbytes // max(len(values), 1))
 
@@ -51,7 +50,7 @@ def shares_values(kind: pa.DataType) -> bool:
 
 
 def slices(batch: pa.RecordBatch, most_bytes: int) -> Iterator[pa.RecordBatch]:
-    """The batch in parts of about `most_bytes` once decoded. Refuses a row that is over the limit only then."""
+    """Yields slices of about `most_bytes` once decoded. Refuses a row that decoding would take over the limit."""
     shared = [column for column in batch.columns if shares_values(column.type)]
     if not shared:
         rows = max(1, most_bytes * batch.num_rows // max(batch.get_total_buffer_size(), 1))
@@ -59,7 +58,7 @@ def slices(batch: pa.RecordBatch, most_bytes: int) -> Iterator[pa.RecordBatch]:
         return
     sizes = np.sum([decoded_sizes(column) for column in shared], axis=0)
     if sizes.max(initial=0) > MAX_DOCUMENT_BYTES:
-        raise BadInput(f"a row is too large: {TOO_LARGE}")
+        raise BadInput(ROW_TOO_LARGE)
     ends = np.cumsum(sizes + batch.get_total_buffer_size() // max(batch.num_rows, 1))
     starts = np.flatnonzero(np.diff(ends // most_bytes, prepend=-1)).tolist()
     yield from (batch.slice(start, stop - start) for start, stop in zip(starts, [*starts[1:], len(ends)], strict=False))

@@ -1,4 +1,4 @@
-"""CSV and TSV. Every cell is text, exactly as it stands.
+"""Reads CSV and TSV. Every cell is read as text, exactly as it is written.
 
 Python's reader is used, not Arrow's, which takes a stray quote or a file cut off within a cell for data,
 and does not know the line that it is on.
@@ -14,13 +14,13 @@ from typing import TextIO
 import pyarrow as pa
 
 from quintain.files.formats.csv_cells import CellReader, Record
-from quintain.files.inputs.naming import text_names
+from quintain.files.inputs.column_mapping import text_names
 from quintain.files.inputs.options import MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput, NeedsFlag, Note, Options
 from quintain.files.inputs.pieces import Piece, open_bytes
 
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
 _BATCH_CHARACTERS = 4_000_000
-_LINES_LOOKED_AT, _CHARACTERS_LOOKED_AT = 12, 100_000
+_HEAD_LINES, _HEAD_CHARACTERS = 12, 100_000
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _NO_HEADER = "If the file has no header, name its columns with --column-names, such as id,text"
 
@@ -45,7 +45,7 @@ def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput | Note]
 
 def _head(lines: Iterator[str]) -> list[str]:
     head = []
-    for line in itertools.islice(lines, _LINES_LOOKED_AT):
+    for line in itertools.islice(lines, _HEAD_LINES):
         head.append(line)
         if len(line) > _BATCH_CHARACTERS:
             break
@@ -66,20 +66,20 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _widths(lines: list[str], candidates: str) -> dict[str, int]:
-    """How many cells each delimiter cuts the first row into."""
-    starts = (line[:_CHARACTERS_LOOKED_AT] for line in lines)
+    """Counts the cells that each candidate delimiter splits the first row into."""
+    starts = (line[:_HEAD_CHARACTERS] for line in lines)
     first = next((line for line in starts if line.strip(candidates + ' "\r\n')), "")
     return {each: len(next(csv.reader([first], delimiter=each), [])) for each in candidates}
 
 
 def _delimiter(lines: list[str], candidates: str) -> str:
-    """The one that cuts the header into the most cells. A tab in a TSV file is never plain text, so that wins."""
+    """Picks the delimiter that splits the header into the most cells. In a TSV file, any tab wins."""
     widths = _widths(lines, candidates)
     return "\t" if candidates[0] == "\t" and widths["\t"] > 1 else max(widths, key=widths.__getitem__)
 
 
 def _delimiter_for(lines: list[str], candidates: str, columns: int) -> str:
-    """Without a header, the first that gives a cell for each column. A row's text may hold any of the others."""
+    """For a file with no header, picks the first delimiter that gives one cell for each column."""
     fitting = (each for each, width in _widths(lines, candidates).items() if width == columns > 1)
     return next(fitting, candidates[0])
 
@@ -113,8 +113,8 @@ def _looks_like_a_row(cells: list[str]) -> bool:
     )
 
 
-def _header(line: int, cells: list[str], options: Options) -> Iterator[Note]:
-    """A header names the text or the id. Any other first line may be a row, which must not be lost unnoticed."""
+def _check_header(line: int, cells: list[str], options: Options) -> Iterator[Note]:
+    """Refuses or notes a first line that names neither the text nor the id, since it may be a row and no header."""
     names = [cell.strip() for cell in cells]
     if {"id", (options.id_column or "id").lower(), *text_names(options)}.isdisjoint(map(str.lower, names)):
         if _looks_like_a_row(names) and not options.text_column:
@@ -124,7 +124,7 @@ def _header(line: int, cells: list[str], options: Options) -> Iterator[Note]:
 
 
 def _records(reader: CellReader, options: Options) -> Iterator[Record | BadInput]:
-    """Each row that has anything in it."""
+    """Yields the rows that are not empty, and an error in place of each that cannot be decoded."""
     for record in reader:
         if isinstance(record, BadInput):
             yield record
@@ -140,7 +140,7 @@ def _tables(records: Iterator[Record | BadInput], options: Options) -> Iterator[
     if isinstance(first, BadInput):
         raise first
     if not options.column_names:
-        yield from _header(*first, options)
+        yield from _check_header(*first, options)
     names, rows, size = [name.strip() for name in first[1]], [], 0
     header = "--column-names" if options.column_names else "the header"
     for record in records:

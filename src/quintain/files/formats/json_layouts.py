@@ -1,19 +1,20 @@
-"""What counts as a row in JSON: an object, a conversation, or a part of one value that holds a whole table."""
+"""Decides what a row is in JSON: an object, a conversation, or an entry of one value that holds the entire table."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from quintain.files.inputs.naming import text_names
+from quintain.files.inputs.column_mapping import text_names
 from quintain.files.inputs.options import NeedsFlag, Note, Options
 from quintain.files.inputs.schemas import SchemaConflict
 
 Row = dict[str, Any]
+RowsAndNote = tuple[Iterable[Any], Note]
 
 _ROLES = ("system", "developer", "user", "assistant", "human", "gpt")
 _MESSAGE_KEYS = {"role", "content", "from", "value", "name", "weight", "tool_calls", "tool_call_id", "function_call"}
 # The names under which APIs and exports put their list of rows.
 _WRAPPERS = ("data", "rows", "records", "items", "results", "documents", "examples", "instances", "train")
-_ABOUT_ROWS = {"version", "count", "total", "meta", "info", "features", "next", "status"}
+_METADATA_KEYS = {"version", "count", "total", "meta", "info", "features", "next", "status"}
 _ONE_ROW = Note(
     "A JSON file that holds one object without a text was read as one row. If it is a table, name the column of its "
     "text with --text-column."
@@ -28,7 +29,7 @@ def is_message(value: Any) -> bool:
 
 
 def opens_conversation(first: Any, json_lines: bool) -> bool:
-    """Whether a file's only array is one conversation, by its first item, and not a table with a row a message."""
+    """Tells from its first item whether a file's only array is one conversation, or has a row for each message."""
     if not is_message(first) or str(first.get("role", first.get("from"))).lower() not in _ROLES:
         return False
     return json_lines or first.keys() <= _MESSAGE_KEYS
@@ -48,8 +49,8 @@ def as_row(value: Any, options: Options) -> Row:
     return {"messages": value}
 
 
-def table_in(value: Any, options: Options, json_lines: bool) -> tuple[Iterable[Any], Note] | None:
-    """The rows of a file's only value, with a note, if that is a table. Otherwise it is one row.
+def table_in(value: Any, options: Options, json_lines: bool) -> RowsAndNote | None:
+    """Returns the rows of a file's only value and a note, or None if that value is a single row and no table.
 
     The last shard of a JSON Lines dataset may have a single row, so there only pandas' own layouts count.
     """
@@ -65,7 +66,7 @@ def table_in(value: Any, options: Options, json_lines: bool) -> tuple[Iterable[A
         return found
     if json_lines:
         return None
-    found = _keyed(value, options) or _listed(value, texts) or _wrapped(value, options)
+    found = _from_objects(value, options) or _from_lists(value, texts) or _from_wrapper(value, options)
     return found or (None if texts else ([value], _ONE_ROW))
 
 
@@ -94,7 +95,7 @@ def _by_column(columns: dict[str, Row]) -> Iterator[Row]:
     return _labelled(labels, ({name: column.get(label) for name, column in columns.items()} for label in labels))
 
 
-def _from_pandas(value: Row) -> tuple[Iterable[Any], Note] | None:
+def _from_pandas(value: Row) -> RowsAndNote | None:
     data, names = value.get("data"), value.get("columns")
     if value.keys() - {"index"} == {"columns", "data"} and isinstance(names, list) and isinstance(data, list):
         labels = value.get("index", list(range(len(data))))
@@ -116,8 +117,8 @@ def _from_pandas(value: Row) -> tuple[Iterable[Any], Note] | None:
     return None
 
 
-def _keyed(value: Row, options: Options) -> tuple[Iterable[Any], Note] | None:
-    """An object of objects, with labels that are not numbers. Where the text's name stands tells rows from columns."""
+def _from_objects(value: Row, options: Options) -> RowsAndNote | None:
+    """Reads an object of objects. Its keys are rows if the text's name is an inner key, and otherwise columns."""
     if not _all(value.values(), dict):
         return None
     first, names = next(iter(value.values())), text_names(options)
@@ -135,7 +136,7 @@ def _keyed(value: Row, options: Options) -> tuple[Iterable[Any], Note] | None:
     return None
 
 
-def _listed(value: Row, texts: list[Any]) -> tuple[Iterable[Any], Note] | None:
+def _from_lists(value: Row, texts: list[Any]) -> RowsAndNote | None:
     if not (_all(value.values(), list) and len(set(map(len, value.values()))) == 1):
         return None
     if not any(_all(each, str | list | None) for each in texts):
@@ -144,15 +145,15 @@ def _listed(value: Row, texts: list[Any]) -> tuple[Iterable[Any], Note] | None:
     return rows, _note("a list for each column", " To read it as one row, pass --format jsonl.")
 
 
-def _wrapped(value: Row, options: Options) -> tuple[Iterable[Any], Note] | None:
-    """An object with the list of rows under one of its keys."""
+def _from_wrapper(value: Row, options: Options) -> RowsAndNote | None:
+    """Reads an object that has the list of rows under one of its keys."""
     lists = {name: each for name, each in value.items() if isinstance(each, list) and _all(each, dict)}
     if any(is_message(each[0]) for each in lists.values()):  # one conversation
         return None
     names = text_names(options)
     with_text = [name for name, each in lists.items() if not names.isdisjoint(map(str.lower, each[0]))]
     # A document may have a list of paragraphs too. A table's other keys say little, or its list has a usual name.
-    if set(map(str.lower, value.keys() - lists.keys())) <= _ABOUT_ROWS:
+    if set(map(str.lower, value.keys() - lists.keys())) <= _METADATA_KEYS:
         found = [name for name in lists if name in with_text or name.lower() in _WRAPPERS]
     else:
         found = [name for name in with_text if name.lower() in _WRAPPERS]

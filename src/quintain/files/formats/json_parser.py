@@ -1,4 +1,4 @@
-"""Parses a block of JSON lines with Arrow, and goes line by line only to find what Arrow refuses."""
+"""Parses a chunk of JSON lines with Arrow. If Arrow refuses the chunk, Python parses it line by line."""
 
 import json
 import re
@@ -28,43 +28,43 @@ _CONVERSATION = re.compile(rb'^[ \t]*\[[ \t]*\{(?=.*?"(?:role|from|assistant)"[ 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-class BlockParser:
+class ChunkParser:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._declared_text = {name for name, kind in options.types.items() if kind in ("string", "large_string")}
-        # Set once Arrow has taken some text for a time, to save parsing every later block twice.
+        # Set once Arrow has mistaken some text for a timestamp, to save parsing every later chunk twice.
         self._schema: pa.Schema | None = None
         self._sampled = False
-        # The schema of the last block that Arrow parsed, and how many fields that has, nested ones included.
+        # The schema of the last chunk that Arrow parsed, and how many fields that has, nested ones included.
         self._last: pa.Schema | None = None
         self._fields = 0
 
-    def parse(self, block: bytes, line: Callable[[int], int]) -> Iterator[Parsed]:
-        """`line` gives the number in the file of each line of the block."""
-        if not block or block.isspace():
+    def parse(self, chunk: bytes, line: Callable[[int], int]) -> Iterator[Parsed]:
+        """Yields the chunk's tables, bad lines and notes. `line` maps a line's index to its number in the file."""
+        if not chunk or chunk.isspace():
             return
-        data, too_many = np.frombuffer(block, np.uint8), json_values.has_too_many_values(block)
+        data, too_many = np.frombuffer(chunk, np.uint8), json_values.has_too_many_values(chunk)
         objects = np.count_nonzero(data == ord("{"))
-        # Whether the block could take too much memory, if most of its keys were different.
+        # Whether the chunk could take too much memory, if most of its keys were different.
         sparse = objects * np.count_nonzero(data == ord(":")) > _MOST_CELLS
         known_keys = sparse and not too_many and 0 < objects * self._fields <= _MOST_CELLS
-        if known_keys and (table := self._quickly(block, only_known_keys=True)) is not None:
+        if known_keys and (table := self._try_arrow(chunk, only_known_keys=True)) is not None:
             yield table
-        elif (sparse or too_many) and (cut := _middle_line(block)):
-            yield from self.parse(block[:cut], line)
-            yield from self.parse(block[cut:], lambda place: line(place + block.count(b"\n", 0, cut)))
+        elif (sparse or too_many) and (cut := _middle_line(chunk)):
+            yield from self.parse(chunk[:cut], line)
+            yield from self.parse(chunk[cut:], lambda index: line(index + chunk.count(b"\n", 0, cut)))
         elif too_many:
             yield BadInput(json_values.TOO_MANY_VALUES, line(0))
-        elif not sparse and (table := self._quickly(block)) is not None:
+        elif not sparse and (table := self._try_arrow(chunk)) is not None:
             yield table
         else:
-            yield from self._line_by_line(block, line)
+            yield from self._line_by_line(chunk, line)
 
-    def _quickly(self, block: bytes, only_known_keys: bool = False) -> pa.Table | None:
-        if _CONVERSATION.match(block):
-            block = _CONVERSATION.sub(rb'{"messages":\g<0>}', block)
+    def _try_arrow(self, chunk: bytes, only_known_keys: bool = False) -> pa.Table | None:
+        if _CONVERSATION.match(chunk):
+            chunk = _CONVERSATION.sub(rb'{"messages":\g<0>}', chunk)
         try:
-            table = None if _may_be_deep(block) else self._by_arrow(block, only_known_keys)
+            table = None if _may_be_deep(chunk) else self._by_arrow(chunk, only_known_keys)
         except (pa.ArrowException, SchemaConflict, UnicodeError):
             return None
         # Text made from Arrow's values would not be the JSON that the file has.
@@ -74,49 +74,49 @@ class BlockParser:
     def _is_declared_text(self, name: str) -> bool:
         return name.strip().lower() in self._declared_text
 
-    def _by_arrow(self, block: bytes, only_known_keys: bool = False) -> pa.Table:
-        if not self._sampled and (end := block.find(b"\n", _SAMPLE_BYTES)) > 0:
+    def _by_arrow(self, chunk: bytes, only_known_keys: bool = False) -> pa.Table:
+        if not self._sampled and (end := chunk.find(b"\n", _SAMPLE_BYTES)) > 0:
             # Objects whose keys are data would take rows times keys of memory. Better to learn that early.
             self._sampled = True
-            self._by_arrow(block[:end])
+            self._by_arrow(chunk[:end])
         try:
-            table = _read(block, self._last, "error") if only_known_keys else _read(block, self._schema)
+            table = _read(chunk, self._last, "error") if only_known_keys else _read(chunk, self._schema)
         except pa.ArrowInvalid:
             if self._schema is None or only_known_keys:
                 raise
-            table, self._schema = _read(block, None), None
+            table, self._schema = _read(chunk, None), None
         count = require_within_limits(table.schema)
-        fields = [field.with_type(map_leaves(field.type, _untimed)) for field in table.schema]
+        fields = [field.with_type(map_leaves(field.type, _timestamp_as_text)) for field in table.schema]
         if fields != list(table.schema):
             self._schema = pa.schema(fields)
-            table = _read(block, self._schema)
+            table = _read(chunk, self._schema)
         # Arrow rounds integers beyond int64 to floats. Hashes are often such.
         for path in [
             path for name in table.column_names for path in _huge_floats(table[name].combine_chunks(), (name,))
         ]:
-            table = _read(block, pa.schema(_unsigned(pa.struct(table.schema), path)))
+            table = _read(chunk, pa.schema(_unsigned(pa.struct(table.schema), path)))
         table.validate(full=True)
         self._last, self._fields = table.schema, count
         return table
 
-    def _line_by_line(self, block: bytes, line: Callable[[int], int]) -> Iterator[Parsed]:
-        """Tables of the good lines, and what is wrong with each bad one, in order."""
+    def _line_by_line(self, chunk: bytes, line: Callable[[int], int]) -> Iterator[Parsed]:
+        """Yields tables of the good lines and an error for each bad one, in the file's order."""
         notes: dict[Note, None] = {}
-        for good, run in groupby(self._rows(block, line, notes), lambda each: isinstance(each, dict)):
+        for good, run in groupby(self._rows(chunk, line, notes), lambda each: isinstance(each, dict)):
             lines = list(run)
             yield from [self._table(lines, notes)] if good else lines
         yield from notes
 
-    def _rows(self, block: bytes, line: Callable[[int], int], notes: dict[Note, None]) -> Iterator[Any]:
-        in_parts = bool(_CONTENT_IN_PARTS.search(block))
-        for place, data in enumerate(block.split(b"\n")):
+    def _rows(self, chunk: bytes, line: Callable[[int], int], notes: dict[Note, None]) -> Iterator[Any]:
+        in_parts = bool(_CONTENT_IN_PARTS.search(chunk))
+        for index, data in enumerate(chunk.split(b"\n")):
             try:
                 if text := data.decode().removeprefix("\ufeff").strip():
                     yield self._row(text, in_parts, notes)
             except UnicodeDecodeError:
-                yield BadInput(self._options.undecodable, line(place))
+                yield BadInput(self._options.undecodable, line(index))
             except SchemaConflict as error:
-                yield BadInput(str(error), line(place))
+                yield BadInput(str(error), line(index))
 
     def _row(self, text: str, in_parts: bool, notes: dict[Note, None]) -> dict[str, Any]:
         row = as_row(json_values.load(text), self._options)
@@ -124,8 +124,8 @@ class BlockParser:
         for name in filter(self._is_declared_text, row):
             row[name] = row[name] if isinstance(row[name], str | None) else as_text(row[name])
         json_values.require_shallow(row)
-        if _SURROGATE_ESCAPE.search(text) and (whole := json_values.whole_characters(plain := as_text(row))) != plain:
-            row, notes[json_values.HALF_SURROGATE] = json.loads(whole), None
+        if _SURROGATE_ESCAPE.search(text) and (valid := json_values.replace_surrogates(plain := as_text(row))) != plain:
+            row, notes[json_values.HALF_SURROGATE] = json.loads(valid), None
         if in_parts:
             _put_content_in_parts(row)
         return row
@@ -136,15 +136,15 @@ class BlockParser:
             if name is not None and name.strip().lower() not in self._options.types:
                 notes.update(dict.fromkeys(field.notes(name)))
         try:
-            return pa.Table.from_struct_array(pa.array(map(found.fit, rows), found.type, size=len(rows)))
+            return pa.Table.from_struct_array(pa.array(map(found.convert, rows), found.type, size=len(rows)))
         except pa.ArrowException as error:
             raise BadInput(cause(error)) from None
 
 
-def _middle_line(block: bytes) -> int:
-    """Where a line near the middle of the block begins; 0 if it has only one."""
-    middle, last = len(block) // 2, len(block) - 1
-    return block.find(b"\n", middle, last) + 1 or block.rfind(b"\n", 0, middle) + 1
+def _middle_line(chunk: bytes) -> int:
+    """Where a line near the middle of the chunk begins; 0 if it has only one."""
+    middle, last = len(chunk) // 2, len(chunk) - 1
+    return chunk.find(b"\n", middle, last) + 1 or chunk.rfind(b"\n", 0, middle) + 1
 
 
 def _put_content_in_parts(row: dict[str, Any]) -> None:
@@ -153,14 +153,14 @@ def _put_content_in_parts(row: dict[str, Any]) -> None:
             message["content"] = [{"type": "text", "text": text}]
 
 
-def _read(block: bytes, schema: pa.Schema | None, other_keys: str = "infer") -> pa.Table:
-    options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
+def _read(chunk: bytes, schema: pa.Schema | None, other_keys: str = "infer") -> pa.Table:
+    options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(chunk) + 1)
     return pyarrow.json.read_json(
-        pa.BufferReader(block), options, pyarrow.json.ParseOptions(schema, unexpected_field_behavior=other_keys)
+        pa.BufferReader(chunk), options, pyarrow.json.ParseOptions(schema, unexpected_field_behavior=other_keys)
     )
 
 
-def _untimed(leaf: pa.DataType) -> pa.DataType:
+def _timestamp_as_text(leaf: pa.DataType) -> pa.DataType:
     return pa.string() if pa.types.is_timestamp(leaf) else leaf
 
 
@@ -183,15 +183,15 @@ def _unsigned(kind: pa.DataType, path: tuple[str, ...]) -> pa.DataType:
     return pa.list_(_unsigned(kind.value_type, path)) if pa.types.is_list(kind) else pa.uint64()
 
 
-def _may_be_deep(block: bytes) -> bool:
+def _may_be_deep(chunk: bytes) -> bool:
     """Whether a line nests so deep that Arrow's parser, which recurses, might crash on it."""
     stride = 400
-    opens = np.flatnonzero(np.frombuffer(block, np.uint8) | 0x20 == ord("{"))[::stride].tolist()  # { and [
+    opens = np.flatnonzero(np.frombuffer(chunk, np.uint8) | 0x20 == ord("{"))[::stride].tolist()  # { and [
     looked = 0
     for first, last in pairwise(opens):
-        if first >= looked and block.find(b"\n", first, last) < 0:
-            start, looked = block.rfind(b"\n", 0, first) + 1, block.find(b"\n", last) % (len(block) + 1)
-            bare = np.frombuffer(_STRING.sub(b"", block[start:looked]), np.uint8) | 0x20
+        if first >= looked and chunk.find(b"\n", first, last) < 0:
+            start, looked = chunk.rfind(b"\n", 0, first) + 1, chunk.find(b"\n", last) % (len(chunk) + 1)
+            bare = np.frombuffer(_STRING.sub(b"", chunk[start:looked]), np.uint8) | 0x20
             brackets = bare[(bare == ord("{")) | (bare == ord("}"))]
             if np.cumsum(np.where(brackets == ord("{"), 1, -1), dtype=np.int32).max(initial=0) > stride:
                 return True

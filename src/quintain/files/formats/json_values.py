@@ -1,4 +1,4 @@
-"""JSON rows as Python values, made fit for Arrow: each field gets one type, and each text whole characters."""
+"""Prepares JSON rows, as Python values, for Arrow: gives each field one type, and replaces lone surrogates."""
 
 import json
 import re
@@ -49,7 +49,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def whole_characters(text: str) -> str:
+def replace_surrogates(text: str) -> str:
     return _SURROGATE.sub("\ufffd", text)
 
 
@@ -72,15 +72,15 @@ class Field:
     # An object's fields by name, or a list's items under None. Only those with a conflict in them are kept.
     conflicted: dict[str | None, "Field"] = field(default_factory=dict)
 
-    def fit(self, value: Any) -> Any:
-        """The value, with text wherever the type has it."""
+    def convert(self, value: Any) -> Any:
+        """Returns the value with every field that has conflicting types turned into text."""
         if value is None or not (self.conflict or self.conflicted):
             return value
         if self.conflict:
             return value if isinstance(value, str) else as_text(value)
         if isinstance(value, list):
-            return [self.conflicted[None].fit(each) for each in value]
-        return value | {name: inner.fit(value[name]) for name, inner in self.conflicted.items() if name in value}
+            return [self.conflicted[None].convert(each) for each in value]
+        return value | {name: inner.convert(value[name]) for name, inner in self.conflicted.items() if name in value}
 
     def notes(self, path: str) -> Iterator[Note]:
         if self.conflict:
@@ -105,7 +105,7 @@ class Inference:
             self._take(len(names), len(names) * len(values))
             # An absent object's fields take as much room as a present one's.
             members = {name: self.field([value.get(name) if value else None for value in values]) for name in names}
-            kind = pa.struct((whole_characters(name), each.type) for name, each in members.items())
+            kind = pa.struct((replace_surrogates(name), each.type) for name, each in members.items())
             return Field(kind, "", {name: each for name, each in members.items() if each.conflict or each.conflicted})
         if types == [list]:
             item = self.field([item for value in present for item in value])

@@ -1,4 +1,4 @@
-"""JSON Lines and JSON arrays: cuts the file into blocks of whole lines for `json_blocks` to parse."""
+"""Reads JSON Lines and JSON arrays, by splitting the file into chunks of complete lines for `json_parser`."""
 
 import codecs
 import io
@@ -7,18 +7,18 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import pyarrow as pa
 
 from quintain.files.formats import json_layouts, json_values
-from quintain.files.formats.json_parser import BlockParser, Parsed
+from quintain.files.formats.json_parser import ChunkParser, Parsed
+from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.options import FRAGMENT_BYTES, MAX_DOCUMENT_BYTES, TOO_DEEP, TOO_LARGE, BadInput, Options
 from quintain.files.inputs.pieces import Piece, open_bytes
 from quintain.files.inputs.schemas import SchemaConflict
-from quintain.files.inputs.sources import InputFile
 
-_BLOCK_BYTES = 4_000_000
+_CHUNK_BYTES = 4_000_000
 _START = re.compile(
     rb"(?:\xef\xbb\xbf)?\s*(?:(?P<array>\[)\s*(?P<first>.)|\{[ \t]*[\r\n]|\{\"[^\"\r\n]*\": ?[\[{][ \t]*[\r\n])"
 )
@@ -27,8 +27,14 @@ _TOO_LARGE = f"{TOO_LARGE}. {json_values.AS_LINES}"
 
 # Where a file's rows are: one in each line, in values that take several lines, or in the items of its arrays.
 Framing = Literal["lines", "values", "items"]
-# Some lines, each a JSON value; the number in the file of each; and whether that is the file's only value.
-Block = tuple[bytes, Callable[[int], int], bool]
+
+
+class Chunk(NamedTuple):
+    # Lines that each hold one JSON value.
+    data: bytes
+    # Maps a line's index in `data` to its number in the file.
+    line_number: Callable[[int], int]
+    is_only_value: bool
 
 
 def _open(source: InputFile, options: Options) -> io.BufferedReader:
@@ -60,10 +66,10 @@ def _framing(head: bytes, source: InputFile, options: Options) -> Framing:
             return "items"
     with _open(source, options) as file:
         file.read(start.start("array"))
-        whole_line = file.readline(MAX_DOCUMENT_BYTES).rstrip().endswith(b"]")
-        several = whole_line and file.read(4096).lstrip().startswith(b"[")
+        ends_on_line = file.readline(MAX_DOCUMENT_BYTES).rstrip().endswith(b"]")
+        several = ends_on_line and file.read(4096).lstrip().startswith(b"[")
     if first is None or several or json_layouts.opens_conversation(first, source.json_lines):
-        return "lines" if whole_line else "values"
+        return "lines" if ends_on_line else "values"
     return "items"
 
 
@@ -74,30 +80,31 @@ def split(source: InputFile, options: Options) -> list[Piece]:
     with _open(source, options) as file:
         if _framing(file.peek(), source, options) != "lines":
             return []
-    cuts = [source.size * place // count for place in range(count + 1)]
+    cuts = [source.size * index // count for index in range(count + 1)]
     return [Piece(source, a, b, b - a, share=1 / count, last=b == source.size) for a, b in pairwise(cuts)]
 
 
 def read(piece: Piece, options: Options) -> Iterator[Parsed]:
-    parser, source = BlockParser(options), piece.source
+    parser, source = ChunkParser(options), piece.source
     with _open(source, options) as file:
         if piece.start == 0 and b"\0" in file.peek()[:4]:
             raise UnicodeError
         framing = _framing(file.peek(), source, options) if piece.stop is None else "lines"
-        blocks: Iterator[Block | BadInput]
+        chunks: Iterator[Chunk | BadInput]
         if framing == "lines":
-            blocks = _lines(file, piece, _LineCounter(source, options))
+            chunks = _lines(file, piece, _LineCounter(source, options))
         else:
-            blocks = _values(_text(file), framing, _BLOCK_BYTES)
-        for block in blocks:
-            if isinstance(block, BadInput):
-                yield block
-            elif block[2] and (table := _table_in(block[0], source, options)):
-                yield table[1]
-                for lines in _as_lines(table[0]):
-                    yield from parser.parse(lines, lambda place, numbers=block[1]: numbers(0))  # type: ignore[misc]
+            chunks = _values(_text(file), framing, _CHUNK_BYTES)
+        for chunk in chunks:
+            if isinstance(chunk, BadInput):
+                yield chunk
+            elif chunk.is_only_value and (table := _table_in(chunk.data, source, options)):
+                rows, note = table
+                yield note
+                for lines in _as_lines(rows):
+                    yield from parser.parse(lines, lambda _, line=chunk.line_number: line(0))  # type: ignore[misc]
             else:
-                yield from parser.parse(*block[:2])
+                yield from parser.parse(chunk.data, chunk.line_number)
 
 
 def _table_in(data: bytes, source: InputFile, options: Options) -> Any:
@@ -114,14 +121,14 @@ def _as_lines(rows: Iterable[Any]) -> Iterator[bytes]:
     lines = bytearray()
     for row in rows:
         lines += json.dumps(row).encode() + b"\n"
-        if len(lines) >= _BLOCK_BYTES:
+        if len(lines) >= _CHUNK_BYTES:
             yield bytes(lines)
             lines.clear()
     yield bytes(lines)
 
 
 class _LineCounter:
-    """Finds the line at a place in a file. Only errors need that, so it is not kept up while reading."""
+    """Finds the line number at a byte offset. Only errors need it, so lines are counted on demand, in a second read."""
 
     def __init__(self, source: InputFile, options: Options) -> None:
         self._open = lambda: _open(source, options)
@@ -129,14 +136,14 @@ class _LineCounter:
         self._position, self._line = 0, 1
 
     def at(self, position: int) -> Callable[[int], int]:
-        """The line numbers in a block that starts at `position`. Blocks must be asked about in order."""
+        """The line numbers in a chunk that starts at `position`. Chunks must be asked about in order."""
 
-        def number(place: int) -> int:
+        def number(index: int) -> int:
             self._file = self._file or self._open()
-            while block := self._file.read(min(_BLOCK_BYTES, position - self._position)):
-                self._position += len(block)
-                self._line += block.count(b"\n")
-            return self._line + place
+            while chunk := self._file.read(min(_CHUNK_BYTES, position - self._position)):
+                self._position += len(chunk)
+                self._line += chunk.count(b"\n")
+            return self._line + index
 
         return number
 
@@ -144,46 +151,46 @@ class _LineCounter:
 def _skip_line(file: BinaryIO, most: float) -> int:
     """Read past the end of this line, or `most` bytes if that is sooner. Returns how many bytes that took."""
     skipped = 0
-    while skipped < most and (part := file.readline(_BLOCK_BYTES)):
+    while skipped < most and (part := file.readline(_CHUNK_BYTES)):
         skipped += len(part)
         if part.endswith(b"\n"):
             break
     return skipped
 
 
-def _lines(file: io.BufferedReader, piece: Piece, lines: _LineCounter) -> Iterator[Block | BadInput]:
+def _lines(file: io.BufferedReader, piece: Piece, lines: _LineCounter) -> Iterator[Chunk | BadInput]:
     position, stop = piece.start, math.inf if piece.stop is None else piece.stop
     if position:  # the line that crosses the cut belongs to the piece before
         position = file.seek(position - 1)
         position += _skip_line(file, stop - position)
-    while position < stop and (block := file.read(int(min(_BLOCK_BYTES, stop - position)))):
-        last = block.rfind(b"\n") + 1
-        if last < len(block):
-            block += file.readline(MAX_DOCUMENT_BYTES + 2 - (len(block) - last))
-        numbers, oversized = lines.at(position), len(block) - last > MAX_DOCUMENT_BYTES + 1
-        alone = not position and not file.peek().strip() and b"\n" not in block.strip()
-        position += len(block)
-        ended, block = block.endswith(b"\n"), block[:last] if oversized else block
-        yield block.removeprefix(codecs.BOM_UTF8), numbers, alone
+    while position < stop and (chunk := file.read(int(min(_CHUNK_BYTES, stop - position)))):
+        last = chunk.rfind(b"\n") + 1
+        if last < len(chunk):
+            chunk += file.readline(MAX_DOCUMENT_BYTES + 2 - (len(chunk) - last))
+        numbers, oversized = lines.at(position), len(chunk) - last > MAX_DOCUMENT_BYTES + 1
+        alone = not position and not file.peek().strip() and b"\n" not in chunk.strip()
+        position += len(chunk)
+        ended, chunk = chunk.endswith(b"\n"), chunk[:last] if oversized else chunk
+        yield Chunk(chunk.removeprefix(codecs.BOM_UTF8), numbers, alone)
         if oversized:
-            yield BadInput(_TOO_LARGE, numbers(block.count(b"\n")))
+            yield BadInput(_TOO_LARGE, numbers(chunk.count(b"\n")))
             position += 0 if ended else _skip_line(file, math.inf)
 
 
-def _values(file: io.TextIOWrapper, framing: Framing, block_bytes: int) -> Iterator[Block]:
-    """The values that follow one another, or the items of those that are arrays, each made into one line."""
+def _values(file: io.TextIOWrapper, framing: Framing, chunk_bytes: int) -> Iterator[Chunk]:
+    """Rewrites each top-level value as one line or, with the framing "items", each item of the top-level arrays."""
     decoder = json.JSONDecoder(parse_int=len, object_pairs_hook=len)  # only the ends of values matter here
     text, at, line = "", 0, 1
     gathered: list[str] = []
     numbers: list[int] = []
     size, count, expected = 0, 0, "start"
 
-    def block(alone: bool) -> Block:
-        return "\n".join(gathered).encode("utf-8", "surrogateescape"), numbers.__getitem__, alone
+    def chunk(alone: bool) -> Chunk:
+        return Chunk("\n".join(gathered).encode("utf-8", "surrogateescape"), numbers.__getitem__, alone)
 
     def refill() -> bool:
         nonlocal text, at
-        more = file.read(min(max(_BLOCK_BYTES, len(text) - at), MAX_DOCUMENT_BYTES + 1 - (len(text) - at)))
+        more = file.read(min(max(_CHUNK_BYTES, len(text) - at), MAX_DOCUMENT_BYTES + 1 - (len(text) - at)))
         text, at = text[at:] + more, 0
         return bool(more)
 
@@ -194,8 +201,8 @@ def _values(file: io.TextIOWrapper, framing: Framing, block_bytes: int) -> Itera
             if refill():
                 continue
             break
-        if framing == "items" and (step := _PUNCTUATION.get((expected, text[at]))):
-            expected, at = step, at + 1
+        if framing == "items" and (following := _PUNCTUATION.get((expected, text[at]))):
+            expected, at = following, at + 1
             continue
         if expected == "comma":
             raise BadInput("a comma or a ] is missing. Correct the JSON", line)
@@ -213,8 +220,8 @@ def _values(file: io.TextIOWrapper, framing: Framing, block_bytes: int) -> Itera
             if unfinished and refill():
                 continue
             raise BadInput(f"it is cut off or not JSON ({error.msg}). Correct it", where) from None
-        if size >= block_bytes:
-            yield block(False)
+        if size >= chunk_bytes:
+            yield chunk(False)
             gathered, numbers, size = [], [], 0
         gathered.append(text[at:end].replace("\n", " "))
         numbers.append(line)
@@ -222,10 +229,10 @@ def _values(file: io.TextIOWrapper, framing: Framing, block_bytes: int) -> Itera
         expected = "comma" if expected in ("first", "item") else "start"
     if expected != "start":
         raise BadInput("the array never closes, so the file may be cut off. Fetch it again", line)
-    yield block(framing == "values" and count == 1)
+    yield chunk(framing == "values" and count == 1)
 
 
-# What may come next within an array, by what was expected and what came.
+# The states of reading an array: maps a state and a character to the next state.
 _PUNCTUATION = {
     ("start", "["): "first",
     ("first", "]"): "start",

@@ -11,8 +11,8 @@ from quintain.files.inputs.pieces import Piece, open_bytes
 def read(piece: Piece, options: Options) -> Iterator[pa.Table]:
     data = bytearray()
     with open_bytes(piece.source) as file:
-        while block := file.read(1 << 18):
-            data += block
+        while chunk := file.read(1 << 18):
+            data += chunk
             if len(data) > MAX_DOCUMENT_BYTES:
                 raise BadInput(TOO_LARGE)
     try:

@@ -13,7 +13,7 @@ from quintain.files.ingest import ledger
 from quintain.files.ingest.finalize import Finalize, Placed, Widened
 from quintain.files.ingest.ledger import Entry
 from quintain.files.ingest.staging import Stage
-from quintain.files.inputs.naming import SOURCE_FILE, likely_text
+from quintain.files.inputs.column_mapping import SOURCE_FILE, likely_text
 from quintain.files.inputs.options import Options
 from quintain.files.inputs.schemas import SchemaConflict, SchemaUnion, require_within_limits
 from quintain.progress import counted, say

@@ -15,8 +15,8 @@ from quintain.files.ingest.append import append, report_ids
 from quintain.files.ingest.reading import read_sources
 from quintain.files.ingest.staging import Stage
 from quintain.files.inputs.declared_types import parse_types
+from quintain.files.inputs.listing import InputFile, find_files
 from quintain.files.inputs.options import Options, as_names
-from quintain.files.inputs.sources import InputFile, find_sources
 from quintain.progress import say
 from quintain.table.freshness import INGEST_FILE
 from quintain.table.revision import NEW_TABLE_VERSION, attempts, storage_version
@@ -97,7 +97,7 @@ def ingest(
     _require_free_place(table)
     with tempfile.TemporaryDirectory() as scratch:
         if all(isinstance(each, str | os.PathLike) for each in given):
-            found = find_sources([os.fspath(each) for each in given], format, absolute(table))
+            found = find_files([os.fspath(each) for each in given], format, absolute(table))
             pool = replace(pool, read=tuple({os.path.dirname(each.uri): each.uri for each in found}.values()))
         else:  # only this process can read it
             found, pool = [memory.spool(each, scratch) for each in given], replace(pool, limit=0)

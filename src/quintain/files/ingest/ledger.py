@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from quintain.errors import QuintainError, require_format
-from quintain.files.inputs.naming import SOURCE_FILE
+from quintain.files.inputs.column_mapping import SOURCE_FILE
+from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.pieces import checksum
-from quintain.files.inputs.sources import InputFile
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Store
 

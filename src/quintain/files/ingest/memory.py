@@ -9,9 +9,9 @@ from typing import Any
 import pyarrow as pa
 
 from quintain.errors import QuintainError, cause, writing
-from quintain.files.formats.json_values import HALF_SURROGATE, whole_characters
+from quintain.files.formats.json_values import HALF_SURROGATE, replace_surrogates
+from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.schemas import as_text, kept_as_text
-from quintain.files.inputs.sources import InputFile
 from quintain.progress import say
 
 
@@ -25,7 +25,7 @@ def _storable(column: Any) -> Any:
         say(kept_as_text(column.name, "of several types"))
     else:
         return column
-    return column.map(lambda each: whole_characters(each if isinstance(each, str) else as_text(each)), "ignore")
+    return column.map(lambda each: replace_surrogates(each if isinstance(each, str) else as_text(each)), "ignore")
 
 
 def _batches(data: Any) -> pa.RecordBatchReader:

@@ -8,9 +8,9 @@ from typing import Any
 import pyarrow.fs as pafs
 
 from quintain.files.ingest.ledger import Entry
+from quintain.files.inputs.listing import InputFile, canonical_uri, locate
 from quintain.files.inputs.partitions import partition_of
 from quintain.files.inputs.pieces import checksum
-from quintain.files.inputs.sources import InputFile, locate, one_spelling
 from quintain.progress import say
 from quintain.table.store import in_threads
 
@@ -37,7 +37,7 @@ def find_moved(sources: list[InputFile], entries: dict[str, Entry]) -> dict[str,
     given = {source.uri for source in sources}
     free = {uri: entry for uri, entry in entries.items() if uri not in given and not uri.startswith("memory://")}
     new = [source for source in sources if source.uri not in entries and not source.spooled]
-    spellings, by_clue = {one_spelling(uri): uri for uri in free}, defaultdict(list)
+    spellings, by_clue = {canonical_uri(uri): uri for uri in free}, defaultdict(list)
     for uri, entry in free.items():
         for clue in _clues(uri, entry.size, entry.stamp):
             by_clue[clue].append(uri)
@@ -51,7 +51,7 @@ def find_moved(sources: list[InputFile], entries: dict[str, Entry]) -> dict[str,
             )
 
     for source in new:
-        claim(source, spellings.get(one_spelling(source.uri)), False)
+        claim(source, spellings.get(canonical_uri(source.uri)), False)
     alike = {
         source: list(dict.fromkeys(uris))
         for source in new

@@ -9,9 +9,9 @@ from quintain.files import formats
 from quintain.files.ingest.ledger import Entry
 from quintain.files.ingest.select_rows import Selection, take
 from quintain.files.ingest.staging import FOLDER, Stage, Staged
+from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.options import Options
 from quintain.files.inputs.pieces import Bundle, Piece, bundles
-from quintain.files.inputs.sources import InputFile
 from quintain.progress import Progress, counted, say
 from quintain.table.store import Store, in_threads
 

@@ -7,9 +7,9 @@ from quintain.errors import QuintainError
 from quintain.files.ingest import ledger
 from quintain.files.ingest.ledger import Entry
 from quintain.files.ingest.moved import find_moved
-from quintain.files.inputs.naming import SOURCE_FILE
+from quintain.files.inputs.column_mapping import SOURCE_FILE
+from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.options import Options
-from quintain.files.inputs.sources import InputFile
 from quintain.progress import counted, say
 from quintain.table.snapshot import Snapshot
 

@@ -7,8 +7,8 @@ from quintain.errors import QuintainError
 from quintain.files.ingest.finalize import Kept, Placed
 from quintain.files.ingest.ledger import Entry, label_for
 from quintain.files.ingest.staging import Staged
+from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.pieces import Bundle
-from quintain.files.inputs.sources import InputFile
 
 
 @dataclass

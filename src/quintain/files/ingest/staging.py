@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from quintain.errors import QuintainError, require_format
 from quintain.files import formats
-from quintain.files.inputs.naming import SOURCE_FILE, Fitting, fit
+from quintain.files.inputs.column_mapping import SOURCE_FILE, ColumnMapping, map_columns
 from quintain.files.inputs.options import (
     FRAGMENT_BYTES,
     FRAGMENT_ROWS,
@@ -75,7 +75,7 @@ class Staged:
             {
                 "file": asdict(each.file),
                 "schema": base64.b64encode(each.shape.schema.serialize()).decode(),
-                "origins": each.shape.origins,
+                "origins": each.shape.first_files,
                 "runs": each.runs,
                 "lacks_ids": each.lacks_ids,
             }
@@ -164,7 +164,7 @@ class _Writer:
     def __init__(self, store: Store, version: str, options: Options) -> None:
         self._store, self._version, self._options = store, version, options
         self.staged = Staged()
-        self._fittings: dict[tuple[pa.Schema, bool], Fitting] = {}
+        self._fittings: dict[tuple[pa.Schema, bool], ColumnMapping] = {}
         self._tables: list[tuple[str, pa.Table]] = []
         self._shape = SchemaUnion()
         self._rows = self._bytes = 0
@@ -207,10 +207,10 @@ class _Writer:
 
     def _fitted(self, table: pa.Table, first: bool) -> pa.Table:
         if (key := (table.schema.remove_metadata(), first)) not in self._fittings:
-            fitting = self._fittings[key] = fit(table.schema, self._options, first)
+            fitting = self._fittings[key] = map_columns(table.schema, self._options, first)
             self._note(*fitting.notes)
             self.staged.seen = list(dict.fromkeys([*self.staged.seen, *fitting.originals]))
-        if not self._fittings[key].places:  # rows with none of the wanted columns are still rows
+        if not self._fittings[key].indices:  # rows with none of the wanted columns are still rows
             return pa.table({"id": pa.nulls(table.num_rows)})
         return self._fittings[key].apply(table)
 

@@ -1,1 +1,1 @@
-"""The files to ingest: finding them, cutting them into pieces, and fitting their columns to a table."""
+"""The files to ingest: listing them, splitting them into pieces, and mapping their columns to a table's."""

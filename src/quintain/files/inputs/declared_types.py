@@ -10,13 +10,14 @@ import pyarrow.csv
 from quintain.errors import QuintainError
 from quintain.files.inputs.options import NeedsFlag
 from quintain.files.inputs.schemas import convert
+from quintain.table.arrow_types import TEXT
 
 # Arrow knows no "int", and takes "float" for 32 bits.
 _SHORT_NAMES = {"int": "int64", "float": "float64", "text": "string", "date": "date32", "timestamp": "timestamp[us]"}
 
 
 def parse_types(types: Mapping[str, Any] | None) -> dict[str, str]:
-    """By each column's name in lower case, Arrow's name for its type."""
+    """Maps each column's name, in lower case, to Arrow's name for the type that the user gave it."""
     parsed = {}
     for column, kind in (types or {}).items():
         name = _SHORT_NAMES.get(kind.strip().lower(), kind.strip()) if isinstance(kind, str) else str(kind)
@@ -31,9 +32,8 @@ def parse_types(types: Mapping[str, Any] | None) -> dict[str, str]:
 
 
 def convert_declared(values: pa.Array, column: pa.Field) -> pa.Array:
-    """Text that stands for a missing value, such as an empty cell or NA, becomes null unless it stays text."""
-    texts = pa.string(), pa.large_string()
-    if values.type in texts and column.type not in texts:
+    """Converts values to the column's type. If that is not text, an empty cell, NA and the like become null."""
+    if values.type in TEXT and column.type not in TEXT:
         values = pc.utf8_trim_whitespace(values)
         missing = pc.is_in(values, pa.array(pyarrow.csv.ConvertOptions().null_values, values.type))
         values = pc.if_else(missing, pa.scalar(None, values.type), values)

@@ -11,17 +11,18 @@ from quintain.errors import QuintainError
 MAX_DOCUMENT_BYTES = 128_000_000
 MAX_NESTING = 32
 MAX_FIELDS = 2_000
-# In one row of CSV, where a spreadsheet may leave up to 16,384 empty ones; and in one line of JSON, keys included.
+# The cells in one row of CSV (a spreadsheet may leave 16,384 empty ones), and the keys and values in one JSON line.
 MAX_CELLS = 20_000
 MAX_JSON_VALUES = 5_000_000
-# For one task. Their messages are held in memory.
+# The broken lines that one task may skip. Their messages are held in memory.
 MAX_SKIPPED_LINES = 1_000_000
 
-# What a task reads and a fragment holds: enough to be worth a task, little to lose to a kill.
+# The size of a task's input and of a fragment: large enough to be worth a task, small enough to redo after a kill.
 FRAGMENT_BYTES = 32_000_000
 FRAGMENT_ROWS = 65_536
 
 TOO_LARGE = f"it is over the limit of {MAX_DOCUMENT_BYTES // 1_000_000} MB for one document. Split it"
+ROW_TOO_LARGE = f"a row is too large: {TOO_LARGE}"
 TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep. Store that field as text"
 TOO_WIDE = (
     f"it has more than {MAX_FIELDS:,} different fields. Choose some with --columns, or keep a nested one as JSON "
@@ -42,7 +43,7 @@ class Options:
     skip_lines: int = 0
     skip_errors: bool = False
     column_names: tuple[str, ...] | None = None
-    # By a column's name in lower case, the name of its Arrow type.
+    # Maps a column's name, in lower case, to the name of its Arrow type.
     types: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -57,14 +58,14 @@ class Options:
             raise QuintainError(f"The delimiter must be one character, such as ; or |, not {self.delimiter!r}.")
 
     def keeps(self, column: str) -> bool:
-        """Whether a source's column goes into the table. Its id and its text always do."""
+        """Whether a file's column goes into the table. Its id and its text always do."""
         if self.columns is None:
             return True
         kept = [*self.columns, self.text_column or "text", self.id_column or "id"]
         return column.strip().lower() in (name.lower() for name in kept)
 
     def given(self, format: str) -> dict[str, Any]:
-        """The options that decide the rows of a file in this format and are not at their defaults, as JSON."""
+        """Returns, as JSON values, the options that affect a file of this format and differ from their defaults."""
         given: dict[str, Any] = {
             "text_column": self.text_column and self.text_column.lower(),
             "id_column": self.id_column and self.id_column.lower(),
@@ -90,7 +91,7 @@ def as_names(names: str | Sequence[str] | None) -> tuple[str, ...] | None:
 
 
 class Note(str):
-    """Tells the user how a file was read, where that is not as it was written."""
+    """A message that tells the user of a guess or a change that was made in reading a file."""
 
 
 class BadInput(Exception):

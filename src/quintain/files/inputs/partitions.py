@@ -15,7 +15,7 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def partition_of(path: str, root: str) -> Partition:
-    """From the folders below `root`, and from the unbroken run of such folders that ends with `root` itself."""
+    """Parses the `name=value` folders below `root`, and the unbroken run of such folders that `root` ends with."""
     folders, first = path.split("/")[:-1], root.rstrip("/").count("/") + 1
     while first and _FOLDER.fullmatch(folders[first - 1]):
         first -= 1
@@ -27,7 +27,7 @@ def partition_of(path: str, root: str) -> Partition:
 
 
 def with_partition(table: pa.Table, partition: Partition) -> pa.Table:
-    """A column that the file itself has is left as it is."""
+    """Appends the partition's columns to the rows, except for those that the file itself has."""
     for name, value in partition:
         if name.lower() not in (each.lower() for each in table.column_names):
             table = table.append_column(name, pa.repeat(value, table.num_rows))

@@ -1,4 +1,4 @@
-"""Cuts large files into pieces and gathers small ones, so that tasks are about a fragment each.
+"""Splits large files into pieces and bundles small ones, so that each task reads about one fragment's worth.
 
 The cuts depend on the files alone, so rows come in the same order whatever the number of workers.
 """
@@ -12,18 +12,18 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
+from quintain.files.inputs.listing import InputFile, locate
 from quintain.files.inputs.options import FRAGMENT_BYTES
-from quintain.files.inputs.sources import InputFile, locate
 
-_FILES_A_TASK = 4_000
-# About how much a compressed corpus grows.
-_INFLATION = 3
+_FILES_PER_TASK = 4_000
+# Roughly how many times larger a compressed corpus is once it is decompressed.
+_COMPRESSION_RATIO = 3
 _TAIL_BYTES = 65_536
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A whole file, or the row groups or the lines that start from `start` up to `stop`."""
+    """An entire file, its row groups from `start` to `stop`, or its lines that begin between those two bytes."""
 
     source: InputFile
     start: int = 0
@@ -31,13 +31,13 @@ class Piece:
     # Its size once decoded, and its rows, as far as they are known before reading.
     bytes: int | None = None
     rows: int = 0
-    # The part of the file's bytes that it stands for in a progress bar.
+    # The fraction of the file that it covers, for the progress bar.
     share: float = 1.0
     last: bool = True
 
     @property
     def weight(self) -> int:
-        return self.bytes or self.source.size * (_INFLATION if self.source.compression else 1)
+        return self.bytes or self.source.size * (_COMPRESSION_RATIO if self.source.compression else 1)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def bundles(pieces: Iterable[Piece]) -> Iterator[Bundle]:
     gathered: list[Piece] = []
     weight = 0
     for piece in pieces:
-        if gathered and (weight + piece.weight > FRAGMENT_BYTES or len(gathered) == _FILES_A_TASK):
+        if gathered and (weight + piece.weight > FRAGMENT_BYTES or len(gathered) == _FILES_PER_TASK):
             yield Bundle(gathered)
             gathered, weight = [], 0
         gathered.append(piece)
@@ -93,6 +93,6 @@ def checksum(source: InputFile) -> int | None:
     with open_raw(source) as file:
         if "://" in source.uri:
             file.seek(max(source.size - _TAIL_BYTES, 0))
-        while block := file.read(min(1 << 20, source.size - file.tell())):
-            total = zlib.crc32(block, total)
+        while chunk := file.read(min(1 << 20, source.size - file.tell())):
+            total = zlib.crc32(chunk, total)
     return total

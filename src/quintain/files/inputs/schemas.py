@@ -9,9 +9,9 @@ import pyarrow as pa
 from pyarrow import types
 
 from quintain.files.inputs.options import MAX_FIELDS, MAX_NESTING, TOO_DEEP, TOO_WIDE
+from quintain.table.arrow_types import BYTES, TEXT, is_number
 
-_TEXT, _BYTES = (pa.string(), pa.large_string()), (pa.binary(), pa.large_binary())
-# OpenAI-style messages give their content now as text, now as a list of parts. Where both occur, text becomes a part.
+# OpenAI-style messages have either text or a list of parts as content. Where both occur, text becomes a part.
 _TEXT_PARTS = pa.list_(pa.struct({"type": pa.string(), "text": pa.string()}))
 
 
@@ -23,14 +23,15 @@ def is_list(kind: pa.DataType) -> bool:
     return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
 
 
-def _relisted(kind: pa.DataType, item: pa.DataType) -> pa.DataType:
+def _with_item_type(kind: pa.DataType, item: pa.DataType) -> pa.DataType:
+    """Returns the same kind of list with another item type. Only lists of primitive values keep a fixed size."""
     if types.is_fixed_size_list(kind) and (types.is_primitive(item) and not types.is_null(item)):
         return pa.list_(item, kind.list_size)
     return pa.large_list(item) if types.is_large_list(kind) else pa.list_(item)
 
 
 def map_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
-    """The type with its innermost types changed, and every part nullable and without metadata."""
+    """The type with its innermost types changed, and every nested field nullable and without metadata."""
     if isinstance(kind, pa.BaseExtensionType):
         return map_leaves(kind.storage_type, change)
     if types.is_dictionary(kind):
@@ -39,24 +40,24 @@ def map_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) 
         return pa.struct([(member.name, map_leaves(member.type, change)) for member in kind])
     if types.is_map(kind):
         return pa.map_(map_leaves(kind.key_type, change), map_leaves(kind.item_type, change))
-    return _relisted(kind, map_leaves(kind.value_type, change)) if is_list(kind) else change(kind)
+    return _with_item_type(kind, map_leaves(kind.value_type, change)) if is_list(kind) else change(kind)
 
 
 def require_within_limits(schema: pa.Schema) -> int:
-    """Returns the number of fields, nested ones included."""
+    """Refuses a schema that is too wide or too deep. Returns its number of fields, nested ones included."""
     level, count = list(schema), 0
     for _ in range(MAX_NESTING):
         count += len(level)
         if count > MAX_FIELDS:
             raise SchemaConflict(TOO_WIDE)
-        level = [each.type.field(place) for each in level for place in range(each.type.num_fields)]
+        level = [each.type.field(index) for each in level for index in range(each.type.num_fields)]
     if level:
         raise SchemaConflict(TOO_DEEP)
     return count
 
 
 def storable_leaf(kind: pa.DataType) -> pa.DataType:
-    """The nearest type that Lance stores. What has none becomes JSON text."""
+    """Returns the nearest type that Lance can store. A type with no such equivalent is stored as JSON text."""
     if types.is_struct(kind):  # {} has nothing to store
         return pa.null()
     if types.is_decimal32(kind) or types.is_decimal64(kind):
@@ -82,14 +83,14 @@ def convert(values: pa.Array, kind: pa.DataType) -> pa.Array:
         absent = pa.nulls(len(values))
         arrays = [convert(members.get(member.name, absent), member.type) for member in kind]
         return pa.StructArray.from_arrays(arrays, fields=list(kind), mask=mask)
-    if is_list(kind) and values.type in _TEXT:
+    if is_list(kind) and values.type in TEXT:
         parts = pa.StructArray.from_arrays([pa.repeat("text", len(values)), values], ["type", "text"])
         return convert(pa.ListArray.from_arrays(pa.arange(0, len(values) + 1), parts, mask=mask), kind)
     if is_list(kind) and not types.is_fixed_size_list(kind):
         lengths = pa.concat_arrays([pa.array([0]), values.value_lengths().fill_null(0).cast(pa.int64())])
         offsets, items = pa.array(lengths.to_numpy().cumsum()), convert(values.flatten(), kind.value_type)
         return pa.LargeListArray.from_arrays(offsets, items, mask=mask).cast(kind)
-    if kind in _TEXT and (types.is_nested(values.type) or types.is_interval(values.type)):
+    if kind in TEXT and (types.is_nested(values.type) or types.is_interval(values.type)):
         return pa.array([None if each is None else as_text(without_nulls(each)) for each in values.to_pylist()], kind)
     return values.cast(kind)
 
@@ -100,7 +101,7 @@ def as_text(value: Any) -> str:
 
 
 def without_nulls(value: Any) -> Any:
-    """Undoes Arrow's giving every struct each field that any struct of the column has."""
+    """Removes the null fields that Arrow adds to a struct because other structs in its column have them."""
     if isinstance(value, dict):
         return {key: without_nulls(each) for key, each in value.items() if each is not None}
     return [without_nulls(each) for each in value] if isinstance(value, list) else value
@@ -112,17 +113,17 @@ def kept_as_text(path: str, found: str) -> str:
 
 
 def _has_bytes(kind: pa.DataType) -> bool:
-    is_bytes = kind in _BYTES or types.is_fixed_size_binary(kind)
-    return is_bytes or any(_has_bytes(kind.field(place).type) for place in range(kind.num_fields))
+    is_bytes = kind in BYTES or types.is_fixed_size_binary(kind)
+    return is_bytes or any(_has_bytes(kind.field(index).type) for index in range(kind.num_fields))
 
 
 def _common_leaf(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
-    for family in (_TEXT, _BYTES):
+    for family in (TEXT, BYTES):
         if a in family and b in family:
             return a
     if types.is_integer(a) and types.is_integer(b):
         return pa.uint64() if pa.uint64() in (a, b) else pa.int64()
-    if all(types.is_integer(each) or types.is_floating(each) for each in (a, b)):
+    if is_number(a) and is_number(b):
         return pa.float64()
     if types.is_timestamp(a) and types.is_timestamp(b) and a.tz == b.tz:
         return max(a, b, key=lambda each: ["s", "ms", "us", "ns"].index(each.unit))
@@ -131,40 +132,40 @@ def _common_leaf(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
 
 @dataclass
 class SchemaUnion:
-    """The columns of some files taken together. Names that differ only in letter case are one column."""
+    """The union of several files' columns. Names that differ only in letter case are one column."""
 
     # By lower-cased name, in order of first appearance.
     columns: dict[str, pa.Field] = field(default_factory=dict)
-    # The first file that gave each column, or part of one, a type.
-    origins: dict[str, str] = field(default_factory=dict)
+    # The first file that gave each column, or nested field, a type.
+    first_files: dict[str, str] = field(default_factory=dict)
     # By path, the note on each field that became text because its types had nothing else in common.
     notes: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, schema: pa.Schema, origin: str) -> "SchemaUnion":
-        shape = cls({each.name.lower(): pa.field(each.name, each.type) for each in schema})
-        level = [(name, each.type) for name, each in shape.columns.items()]
+    def of(cls, schema: pa.Schema, file: str) -> "SchemaUnion":
+        union = cls({each.name.lower(): pa.field(each.name, each.type) for each in schema})
+        level = [(name, each.type) for name, each in union.columns.items()]
         while level:
             path, kind = level.pop()
-            shape.origins.update({} if types.is_null(kind) else {path: origin})
+            union.first_files.update({} if types.is_null(kind) else {path: file})
             if types.is_struct(kind):
                 level += [(f"{path}.{member.name}", member.type) for member in kind]
             elif is_list(kind):
                 level.append((f"{path}[]", kind.value_type))
-        return shape
+        return union
 
     @property
     def schema(self) -> pa.Schema:
         return pa.schema(self.columns.values())
 
     def add(self, other: "SchemaUnion") -> None:
-        """Take in another's columns, or raise `Unfit` and stay as it was."""
+        """Merges in the other's columns. If they conflict, raises `SchemaConflict` and leaves the columns unchanged."""
         merged = {}
         for key, column in other.columns.items():
             ours = self.columns.get(key, column)
             merged[key] = ours.with_type(self._common(key, ours.type, column.type, other))
         self.columns |= merged
-        self.origins = other.origins | self.origins
+        self.first_files = other.first_files | self.first_files
 
     def _common(self, path: str, a: pa.DataType, b: pa.DataType, other: "SchemaUnion") -> pa.DataType:
         if a == b or types.is_null(b):
@@ -181,14 +182,14 @@ class SchemaUnion:
             item = self._common(f"{path}[]", a.value_type, b.value_type, other)
             return pa.large_list(item) if types.is_large_list(a) else pa.list_(item)
         if path.endswith("[].content") and any(is_list(each) and types.is_struct(each.value_type) for each in (a, b)):
-            parts = [_TEXT_PARTS if each in _TEXT else each for each in (a, b)]
+            parts = [_TEXT_PARTS if each in TEXT else each for each in (a, b)]
             if _TEXT_PARTS in parts and all(map(is_list, parts)):
                 return self._common(path, parts[0], parts[1], other)
         if common := _common_leaf(a, b):
             return common
-        first, second = (shape.origins.get(path, "another file") for shape in (self, other))
+        first, second = (union.first_files.get(path, "another file") for union in (self, other))
         found = f"{a} in {first} and {b} {'further on' if first == second else f'in {second}'}"
         if _has_bytes(a) or _has_bytes(b):
             raise SchemaConflict(f'"{path}" is {found}. Give it one type with --types, or leave it out with --columns')
         self.notes.setdefault(path, kept_as_text(path, found))
-        return a if a in _TEXT else pa.string()
+        return a if a in TEXT else pa.string()

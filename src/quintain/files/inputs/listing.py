@@ -1,4 +1,4 @@
-"""Turns files, folders and globs, here, on S3 or on the Hugging Face Hub, into a list of files to read."""
+"""Turns files, folders and globs, on local disk, on S3 or on the Hugging Face Hub, into a list of files to read."""
 
 import functools
 import os
@@ -22,7 +22,7 @@ FORMATS = {
     "text": ("txt", "text", "md", "markdown"),
 }
 _COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
-_BESIDE_THE_DATA = re.compile(
+_METADATA_FILE = re.compile(
     r"(readme|licen[cs]e|copying|notice|(md5|sha\d*|check)sums?)([._-].*)?\.(txt|md|markdown|text)"
     r"|.*\.(md5|sha\d+)\.txt|(dataset_infos?|dataset_dict|state|_manifest)\.json|cache-[0-9a-f]{16}.*\.arrow|~\$.*",
     re.IGNORECASE,
@@ -32,10 +32,10 @@ _WILDCARD = re.compile(r"[*?[]")
 
 @dataclass(frozen=True)
 class InputFile:
-    # What `source_file` says.
+    # The value that its rows get in `source_file`.
     uri: str
     size: int
-    # Changes when the file does: its time, or on the Hub its hash.
+    # Changes when the file does: its modification time, or on the Hub its hash.
     stamp: str
     format: str
     compression: str | None
@@ -67,45 +67,44 @@ def locate(uri: str) -> tuple[pafs.FileSystem, str]:
     return _filesystem(f"{scheme}://{path.partition('/')[0]}"), path
 
 
-def one_spelling(uri: str, revision: str = "main") -> str:
-    """The Hub ignores the letter case of a dataset's name, and reads @main unless it is given another revision."""
+def canonical_uri(uri: str, revision: str = "main") -> str:
+    """Normalizes a Hub URI: the letter case of a dataset's name is ignored, and @main is the default revision."""
     return re.sub(rf"^(hf://datasets/[^/@]+/[^/@]+)(@{revision})?(?=/)", lambda found: found[1].lower(), uri)
 
 
-def kind_of(name: str) -> tuple[str | None, str | None]:
+def format_of(name: str) -> tuple[str | None, str | None]:
     """The format and the compression that a file's name gives."""
     endings = name.lower().rpartition("/")[2].split(".")[1:]
     compression = _COMPRESSIONS[endings.pop()] if endings and endings[-1] in _COMPRESSIONS else None
-    return next(
-        (format for format, known in FORMATS.items() if endings[-1:] and endings[-1] in known), None
-    ), compression
+    format = next((format for format, known in FORMATS.items() if endings and endings[-1] in known), None)
+    return format, compression
 
 
-def find_sources(specs: Sequence[str], format: str | None, table: str) -> list[InputFile]:
-    """The files in the order given; those of a folder or a glob in the order of their paths."""
+def find_files(specs: Sequence[str], format: str | None, table: str) -> list[InputFile]:
+    """Lists the files in the order given. Those within one folder or glob are sorted by path."""
     if format is not None:
         require_choice("format", format.replace("jsonl", "json"), FORMATS)
-    _filesystem.cache_clear()  # the Hub's remembers its listings
+    _filesystem.cache_clear()  # the Hub's file system caches its listings
     found: dict[tuple[str, str], InputFile] = {}
     skipped: list[str] = []
     for spec in specs:
         try:
-            sources, passed = _expand(spec, format, table)
+            files, others = _expand(spec, format, table)
         except (OSError, ValueError, NotImplementedError) as error:
             raise QuintainError(f"Cannot list {spec}: {cause(error)}. {_access_advice(spec)}") from None
-        if not sources:
+        if not files:
             endings = ", ".join(f".{known[0]}" for known in FORMATS.values())
             raise QuintainError(
-                f"Nothing to ingest at {spec}: it has only {_some(passed)}. Quintain reads {endings} and "
+                f"Nothing to ingest at {spec}: it has only {_abridged(others)}. Quintain reads {endings} and "
                 "their compressed forms; --format names the format of files that are called otherwise."
-                if passed
+                if others
                 else f"There is no file at {spec}. {_access_advice(spec)}"
             )
-        for source in sources:  # a file that several revisions of a Hub dataset share is one file
-            found.setdefault((one_spelling(source.uri, revision="[^/]+"), source.stamp), source)
-        skipped = list(dict.fromkeys([*skipped, *passed]))
+        for file in files:  # a file that several revisions of a Hub dataset share is one file
+            found.setdefault((canonical_uri(file.uri, revision="[^/]+"), file.stamp), file)
+        skipped = list(dict.fromkeys([*skipped, *others]))
     if skipped:
-        say(f"Skipped {counted(len(skipped), 'file')} beside the data: {_some(skipped)}.")
+        say(f"Skipped {counted(len(skipped), 'file')} beside the data: {_abridged(skipped)}.")
     return list(found.values())
 
 
@@ -115,11 +114,12 @@ def _access_advice(spec: str) -> str:
     return "Check the address and the credentials." if "://" in spec else "Check the path."
 
 
-def _some(names: list[str]) -> str:
+def _abridged(names: list[str]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
 
 
 def _expand(spec: str, format: str | None, table: str) -> tuple[list[InputFile], list[str]]:
+    """Returns the data files that one path, folder or glob names, and the names of the other files there."""
     spec = spec.removeprefix("file://")
     if spec.startswith(("http://", "https://")):
         raise QuintainError(f"Cannot read {spec}. Download it, or write hf://datasets/OWNER/NAME/PATH.")
@@ -129,13 +129,13 @@ def _expand(spec: str, format: str | None, table: str) -> tuple[list[InputFile],
     # Locally, a name such as "part[1].csv" is first taken as it stands.
     literal = not _WILDCARD.search(path) or (not scheme and os.path.exists(path))
     if literal and (info := filesystem.get_file_info(path)).type == pafs.FileType.File:
-        if not (source := _source(scheme, filesystem, info, format, os.path.dirname(path))):
+        if not (file := _input_file(scheme, filesystem, info, format, os.path.dirname(path))):
             raise QuintainError(
                 f"Cannot tell the format of {spec} from its name. Name it with --format: {', '.join(FORMATS)}."
             )
-        return [source], []
+        return [file], []
     folder, pattern = (path, "**") if literal else _split_glob(path, local=not scheme)
-    sources, skipped = [], []
+    files, skipped = [], []
     for relative, info in sorted(_matches(filesystem, folder, pattern), key=lambda pair: pair[0].split("/")):
         *folders, name = relative.split("/")
         if f"{scheme}{info.path}".startswith(f"{table}/"):
@@ -144,14 +144,15 @@ def _expand(spec: str, format: str | None, table: str) -> tuple[list[InputFile],
         hidden += [part for part in folders if part.endswith(".lance")]
         if hidden:
             skipped.append(relative[: relative.index(hidden[0]) + len(hidden[0])])
-        elif not _BESIDE_THE_DATA.fullmatch(name) and (source := _source(scheme, filesystem, info, format, folder)):
-            sources.append(source)
+        elif not _METADATA_FILE.fullmatch(name) and (file := _input_file(scheme, filesystem, info, format, folder)):
+            files.append(file)
         else:
             skipped.append(relative)
-    return sources, list(dict.fromkeys(skipped))
+    return files, list(dict.fromkeys(skipped))
 
 
 def _split_glob(path: str, local: bool) -> tuple[str, str]:
+    """Splits a glob into the folder before its first wildcard, and the pattern below that."""
     parts = path.split("/")
     plain = 1
     while not _WILDCARD.search(parts[plain]) or (local and os.path.isdir("/".join(parts[: plain + 1]))):
@@ -162,25 +163,25 @@ def _split_glob(path: str, local: bool) -> tuple[str, str]:
 def _matches(filesystem: pafs.FileSystem, folder: str, pattern: str) -> Iterator[tuple[str, pafs.FileInfo]]:
     """The files under `folder` that match, or that lie in a folder that does, with their relative paths."""
     # "data/*.parquet" names files, and should not cost a listing of every folder below.
-    recursive = "/" in pattern or "**" in pattern or not kind_of(pattern)[0]
+    recursive = "/" in pattern or "**" in pattern or not format_of(pattern)[0]
     wanted = re.compile(f"{glob_translate(pattern)}|{glob_translate(pattern + '/**')}" if pattern != "**" else "", re.I)
     for info in filesystem.get_file_info(pafs.FileSelector(folder, allow_not_found=True, recursive=recursive)):
         relative = info.path.removeprefix(folder).lstrip("/")
-        if info.type == pafs.FileType.NotFound and wanted.match(relative) and kind_of(relative)[0]:
+        if info.type == pafs.FileType.NotFound and wanted.match(relative) and format_of(relative)[0]:
             raise QuintainError(f"{info.path} is a link to a file that is not there. Fix or remove it.")
         if info.type == pafs.FileType.File and wanted.match(relative):
             yield relative, info
 
 
-def _source(
+def _input_file(
     scheme: str, filesystem: pafs.FileSystem, info: pafs.FileInfo, format: str | None, root: str
 ) -> InputFile | None:
-    named, compression = kind_of(info.path)
+    named, compression = format_of(info.path)
     says_lines = named == "json" and re.search(r"\.(jsonl|ndjson)(\.\w+)?$", info.path, re.IGNORECASE)
     json_lines = format == "jsonl" or bool(says_lines and not format)
     if not (format := "json" if json_lines else format or named):
         return None
-    # One file is one source, through whichever links its folder was reached.
+    # Resolving links gives a file the same URI by whichever path its folder was reached.
     path = info.path if scheme else os.path.join(os.path.realpath(os.path.dirname(info.path)), info.base_name)
     stamp = filesystem.handler.fs.info(info.path)["blob_id"] if scheme == "hf://" else str(info.mtime_ns)
     return InputFile(

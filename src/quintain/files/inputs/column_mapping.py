@@ -1,4 +1,4 @@
-"""Fits a file's columns to the table: picks the text and the id, and mends names and types Lance refuses."""
+"""Maps a file's columns to the table's: picks the text and the id, and fixes names and types that Lance refuses."""
 
 import re
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from quintain.errors import choices
 from quintain.files.inputs.declared_types import convert_declared
 from quintain.files.inputs.options import MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput, NeedsFlag, Options
 from quintain.files.inputs.schemas import SchemaConflict, convert, map_leaves, require_within_limits, storable_leaf
+from quintain.table.arrow_types import BYTES, TEXT
 
 SOURCE_FILE = "source_file"
 _LIKELY_TEXT = ("content", "contents", "raw_content", "body", "document", "article")
@@ -17,72 +18,72 @@ _LIKELY_CONVERSATIONS = ("messages", "texts", "conversations", "conversation", "
 
 
 @dataclass(frozen=True)
-class Fitting:
-    """Which of a file's columns go into the table, and as what."""
+class ColumnMapping:
+    """Which of a file's columns go into the table, and under which names and types."""
 
-    places: list[int]
+    indices: list[int]
     schema: pa.Schema
     notes: list[str]
     # The file's own names for all its columns, in lower case.
     originals: list[str]
-    # The places of the columns whose types the user gave.
+    # The indices of the columns whose types the user gave.
     declared: set[int]
 
     def apply(self, table: pa.Table) -> pa.Table:
         columns = []
-        for place, wanted in zip(self.places, self.schema, strict=True):
-            column = table.column(place)
-            if place in self.declared:
+        for index, wanted in zip(self.indices, self.schema, strict=True):
+            column = table.column(index)
+            if index in self.declared:
                 column = pa.chunked_array([convert_declared(chunk, wanted) for chunk in column.chunks], wanted.type)
             elif column.type != wanted.type:
                 column = pa.chunked_array([convert(chunk, wanted.type) for chunk in column.chunks], wanted.type)
-            is_flat = wanted.type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+            is_flat = wanted.type in TEXT + BYTES
             if is_flat and column.nbytes > MAX_DOCUMENT_BYTES < pc.max(pc.binary_length(column)).as_py():
                 raise BadInput(f'a value of "{wanted.name}" is too large: {TOO_LARGE}')
             columns.append(column)
         return pa.Table.from_arrays(columns, schema=self.schema)
 
 
-def fit(schema: pa.Schema, options: Options, first: bool) -> Fitting:
-    """`first` is whether these are a file's first rows, which must have the columns that the user named."""
-    places = [place for place, name in enumerate(schema.names) if options.keeps(name)]
+def map_columns(schema: pa.Schema, options: Options, first: bool) -> ColumnMapping:
+    """Plans the mapping. `first` is true for a file's first rows, which must have the columns that the user named."""
+    indices = [index for index, name in enumerate(schema.names) if options.keeps(name)]
     try:
-        kept = [schema.field(place) for place in places]
+        kept = [schema.field(index) for index in indices]
         require_within_limits(pa.schema(each for each in kept if each.name.strip().lower() not in options.types))
     except SchemaConflict as error:
         raise BadInput(str(error)) from None
     roles = {}
     for role, wanted in (("text", options.text_column), ("id", options.id_column)):
-        place = _find(schema.names, wanted or role, role)
+        index = _find(schema.names, wanted or role, role)
         # Files may differ: some have the column that the user named, and others the usual one.
-        if (place := _find(schema.names, role, role) if place is None else place) is not None:
-            roles[place] = role
+        if (index := _find(schema.names, role, role) if index is None else index) is not None:
+            roles[index] = role
         elif wanted and first:
             raise NeedsFlag(f'it has no column "{wanted}" for --{role}-column. {choices(wanted, schema.names)[:-1]}')
-    places = sorted({*places, *roles})
+    indices = sorted({*indices, *roles})
     if first and "text" not in roles.values():
-        _require_one_likely_text([schema.names[place] for place in places])
+        _require_one_likely_text([schema.names[index] for index in indices])
     fields, notes, declared, taken = [], [], set(), {"text", "id", SOURCE_FILE}
-    for place in places:
-        old = schema.field(place)
-        name = roles.get(place) or _free_name(old.name, place, taken)
-        if place not in roles and name != old.name:
+    for index in indices:
+        old = schema.field(index)
+        name = roles.get(index) or _free_name(old.name, index, taken)
+        if index not in roles and name != old.name:
             notes.append(f'Column "{old.name}" is stored as "{name}": its own name is taken, or not allowed.')
         kind = map_leaves(old.type, storable_leaf)
         if given := options.types.get(old.name.strip().lower()) or options.types.get(name.lower()):
             kind = pa.type_for_alias(given)
-            declared.add(place)
+            declared.add(index)
         elif kind != map_leaves(old.type, lambda leaf: leaf):
             notes.append(f'Column "{name}" is stored as {kind}, since Lance cannot store {old.type}.')
         fields.append(pa.field(name, kind))
-    return Fitting(places, pa.schema(fields), notes, [name.strip().lower() for name in schema.names], declared)
+    return ColumnMapping(indices, pa.schema(fields), notes, [name.strip().lower() for name in schema.names], declared)
 
 
 def _find(names: list[str], wanted: str, role: str) -> int | None:
-    found = [place for place, name in enumerate(names) if name == wanted]
-    found = found or [place for place, name in enumerate(names) if name.strip().lower() == wanted.lower()]
+    found = [index for index, name in enumerate(names) if name == wanted]
+    found = found or [index for index, name in enumerate(names) if name.strip().lower() == wanted.lower()]
     if len(found) > 1:
-        both = " and ".join(f'"{names[place]}"' for place in found)
+        both = " and ".join(f'"{names[index]}"' for index in found)
         raise NeedsFlag(f"{both} could each be the {role}. Rename one, or choose with --{role}-column")
     return found[0] if found else None
 
@@ -92,7 +93,7 @@ def likely_text(names: list[str]) -> list[str]:
 
 
 def text_names(options: Options) -> set[str]:
-    """The names, in lower case, by which a file's column is known to hold documents or conversations."""
+    """The column names, in lower case, that usually hold documents or conversations."""
     return {(options.text_column or "text").lower(), "text", *_LIKELY_TEXT, *_LIKELY_CONVERSATIONS}
 
 
@@ -102,8 +103,9 @@ def _require_one_likely_text(names: list[str]) -> None:
         raise NeedsFlag(f"{both} could each be the text. Choose with --text-column")
 
 
-def _free_name(name: str, place: int, taken: set[str]) -> str:
-    name = re.sub(r"[.`]", "_", name.strip()) or f"column_{place + 1}"
+def _free_name(name: str, index: int, taken: set[str]) -> str:
+    """Returns a name that Lance allows and that is not in `taken`, and adds it to `taken`."""
+    name = re.sub(r"[.`]", "_", name.strip()) or f"column_{index + 1}"
     if name.lower() in ("text", "id", SOURCE_FILE) or re.fullmatch(r"_row(id|addr|offset|_\w+_version)", name):
         name = f"original_{name.lstrip('_')}"
     stem, number = name, 1
