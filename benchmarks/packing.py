@@ -12,8 +12,7 @@ import pyarrow as pa
 
 import quintain as qt
 from benchmarks.measure import ROUNDS, against, figure, python, quintain, seconds
-from quintain.packers import limits
-from quintain.packers.bins import pack
+from quintain.packers.bins import head_lengths, pack
 
 SEQ_LEN, MAX_IMAGES = 1024, 18
 
@@ -23,7 +22,7 @@ def planning(text: Path, vqa: Path) -> None:
     for name, table in (("text", text), ("images", vqa)):
         rows = lance.dataset(table).to_table(["n_tokens", *["n_images"] * (table is vqa)])
         lengths, *images = (each.to_numpy() for each in rows.take(random.integers(len(rows), size=1_000_000)).columns)
-        lengths = lengths + 1 - limits.heads(lengths + 1, SEQ_LEN)
+        lengths = lengths + 1 - head_lengths(lengths + 1, SEQ_LEN)
         taken = {}
         for packing in ("greedy", "first_fit", "best_fit", "balanced"):
             arguments = packing, lengths, SEQ_LEN, images[0] if images else None, MAX_IMAGES

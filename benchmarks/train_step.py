@@ -3,7 +3,7 @@
     python benchmarks/train_step.py                        # GPT-2 124M on a GPU
     python benchmarks/train_step.py --model tiny --batch-size 8    # a trial of this script on a CPU
 
-It needs only torch, NumPy and this source tree. The default batch is one rank's share of the published run's.
+It needs only torch, NumPy and this source tree. The default batch is one rank's factor of the published run's.
 """
 
 import argparse
@@ -21,19 +21,19 @@ from torch.nn import functional as F
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
-from quintain.training.hardware import best_device, has_bf16, peak_flops
-from quintain.training.model import GPT, Architecture
-from quintain.training.optimizers import OPTIMIZERS, Recipe, rate_share
-from quintain.training.settings import PRESETS
-from quintain.training.step import Trainer
+from quintain.training.gpt.hardware import best_device, has_bf16, peak_flops
+from quintain.training.gpt.model import GPT, Architecture
+from quintain.training.gpt.optimizers import OPTIMIZERS, OptimizerSettings, learning_rate_factor
+from quintain.training.gpt.step import Trainer
+from quintain.training.runs.settings import PRESETS
 
 VOCAB_SIZE, WARMUP_STEPS = 50257, 10
 
-# Takes a batch and a share of the peak rate, and returns a function that waits for the loss.
-Step = Callable[[Tensor, float], Callable[[], float]]
+# Takes a batch and a fraction of the peak rate, and returns a function that waits for the loss.
+TakeStep = Callable[[Tensor, float], Callable[[], float]]
 
 
-class PlainBlock(nn.Module):
+class PlainLayer(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -53,7 +53,7 @@ class PlainGPT(nn.Module):
         super().__init__()
         self.tokens = nn.Embedding(shape.padded_vocab_size, shape.width)
         self.positions = nn.Embedding(shape.context, shape.width)
-        self.blocks = nn.Sequential(*(PlainBlock(shape.width, shape.heads) for _ in range(shape.layers)))
+        self.blocks = nn.Sequential(*(PlainLayer(shape.width, shape.heads) for _ in range(shape.layers)))
         self.norm = nn.LayerNorm(shape.width)
 
     def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ class PlainGPT(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def plain(start: GPT, recipe: Recipe, device: torch.device, micro_batch: int | None) -> Step:
+def plain(start: GPT, settings: OptimizerSettings, device: torch.device, micro_batch: int | None) -> TakeStep:
     model = PlainGPT(start.shape).to(device)
     model.load_state_dict(dict(zip(model.state_dict(), start.state_dict().values(), strict=True)))
     groups = [
@@ -70,7 +70,7 @@ def plain(start: GPT, recipe: Recipe, device: torch.device, micro_batch: int | N
     ]
     optimizer, compiled = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True), torch.compile(model)
 
-    def step(ids: Tensor, share: float) -> Callable[[], float]:
+    def step(ids: Tensor, factor: float) -> Callable[[], float]:
         total = torch.zeros((), device=device)
         for rows in (ids.pin_memory() if device.type == "cuda" else ids).split(micro_batch or 32):
             rows = rows.to(device, non_blocking=True)
@@ -80,7 +80,7 @@ def plain(start: GPT, recipe: Recipe, device: torch.device, micro_batch: int | N
             total += loss.detach()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for group in optimizer.param_groups:
-            group["lr"] = share * recipe.learning_rate
+            group["lr"] = factor * settings.learning_rate
         optimizer.step()
         optimizer.zero_grad()
         return total.item
@@ -88,12 +88,12 @@ def plain(start: GPT, recipe: Recipe, device: torch.device, micro_batch: int | N
     return step
 
 
-def ours(start: GPT, recipe: Recipe, device: torch.device, micro_batch: int | None) -> Step:
-    trainer = Trainer(start.to(device), recipe, micro_batch, compile=True)
+def ours(start: GPT, settings: OptimizerSettings, device: torch.device, micro_batch: int | None) -> TakeStep:
+    trainer = Trainer(start.to(device), settings, micro_batch, compile=True)
 
-    def step(ids: Tensor, share: float) -> Callable[[], float]:
-        outcome = trainer.step({"input_ids": ids, "labels": ids}, share)
-        return lambda: outcome.wait()[0]
+    def step(ids: Tensor, factor: float) -> Callable[[], float]:
+        result = trainer.step({"input_ids": ids, "labels": ids}, factor)
+        return lambda: result.wait()[0]
 
     return step
 
@@ -106,18 +106,18 @@ def made_up_text(steps: int, rows: int, seq_len: int) -> Tensor:
 
 
 def measure(
-    name: str, step: Step, text: Tensor, shape: Architecture, device: torch.device
+    name: str, step: TakeStep, text: Tensor, shape: Architecture, device: torch.device
 ) -> tuple[float, list[float]]:
     began, losses = time.perf_counter(), []
     for at, ids in enumerate(text):
         if at == WARMUP_STEPS:
             losses[-1]()
             start_up, began = time.perf_counter() - began, time.perf_counter()
-        losses.append(step(ids, rate_share(at, len(text), WARMUP_STEPS)))
+        losses.append(step(ids, learning_rate_factor(at, len(text), WARMUP_STEPS)))
     torch.cuda.synchronize() if device.type == "cuda" else None
     rate = text[WARMUP_STEPS:].numel() / (time.perf_counter() - began)
     curve, peak = [loss() for loss in losses], peak_flops(device)
-    mfu = f"MFU {rate * shape.flops_a_token(shape.context) / peak:.1%}" if peak else "MFU unknown"
+    mfu = f"MFU {rate * shape.flops_per_token(shape.context) / peak:.1%}" if peak else "MFU unknown"
     memory = f"{torch.cuda.max_memory_allocated() / 1e9:.1f} GB" if device.type == "cuda" else "not measured"
     print(
         f"{name:<9}{rate:>10,.0f} tokens/s, {mfu}, peak memory {memory}, loss {curve[0]:.3f} to "
@@ -140,7 +140,7 @@ def main() -> None:
     given, device = parser.parse_args(), best_device()
     preset = PRESETS[given.model]
     shape = Architecture(preset["layers"], preset["heads"], preset["width"], preset["seq_len"], VOCAB_SIZE)
-    recipe = Recipe(optimizer=given.optimizer, learning_rate=preset["learning_rate"])
+    settings = OptimizerSettings(optimizer=given.optimizer, learning_rate=preset["learning_rate"])
     text = made_up_text(WARMUP_STEPS + given.steps, given.batch_size, shape.context)
     machine = torch.cuda.get_device_name() if device.type == "cuda" else "a CPU"
     print(f"{given.model} on {machine}, torch {torch.__version__}")
@@ -151,7 +151,7 @@ def main() -> None:
         gc.collect()
         torch.cuda.reset_peak_memory_stats() if device.type == "cuda" else None
         torch.manual_seed(0)
-        step = make(GPT(shape), recipe, device, given.micro_batch)
+        step = make(GPT(shape), settings, device, given.micro_batch)
         results.append(measure(name, step, text, shape, device))
     if given.profile:
         with torch.profiler.profile() as profile:

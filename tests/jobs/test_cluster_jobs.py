@@ -12,7 +12,7 @@ import pytest
 import quintain as qt
 from infra.local_cluster import RAY, Servers
 from quintain.table.store import Store
-from quintain.training.folder import RunFolder
+from quintain.training.runs.folder import RunFolder
 from tests.support import quintain, wait_until
 
 JOBS = Path(__file__).parents[2] / "jobs"

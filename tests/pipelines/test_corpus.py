@@ -13,7 +13,7 @@ from tiktoken.load import data_gym_to_mergeable_bpe_ranks
 from tiktoken_ext.openai_public import r50k_pat_str
 
 import quintain as qt
-from quintain.streaming.order import Deal, lay_out
+from quintain.streaming.planning.order import interleave, shuffle_documents
 from tests.support import data_files, quintain
 
 
@@ -61,10 +61,11 @@ def test_a_steps_mix_of_sources_is_about_as_even_as_with_single_rows(corpus):
 
     def unevenness(shuffle, lanes, seed):
         """The mean total variation between a step of 512 blocks and the corpus."""
-        line, deal = lay_out(lengths, shuffle, seed, 0), Deal(lengths.sum(), 1024, lanes, seed, 0)
-        tokens = np.repeat(sources[line.documents].astype(np.int8), lengths[line.documents])
+        order = shuffle_documents(lengths, shuffle, seed, 0)
+        tokens = np.repeat(sources[order.documents].astype(np.int8), lengths[order.documents])
         blocks = tokens[: len(tokens) // 1024 * 1024].reshape(-1, 1024)[:, ::16]
-        steps = blocks[deal.blocks_at(np.arange(len(blocks) // 512 * 512))].reshape(-1, 512 * 64)
+        slots = np.arange(len(blocks) // 512 * 512)
+        steps = blocks[interleave(slots, len(blocks), lanes, seed, 0)].reshape(-1, 512 * 64)
         return np.mean(
             [abs(np.bincount(step, minlength=len(overall)) / len(step) - overall).sum() / 2 for step in steps]
         )

@@ -1,6 +1,6 @@
 import pytest
 
-from quintain.streaming import reader
+from quintain.streaming.reading import reader
 from tests.streaming.tables import token_table
 
 
@@ -12,6 +12,6 @@ def tokens(tmp_path):
 @pytest.fixture(autouse=True)
 def small_reads(monkeypatch):
     """So that small tables too are read in many takes and chunks."""
-    monkeypatch.setattr("quintain.streaming.documents.SLAB", 7)
-    monkeypatch.setattr(reader, "_TOKENS_A_TAKE", 300)
-    monkeypatch.setattr("quintain.streaming.batches._CHUNK_TOKENS", 100)
+    monkeypatch.setattr("quintain.streaming.planning.documents.SLICE_SIZE", 7)
+    monkeypatch.setattr(reader, "_TOKENS_PER_TAKE", 300)
+    monkeypatch.setattr("quintain.streaming.reading.batches._CHUNK_TOKENS", 100)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import quintain as qt
-from quintain.training.model import GPT, Architecture
+from quintain.training.gpt.model import GPT, Architecture
 from tests.streaming.tables import EOS, documents_of, steps_of, token_table
 
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import quintain as qt
 from quintain.packers.bins import PACKINGS
-from quintain.streaming import reader
+from quintain.streaming.reading import reader
 from tests.streaming.tables import BOS, EOS, all_ranks, real_tokens, steps_of, token_table
 from tests.support import append, illustrated_table
 
@@ -73,7 +73,7 @@ def test_resume_on_another_world_size_yields_the_same_steps(tmp_path_factory, le
 
 
 def test_runs_and_lanes_keep_the_promises_on_a_larger_table(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "_TOKENS_A_TAKE", 50_000)
+    monkeypatch.setattr(reader, "_TOKENS_PER_TAKE", 50_000)
     sizes = np.random.default_rng(0).integers(0, 20, 60_000).tolist()
     sizes[777] = 20_000
     table, arguments = token_table(tmp_path / "t", sizes), {"seq_len": 64, "batch_size": 48, "eos_id": EOS}

@@ -7,7 +7,7 @@ import pytest
 
 import quintain as qt
 from quintain.errors import cause
-from quintain.streaming import reader
+from quintain.streaming.reading import reader
 from tests.s3_proxy import Proxy
 from tests.streaming.tables import steps_of
 from tests.support import make_table, read, rows
@@ -48,7 +48,7 @@ def test_refused_requests_and_an_outage_change_no_result(s3, tmp_path, monkeypat
         assert proxy.refusals > 10
 
         monkeypatch.setenv("OBJECT_STORE_CLIENT_MAX_RETRIES", "0")  # or Lance would hide so short an outage
-        monkeypatch.setattr("quintain.streaming.batches._CHUNK_TOKENS", 1)
+        monkeypatch.setattr("quintain.streaming.reading.batches._CHUNK_TOKENS", 1)
         proxy.refused, batches = 0, iter(qt.Stream(far, seq_len=16))
         first, proxy.down = next(batches), True
         threading.Timer(4, setattr, [proxy, "down", False]).start()

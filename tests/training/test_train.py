@@ -9,11 +9,11 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import quintain as qt
-from quintain.training.data import split_filter
-from quintain.training.folder import RunFolder
-from quintain.training.saved import load
-from quintain.training.step import Trainer
-from quintain.training.trace import trace
+from quintain.training.gpt.step import Trainer
+from quintain.training.runs.data import split_filter
+from quintain.training.runs.folder import RunFolder
+from quintain.training.runs.trace import trace
+from quintain.training.saved.models import load
 from tests.support import append, illustrated_table, quintain, read
 from tests.training.runs import FLAGS, SMALL, counting_table, curve, metrics
 

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option, Typer
 
@@ -26,7 +26,7 @@ def generate(
     seed: int = 0,
 ) -> None:
     """Continue a prompt with a trained model."""
-    from quintain.training.generate import generate
+    from quintain.training.saved.generate import generate
 
     show(generate(run, prompt, tokens=tokens, temperature=temperature, top_k=top_k, seed=seed))
 
@@ -38,22 +38,18 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Give a model's validation loss, and its score on LAMBADA."""
-    from quintain.training import evaluation, saved
+    from quintain.training.saved import evaluation, models
 
-    passages, model = evaluation.read_passages(lambada) if lambada else None, saved.load(run)
+    passages, model = evaluation.read_passages(lambada) if lambada else None, models.load(run)
     loss = evaluation.validation_loss(model)
     if loss is None and not passages:
         raise QuintainError(f"{run} has no held-out documents, so there is nothing to measure. Pass --lambada FILE.")
     score = evaluation.lambada(model, passages) if passages else None
+    step = model.checkpoint["step"]
     if as_json:
-        result: dict[str, Any] = {
-            "step": model.checkpoint["step"],
-            "val_loss": loss,
-            "lambada": score and asdict(score),
-        }
-        return show(json.dumps(result))
+        return show(json.dumps({"step": step, "val_loss": loss, "lambada": score and asdict(score)}))
     if loss is not None:
-        show(f"Validation loss at step {model.checkpoint['step']:,}: {loss:.4f}")
+        show(f"Validation loss at step {step:,}: {loss:.4f}")
     if score is None:
         return say("For LAMBADA too, pass --lambada FILE.")
     passed = f"accuracy {score.accuracy:.2%}, perplexity {score.perplexity:.2f}"
@@ -63,7 +59,7 @@ def evaluate(
 @app.command()
 def export_model(run: Model, out: Annotated[str, Option("-o", "--out", metavar="DIR", help="A new folder.")]) -> None:
     """Write a model and its tokenizer as a folder that transformers loads."""
-    from quintain.training.saved import export_model
+    from quintain.training.saved.models import export_model
 
     show(f"Wrote {', '.join(export_model(run, out))} in {out}.")
 
@@ -75,7 +71,7 @@ def trace(
     as_json: Json = False,
 ) -> None:
     """List the documents of one step, to explain a spike in the loss."""
-    from quintain.training.trace import trace
+    from quintain.training.runs.trace import trace
 
     records = trace(run, step)
     if as_json:
@@ -85,6 +81,5 @@ def trace(
         columns.remove("table")
     if all(record["id"] is None for record in records):
         columns[columns.index("id")] = "position"
-    return show_table(
-        columns, ([cell(each[name], 60 if name == "text" else 500) for name in columns] for each in records)
-    )
+    rows = ([cell(each[name], 60 if name == "text" else 500) for name in columns] for each in records)
+    return show_table(columns, rows)

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option, Typer
+from typer import Argument, Context, Option, Typer
 
 import quintain
 from quintain.cli import options
@@ -16,6 +16,7 @@ from quintain.progress import counted, duration
 app = Typer()
 
 _MIX = re.compile(r"\s*(?P<weight>\d*\.?\d+(e-?\d+)?)(\s+(?P<table>.*?))??(\s+where\s+(?P<where>.*))?\s*", re.I | re.S)
+_NOTHING_HELD_OUT = "nothing was held out to validate on"
 
 
 def _sources(table: str, mix: list[str]) -> list[Any]:
@@ -29,6 +30,7 @@ def _sources(table: str, mix: list[str]) -> list[Any]:
 
 @app.command()
 def train(
+    context: Context,
     table: Table,
     out: Annotated[str, Option(metavar="DIR", help="For the metrics and the checkpoints. A run there carries on.")],
     where: Annotated[str | None, Option(help="A SQL filter, in place of NOT is_dup AND NOT is_contaminated.")] = None,
@@ -60,7 +62,7 @@ def train(
     from_run: Annotated[
         str | None, Option("--from", metavar="DIR", help="Start from a run, a checkpoint or a Hugging Face GPT-2.")
     ] = None,
-    skip_steps: Annotated[int | None, Option(help="Pass over so many steps' data first.")] = None,
+    skip_steps: Annotated[int | None, Option(help="Skip this many steps' data first.")] = None,
     checkpoint_every: Annotated[int, Option(help="The steps between checkpoints.")] = 500,
     keep_checkpoints: Annotated[int, Option(help="How many of the latest to keep.")] = 3,
     validate_every: Annotated[int | None, Option(help="The steps between validation losses.")] = None,
@@ -72,22 +74,17 @@ def train(
     wait: Annotated[float, Option(help="Seconds to wait for the cluster to have the workers.")] = 600,
 ) -> None:
     """Train a GPT-2 on the table's tokens, under Ray Train."""
-    arguments = {name: value for name, value in locals().items() if name != "mix"}
-    arguments["table"] = _sources(table, mix) if mix else table
-    arguments["version"] = options.version(version)
+    arguments = {name: value for name, value in context.params.items() if name != "mix"}
+    arguments |= {"table": _sources(table, mix) if mix else table, "version": options.version(version)}
     done = quintain.train(**arguments)
-    held_out = (
-        "nothing was held out to validate on" if done.val_loss is None else f"validation loss {done.val_loss:.3f}"
-    )
+    held_out = f"validation loss {done.val_loss:.3f}" if done.val_loss is not None else _NOTHING_HELD_OUT
     taken = f"{counted(done.steps, 'step')} done, in {duration(done.seconds)}"
     show(f"{taken}: loss {done.loss:.3f}, {held_out}. Saved in {out}.")
 
 
 @app.command()
 def demo(
-    folder: Annotated[Path, Argument(metavar="[DIR]", help="Where to put the table and the run.")] = Path(
-        "quintain-demo"
-    ),
+    folder: Annotated[Path, Argument(metavar="[DIR]", help="For the table and the run.")] = Path("quintain-demo"),
     steps: Annotated[int | None, Option(help="The training steps; 200 by default.")] = None,
     workers: Workers = None,
     address: Address = None,

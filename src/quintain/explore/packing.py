@@ -7,12 +7,11 @@ import numpy as np
 
 from quintain.errors import require_at_least
 from quintain.packers.bins import PACKINGS
-from quintain.packers.concat import pieces
-from quintain.streaming.order import default_lanes
-from quintain.streaming.schedule import Position, Schedule, rows_of_a_rank
-from quintain.streaming.source import find_origin
-from quintain.streaming.stats import Stats, images_in_rows, measure
-from quintain.streaming.supply import Layout, Supply
+from quintain.streaming.planning.order import default_lanes
+from quintain.streaming.planning.packed_source import PackedSource, PackingOptions
+from quintain.streaming.planning.schedule import Position, Schedule, rows_per_rank
+from quintain.streaming.planning.stats import Stats, images_in_rows, measure
+from quintain.streaming.source import find_token_column
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
@@ -54,15 +53,15 @@ def try_packings(
     """Conversations that are too long count as dropped by default. There are 8 ranks if the batch allows."""
     require_at_least(1, seq_len=seq_len, batch_size=batch_size, world_size=world_size)
     require_at_least(0, max_images=max_images)
-    rows = rows_of_a_rank(batch_size, world_size or int(np.gcd(batch_size, 8)))
-    origin = find_origin(Snapshot(table, version), column, where)
-    too_long = too_long or ("drop" if origin.is_chat else "split")
+    rows = rows_per_rank(batch_size, world_size or int(np.gcd(batch_size, 8)))
+    tokens = find_token_column(Snapshot(table, version), column, where)
+    too_long = too_long or ("drop" if tokens.is_chat else "split")
     beginning, trials = Position(0, 0, 0, default_lanes(batch_size, True)), []
-    for packing in (each for each in only if each != "concat" or not origin.is_chat):
+    for packing in (each for each in only if each != "concat" or not tokens.is_chat):
         # Which token ends a document makes no difference to lengths.
-        supply = Supply(origin, Layout(packing, seq_len, max_images, too_long, True, seed, None, eos_id=0))
-        schedule = Schedule([supply], batch_size)
-        stats = measure(schedule, beginning, schedule.steps_in_epoch(beginning))
+        options = PackingOptions(packing, seq_len, max_images, too_long, True, seed, None, eos_id=0)
+        schedule = Schedule([PackedSource(tokens, options)], batch_size)
+        stats = measure(schedule, beginning, schedule.steps_left_in_epoch(beginning))
         spread = _image_spread(schedule, beginning, stats.blocks, rows) if stats.images else None
         trials.append(Trial(packing, too_long, stats, spread, _first_blocks(schedule, beginning)))
     return trials
@@ -71,15 +70,15 @@ def try_packings(
 def _image_spread(schedule: Schedule, beginning: Position, blocks: int, rows: int) -> float:
     count = max(min(blocks, _SAMPLED_BLOCKS) // schedule.batch_size, 1)  # not the last step, which has empty rows
     (steps,) = schedule.walk(beginning, range(count), count)
-    return float(np.ptp(images_in_rows(steps).reshape(count, -1, rows).sum(2), axis=1).mean())
+    return float(np.ptp(images_in_rows(steps, schedule.batch_size).reshape(count, -1, rows).sum(2), axis=1).mean())
 
 
 def _first_blocks(schedule: Schedule, beginning: Position) -> list[Block]:
-    count = min(-(-SHOWN_BLOCKS // schedule.batch_size), schedule.steps_in_epoch(beginning))
+    count = min(-(-SHOWN_BLOCKS // schedule.batch_size), schedule.steps_left_in_epoch(beginning))
     (steps,) = schedule.walk(beginning, range(count), count)
-    (part,), images = steps.parts, schedule.supplies[0].documents.images
-    blocks = [Block(int(steps.widths[row // schedule.batch_size]), []) for row in part.rows[:SHOWN_BLOCKS]]
-    cut = pieces(part.line.bounds, part.starts[:SHOWN_BLOCKS], part.stops[:SHOWN_BLOCKS])
-    for block, place, length in zip(*cut, strict=True):
-        blocks[block].documents.append((int(length), 0 if images is None else int(images[part.line.documents[place]])))
+    (spans,), images = steps.spans, schedule.sources[0].documents.images
+    blocks = [Block(int(steps.widths[row // schedule.batch_size]), []) for row in spans.rows[:SHOWN_BLOCKS]]
+    for row, document, _, length in zip(*spans.documents(), strict=True):
+        if row < len(blocks):
+            blocks[row].documents.append((int(length), 0 if images is None else int(images[document])))
     return blocks

@@ -1,1 +1,1 @@
-"""Lengths in, placements out. Arrays only, no I/O."""
+"""Assigns documents to blocks, given only their lengths. Everything here works on arrays, with no I/O."""

@@ -1,64 +1,64 @@
-"""`balanced` packing: each block is filled to the brim, and with its even share of the images.
+"""`balanced` packing: fills each block as full as it can, and gives it an even share of the images.
 
 A block is opened with the longest sample left. The rest is a subset sum in two dimensions, tokens and images, over
-a few candidates spread through the samples that fit. A block for many samples is filled in several helpings.
+a few candidates spread through the samples that fit. A block for many samples is filled in several rounds.
 """
 
 import numpy as np
 from numba import njit
 
 _CANDIDATES = 32
-# A helping has room for about so many samples of the mean length.
-_HELPING = 8
-# Straying from the even share by one image is as bad as padding this part of a block.
-_STRAY = 256
+# A round has room for about this many samples of the mean length.
+_SAMPLES_PER_ROUND = 8
+# Missing the even share by one image costs as much as padding `seq_len // _IMAGE_COST_DIVISOR` tokens.
+_IMAGE_COST_DIVISOR = 256
 
 
 @njit(cache=True, nogil=True)
 def balanced(lengths: np.ndarray, images: np.ndarray, seq_len: int, max_images: int) -> np.ndarray:
-    """For each sample, the index of the one that opened its block. `lengths` must fall."""
+    """Returns, for each sample, the index of the one that opened its block. `lengths` must be descending."""
     blocks, left = np.empty(len(lengths), np.int64), np.arange(len(lengths)).astype(np.int32)
     tokens_left, images_left = lengths.sum(), images.sum()
     while len(left):
         for_tokens, for_images = -(-tokens_left // seq_len), -(-images_left // max(max_images, 1))
         needed = max(for_tokens, for_images)
         share = (2 * images_left + needed) // (2 * needed)
-        # Where images decide the number of blocks, a missing image wastes its whole part of one.
-        stray = max(seq_len // (max_images if for_images > for_tokens else _STRAY), 1)
+        # Where images decide the number of blocks, the price of a missing image is its share of a block's tokens.
+        price = max(seq_len // (max_images if for_images > for_tokens else _IMAGE_COST_DIVISOR), 1)
         opener, used, held = left[0], 0, 0
         chosen = np.zeros(1, np.int64)
         while len(chosen):
-            for place in chosen:
-                sample = left[place]
+            for index in chosen:
+                sample = left[index]
                 blocks[sample] = opener
                 used, held = used + lengths[sample], held + images[sample]
                 tokens_left, images_left = tokens_left - lengths[sample], images_left - images[sample]
             left = _without(left, chosen)
             if not len(left) or lengths[left[-1]] > seq_len - used:
                 break
-            helping = max(_HELPING * tokens_left // len(left), lengths[left[0]])
-            room = seq_len - used if seq_len - used < 2 * helping else helping
-            places = _candidates(lengths, left, room)
+            round_size = max(_SAMPLES_PER_ROUND * tokens_left // len(left), lengths[left[0]])
+            room = seq_len - used if seq_len - used < 2 * round_size else round_size
+            indices = _candidates(lengths, left, room)
             wanted = share * (used + room) // seq_len - held
-            samples = left[places]
-            chosen = places[_choose(lengths[samples], images[samples], room, max_images - held, wanted, stray)]
+            samples = left[indices]
+            chosen = indices[_choose(lengths[samples], images[samples], room, max_images - held, wanted, price)]
     return blocks
 
 
 @njit(cache=True, nogil=True)
-def _without(left: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Closes the gaps in place, from the front, where most are. `places` must rise."""
-    for gaps in range(1, len(places) + 1):
-        start = places[-gaps - 1] + 1 if gaps < len(places) else 0
-        moved = left[start : places[-gaps] + gaps]
+def _without(left: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """Removes the ascending `indices` in place. It shifts the front of the array, because most are near the front."""
+    for gaps in range(1, len(indices) + 1):
+        start = indices[-gaps - 1] + 1 if gaps < len(indices) else 0
+        moved = left[start : indices[-gaps] + gaps]
         for at in range(len(moved) - 1, gaps - 1, -1):
             moved[np.uint64(at)] = moved[np.uint64(at - gaps)]  # unsigned, or numba checks for negative indices
-    return left[len(places) :]
+    return left[len(indices) :]
 
 
 @njit(cache=True, nogil=True)
 def _candidates(lengths: np.ndarray, left: np.ndarray, room: int) -> np.ndarray:
-    """Places in `left`, evenly spread from the longest sample that fits to the shortest."""
+    """Returns indices into `left`, evenly spread from the longest sample that fits to the shortest."""
     low, high = 0, len(left) - 1
     while low < high:
         middle = (low + high) // 2
@@ -68,8 +68,8 @@ def _candidates(lengths: np.ndarray, left: np.ndarray, room: int) -> np.ndarray:
 
 
 @njit(cache=True, nogil=True)
-def _choose(lengths: np.ndarray, images: np.ndarray, room: int, image_room: int, wanted: int, stray: int) -> np.ndarray:
-    """Which samples come closest to `room` tokens and `wanted` images. Earlier ones are preferred."""
+def _choose(lengths: np.ndarray, images: np.ndarray, room: int, image_room: int, wanted: int, price: int) -> np.ndarray:
+    """Marks the samples that together come closest to `room` tokens and `wanted` images. Earlier ones are preferred."""
     most = min(image_room, images.sum(), max(wanted, 0) + 2 * images.max())
     # Bit b of reach[n, k] says that some of the first n samples have k images and leave b tokens of room.
     words = room // 64 + 1
@@ -92,7 +92,7 @@ def _choose(lengths: np.ndarray, images: np.ndarray, room: int, image_room: int,
     best, held, spare = -1, 0, room
     for k in range(most + 1):
         least = _lowest_bit(reach[count, k])
-        cost = least + stray * abs(k - wanted)
+        cost = least + price * abs(k - wanted)
         if 0 <= least < room and (best < 0 or cost < best):
             best, held, spare = cost, k, least
     taken = np.zeros(len(lengths), np.bool_)

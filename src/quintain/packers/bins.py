@@ -1,19 +1,36 @@
-"""The packers that keep each sample whole, behind one function."""
+"""Bin packing: finds the documents that fit in no block, and packs samples into blocks without cutting them."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 
 PACKINGS = ("concat", "pad_longest", "pad", "greedy", "first_fit", "best_fit", "balanced")
+TOO_LONG = ("split", "truncate", "drop", "error")
 
-# Samples are packed so many at a time, which keeps the time linear. Stored stream states depend on it.
+# Samples are packed this many at a time, which keeps the time linear. Stored stream states depend on it.
 _WINDOW = 16_384
+
+
+def over_limits(
+    too_long: str, lengths: np.ndarray, images: np.ndarray | None, seq_len: int, max_images: int | None
+) -> np.ndarray:
+    """Marks the documents that exceed a block's limits and may not be cut. A document with images is never cut."""
+    over = lengths > seq_len
+    if too_long in ("split", "truncate"):
+        over &= False if images is None else images > 0
+    return over if images is None or max_images is None else over | (images > max_images)
+
+
+def head_lengths(lengths: np.ndarray, seq_len: int) -> np.ndarray:
+    """Counts each document's leading tokens that fill entire blocks. From 1 to `seq_len` are left to be packed."""
+    return (lengths.astype(np.int64) - 1) // seq_len * seq_len
 
 
 def pack(
     packing: str, lengths: np.ndarray, seq_len: int, images: np.ndarray | None = None, max_images: int | None = None
 ) -> np.ndarray:
-    """The block of each sample, which is named by the index of the sample that opened it.
+    """Returns each sample's block, identified by its opener: the index of the first sample that was put in it.
 
     Every sample must fit in a block by itself, and have at least one token.
     """
@@ -27,7 +44,7 @@ def pack(
     limits = min(seq_len, most), most if max_images is None else min(max_images, most)
     if packing == "greedy":
         return fits.greedy(lengths, images, *limits)
-    kernel = getattr(balanced if packing == "balanced" else fits, packing)
+    kernel = balanced.balanced if packing == "balanced" else partial(fits.fit, tightest=packing == "best_fit")
     blocks, windows = np.empty(len(lengths), np.int64), max(-(-len(lengths) // _WINDOW), 1)
     for start, stop in itertools.pairwise(np.arange(windows + 1) * len(lengths) // windows):
         order = start + np.argsort(-lengths[start:stop], kind="stable")

@@ -1,4 +1,4 @@
-"""`concat` packing: documents end to end on one line of tokens, cut into blocks of equal length."""
+"""`concat` packing: documents are concatenated, and the result is cut into blocks of equal length."""
 
 import numpy as np
 
@@ -8,14 +8,14 @@ def count_blocks(tokens: int, seq_len: int) -> int:
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """`arange(start, start + count)` for each pair, end to end."""
+    """Concatenates `arange(start, start + count)` for each start and count."""
     return np.repeat(starts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
 
 
 def pieces(bounds: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """How stretches of the line are made up of its segments, where segment i is `bounds[i]:bounds[i + 1]`.
+    """Cuts the ranges `starts[i]:stops[i]` at the edges of the segments `bounds[j]:bounds[j + 1]`.
 
-    Returns, for each piece in order: which stretch it is in, its segment, and its length.
+    Returns, for each piece in order: the index of its range, the index of its segment, and its length.
     """
     first = np.searchsorted(bounds, starts, "right") - 1
     counts = np.searchsorted(bounds, stops, "left") - first

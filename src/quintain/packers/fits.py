@@ -22,23 +22,14 @@ def greedy(lengths: np.ndarray, images: np.ndarray, seq_len: int, max_images: in
     return blocks
 
 
-def first_fit(lengths: np.ndarray, images: np.ndarray, seq_len: int, max_images: int) -> np.ndarray:
-    """`lengths` must fall."""
-    return _fit(lengths, images, seq_len, max_images, False)
-
-
-def best_fit(lengths: np.ndarray, images: np.ndarray, seq_len: int, max_images: int) -> np.ndarray:
-    """`lengths` must fall."""
-    return _fit(lengths, images, seq_len, max_images, True)
-
-
 @njit(cache=True, nogil=True)
-def _fit(lengths: np.ndarray, images: np.ndarray, seq_len: int, max_images: int, tightest: bool) -> np.ndarray:
+def fit(lengths: np.ndarray, images: np.ndarray, seq_len: int, max_images: int, tightest: bool) -> np.ndarray:
+    """Puts each sample in the first block with room, or else the `tightest`. `lengths` must be descending."""
     count = len(lengths)
     blocks, room, image_room = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, np.int64)
     # The blocks that are searched: those that are neither full nor waiting.
-    openers, roomy = np.empty(count, np.int64), 0
-    # Samples of over half a block each open one, with rising room, so the last of them is the first to be of use.
+    openers, searched = np.empty(count, np.int64), 0
+    # Each sample of over half a block opens one. These wait outside the search until a sample is short enough to fit.
     waiting = 0
     while waiting < count and 2 * lengths[waiting] > seq_len:
         blocks[waiting] = waiting
@@ -47,21 +38,21 @@ def _fit(lengths: np.ndarray, images: np.ndarray, seq_len: int, max_images: int,
         length, wanted = lengths[sample], images[sample]
         while waiting and seq_len - lengths[waiting - 1] >= length:
             waiting -= 1
-            openers[roomy], room[roomy] = waiting, seq_len - lengths[waiting]
-            image_room[roomy] = max_images - images[waiting]
-            roomy += 1
+            openers[searched], room[searched] = waiting, seq_len - lengths[waiting]
+            image_room[searched] = max_images - images[waiting]
+            searched += 1
         best = _NONE
-        for slot in range(roomy):  # without branches, so that it runs on vectors; a window is under 2**16 samples
+        for slot in range(searched):  # without branches, so that it runs on vectors; a window is under 2**16 samples
             key = (room[slot] if tightest else 0) << 32 | openers[slot] << 16 | slot
             best = min(best, key if (room[slot] >= length) & (image_room[slot] >= wanted) else _NONE)
         slot = best & 0xFFFF
         if best == _NONE:
-            slot, roomy = roomy, roomy + 1
+            slot, searched = searched, searched + 1
             openers[slot], room[slot], image_room[slot] = sample, seq_len, max_images
         blocks[sample] = openers[slot]
         room[slot] -= length
         image_room[slot] -= wanted
         if room[slot] < lengths[-1]:
-            roomy -= 1
-            openers[slot], room[slot], image_room[slot] = openers[roomy], room[roomy], image_room[roomy]
+            searched -= 1
+            openers[slot], room[slot], image_room[slot] = openers[searched], room[searched], image_room[searched]
     return blocks

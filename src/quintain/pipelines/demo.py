@@ -16,8 +16,8 @@ from quintain.pipelines.python_docs import documents
 from quintain.progress import counted, duration, scaled
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Store
-from quintain.training.folder import RunFolder
-from quintain.training.generate import generate
+from quintain.training.runs.folder import RunFolder
+from quintain.training.saved.generate import generate
 from quintain.training.train import train
 
 _PROMPT = "The function returns"

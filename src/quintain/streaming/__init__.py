@@ -1,1 +1,1 @@
-"""The loader: an epoch's plan, the reader and `Stream`."""
+"""The data loader. `Stream` plans its steps from document lengths (`planning`), then reads them (`reading`)."""

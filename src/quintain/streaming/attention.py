@@ -1,11 +1,11 @@
-"""What keeps a block's documents apart in a model's attention. Needs only torch."""
+"""Builds the inputs that keep a model's attention within each document of a block. Needs only torch."""
 
 import torch
 from torch import Tensor
 
 
 def cu_seqlens(doc_ids: Tensor) -> Tensor:
-    """Where each document begins in the flattened batch, and the end: int32, as variable-length kernels take it.
+    """Returns each document's offset in the flattened batch, then the total, in int32 for variable-length kernels.
 
     A row's padding counts as one more document.
     """
@@ -15,7 +15,7 @@ def cu_seqlens(doc_ids: Tensor) -> Tensor:
 
 
 def document_mask(doc_ids: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """A causal, block-diagonal mask to add to attention scores: `[rows, 1, positions, positions]`.
+    """Returns a causal, block-diagonal mask to add to attention scores: `[rows, 1, positions, positions]`.
 
     It suits `scaled_dot_product_attention`, and the `attention_mask` of a Hugging Face model of this `dtype`.
     """

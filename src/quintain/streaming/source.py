@@ -1,7 +1,8 @@
-"""What a stream reads from: a `Source` as the user names it, and its columns as the table has them."""
+"""Describes what a stream reads: a `Source` as the user gives it, and the `TokenColumn` that it resolves to."""
 
 import itertools
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -39,64 +40,58 @@ class Source:
             raise QuintainError(f"A source's weight must be a number above 0, not {self.weight}.")
 
 
-def require_sources(sources: Sequence[Source]) -> list[Source]:
-    if not isinstance(sources, list | tuple) or not sources or not all(isinstance(each, Source) for each in sources):
+def as_sources(table: Location | Sequence[Source]) -> list[Source]:
+    if isinstance(table, str | os.PathLike):
+        return [Source(table)]
+    if not isinstance(table, list | tuple) or not table or not all(isinstance(each, Source) for each in table):
         raise QuintainError(
             "table must be a path, a URI or a list of sources, as in "
             '[Source("a.lance", weight=3), Source("b.lance", weight=1)].'
         )
-    return list(sources)
+    return list(table)
 
 
 @dataclass(frozen=True)
-class Origin:
-    """A token column in one version of a table, and the columns that go with it."""
+class TokenColumn:
+    """A token column in one version of a table, with its filter and the columns that go with it."""
 
     uri: str
     # The table as the user wrote it, for messages.
-    name: str
+    table_name: str
     version: int
     where: str | None
-    column: str
-    # Each of these is None if the table has none.
+    name: str
+    # The names of the companion columns, or None for those that the table lacks.
     n_tokens: str | None
     assistant_mask: str | None
     n_images: str | None
     images: str | None
-    # What `tokenize` recorded.
+    # What `tokenize` recorded of the tokenizer. It is empty for tokens from elsewhere.
     details: dict[str, Any]
 
     @property
     def is_chat(self) -> bool:
         return bool(self.assistant_mask or self.images)
 
-    def open(self) -> Snapshot:
-        # Never kept: a dataset that was opened before a fork can deadlock after it.
+    def open_table(self) -> Snapshot:
+        # The result is never cached, because a dataset that was opened before a fork can deadlock after it.
         # By default Lance reads across gaps of 64 kB on object storage, which costs more than it saves here.
         table = Snapshot(self.uri, self.version, block_size=4096)
-        table.name = self.name
+        table.name = self.table_name
         return table
 
-    def row(self, table: Snapshot, position: int) -> str:
-        """Names a row for a message."""
+    def describe_row(self, table: Snapshot, position: int) -> str:
         if "id" not in table.schema.names:
-            return f"row {position:,} of {self.name}"
-        return f"the row of {self.name} with id {table.dataset.take([position], ['id'])[0][0].as_py()!r}"
+            return f"row {position:,} of {self.table_name}"
+        return f"the row of {self.table_name} with id {table.dataset.take([position], ['id'])[0][0].as_py()!r}"
 
 
 def _is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
-def require_tokens(table: Snapshot, column: str) -> None:
-    fix = f"To make tokens, run: {commands.shell('tokenize', table.name)}"
-    kind = table.field(column, fix).type
-    if not (_is_list(kind) and pa.types.is_integer(kind.value_type)):
-        raise QuintainError(f'Column "{column}" holds {kind}, not lists of token ids. {fix}')
-
-
 def _companion(table: Snapshot, column: str, suffix: str) -> str | None:
-    """The column with the prefix of `column` and this suffix, if the two were made together."""
+    """Finds the column with the prefix of `column` and this suffix, provided that one UDF computed both."""
     name = column.removesuffix("input_ids") + suffix
     if not column.endswith("input_ids") or name not in table.schema.names:
         return None
@@ -105,10 +100,13 @@ def _companion(table: Snapshot, column: str, suffix: str) -> str | None:
     return name if fitting and (ours and ours.fingerprint) == (theirs and theirs.fingerprint) else None
 
 
-def find_origin(table: Snapshot, column: str, *wheres: str | None) -> Origin:
-    require_tokens(table, column)
-    made = table.provenance.get(column)
-    details = made.details if made and "tokenizer_digest" in made.details else {}
+def find_token_column(table: Snapshot, column: str, *wheres: str | None) -> TokenColumn:
+    fix = f"To make tokens, run: {commands.shell('tokenize', table.name)}"
+    kind = table.field(column, fix).type
+    if not (_is_list(kind) and pa.types.is_integer(kind.value_type)):
+        raise QuintainError(f'Column "{column}" holds {kind}, not lists of token ids. {fix}')
+    provenance = table.provenance.get(column)
+    details = provenance.details if provenance and "tokenizer_digest" in provenance.details else {}
     n_tokens, mask, n_images = (_companion(table, column, each) for each in ("n_tokens", "assistant_mask", "n_images"))
     images = details.get("images") if details else "images" if n_images and "images" in table.schema.names else None
     if details.get("chat") and not (mask and n_images):
@@ -119,16 +117,16 @@ def find_origin(table: Snapshot, column: str, *wheres: str | None) -> Origin:
     checked = [where for each in wheres if (where := filters.checked(table, each))]
     where = checked[0] if len(checked) == 1 else filters.all_of(checked)
     n_images = n_images if images else None
-    return Origin(table.uri, table.name, table.version, where, column, n_tokens, mask, n_images, images, details)
+    return TokenColumn(table.uri, table.name, table.version, where, column, n_tokens, mask, n_images, images, details)
 
 
-def require_one_vocabulary(origins: Sequence[Origin]) -> None:
+def require_one_vocabulary(columns: Sequence[TokenColumn]) -> None:
     """Conversations add tokens to their tokenizer, so it is enough that the name or the digest agrees."""
-    for a, b in itertools.combinations([origin for origin in origins if origin.details], 2):
+    for a, b in itertools.combinations([column for column in columns if column.details], 2):
         other = all(a.details.get(key) != b.details.get(key) for key in ("tokenizer", "tokenizer_digest"))
         added = {pair for each in (a, b) for pair in each.details.get("special_tokens", {}).items()}
         if other or not len(added) == len(dict(added)) == len({id for _, id in added}):
             raise QuintainError(
-                f'A mixture needs one vocabulary, but "{a.column}" of {a.name} is from {a.details.get("tokenizer")} '
-                f'and "{b.column}" of {b.name} from {b.details.get("tokenizer")}. Tokenize both the same way.'
+                f'A mixture needs one vocabulary, but "{a.name}" of {a.table_name} is from {a.details.get("tokenizer")}'
+                f' and "{b.name}" of {b.table_name} from {b.details.get("tokenizer")}. Tokenize both the same way.'
             )

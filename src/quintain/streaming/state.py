@@ -1,4 +1,4 @@
-"""A stream's stored state, and a loaded one that serves a single pass."""
+"""Writes and reads a stream's state, and makes a loaded state apply to the next pass only."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 from quintain.errors import QuintainError, require_format
-from quintain.streaming.order import ORDER_VERSION
-from quintain.streaming.schedule import Position
+from quintain.streaming.planning.order import ORDER_VERSION
+from quintain.streaming.planning.schedule import Position
 
 STATE_FORMAT = 1
 _MOST_WORKERS = 1024
@@ -30,8 +30,8 @@ def read_state(state: Mapping[str, Any]) -> tuple[Position, list[int], str]:
     return Position(state["step"], state["epoch"], state["blocks"], state["lanes"]), versions, state["fingerprint"]
 
 
-class Bookmark:
-    """Where the next pass starts. A `DataLoader`'s workers have copies, so they mark it used in shared memory."""
+class ResumePoint:
+    """Holds where the next pass starts. `DataLoader` workers have copies, so they mark it used in shared memory."""
 
     def __init__(self, position: Position) -> None:
         self._position, self._used_by = position, torch.zeros(_MOST_WORKERS, dtype=torch.bool).share_memory_()
@@ -41,7 +41,7 @@ class Bookmark:
         self._used_by.share_memory_()
 
     def use(self) -> Position | None:
-        """The position, unless an earlier pass has had it."""
+        """Returns the position, or None if an earlier pass has used it."""
         if (worker := get_worker_info()) is None:
             return None if self._used_by.any() else self._position
         used = bool(self._used_by[worker.id])

@@ -12,20 +12,20 @@ from torch.utils.data import IterableDataset, get_worker_info
 from quintain.errors import QuintainError, require_at_least, require_choice
 from quintain.packers.bins import PACKINGS
 from quintain.progress import counted, say
-from quintain.streaming.batches import Batch, batches
-from quintain.streaming.images import with_images
-from quintain.streaming.order import default_lanes
-from quintain.streaming.schedule import Mixture, Part, Position, Schedule, rows_of_a_rank
-from quintain.streaming.source import Origin, Source, find_origin, require_one_vocabulary, require_sources
-from quintain.streaming.state import Bookmark, read_state, write_state
-from quintain.streaming.stats import Stats, measure
-from quintain.streaming.supply import Layout, Supply
+from quintain.streaming.planning.order import default_lanes
+from quintain.streaming.planning.packed_source import PackedSource, PackingOptions
+from quintain.streaming.planning.schedule import BlockSpans, MixtureSchedule, Position, Schedule, rows_per_rank
+from quintain.streaming.planning.stats import Stats, measure
+from quintain.streaming.reading.batches import Batch, load_batches
+from quintain.streaming.reading.images import add_images
+from quintain.streaming.source import Source, TokenColumn, as_sources, find_token_column, require_one_vocabulary
+from quintain.streaming.state import ResumePoint, read_state, write_state
 from quintain.table.freshness import IncompleteColumnError
 from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
-# Sources' seeds lie so far apart, so that two on the same rows do not keep in step.
+# Each source of a mixture adds this to the seed, so that two sources over the same rows get different orders.
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
@@ -83,59 +83,51 @@ class Stream(IterableDataset[Batch]):
             raise QuintainError(f'shuffle must be True, False or "documents", not {shuffle!r}.')
         if rank >= world_size:
             raise QuintainError(f"rank must be below world_size, which is {world_size}, not {rank}.")
-        self._rows = rows_of_a_rank(int(batch_size), int(world_size))
+        self._rows = rows_per_rank(int(batch_size), int(world_size))
         self._mixed = not isinstance(table, str | os.PathLike)
-        self._sources = [Source(table)] if isinstance(table, str | os.PathLike) else require_sources(table)
+        self._sources = as_sources(table)
         if self._mixed and steps is None:
             raise QuintainError("A mixture has no epoch, so it needs a length. Pass steps.")
         self._where, self._column, self._steps, self._batch_size = where, column, steps, int(batch_size)
         self._rank, self._isolate, self._image_size = rank, isolate_documents, image_size
         versions = [version if each.version is None else each.version for each in self._sources]
-        self._origins = self._find([Snapshot(each.table, at) for each, at in zip(self._sources, versions, strict=True)])
-        self._layout = Layout(
-            packing or ("balanced" if any(origin.is_chat for origin in self._origins) else "concat"),
-            int(seq_len),
-            None if max_images is None else int(max_images),
-            too_long,
-            shuffle if isinstance(shuffle, str) else bool(shuffle),
-            int(seed),
-            bos_id,
-            eos_id,
-        )
+        self._columns = self._find([Snapshot(each.table, at) for each, at in zip(self._sources, versions, strict=True)])
+        packing = packing or ("balanced" if any(column.is_chat for column in self._columns) else "concat")
+        shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
+        max_images = None if max_images is None else int(max_images)
+        self._options = PackingOptions(packing, int(seq_len), max_images, too_long, shuffle, int(seed), bos_id, eos_id)
         self._beginning = Position(0, int(epoch), 0, default_lanes(self._batch_size, shuffle))
         # Where the latest pass began, where it is, and where the next begins if not at the beginning.
         self._start = self._position = self._beginning
-        self._bookmark: Bookmark | None = None
-        # A state may yet be loaded that names an earlier, whole version. If not, first use refuses.
+        self._resume_point: ResumePoint | None = None
+        # A state may still be loaded that names an earlier, complete version. If none is, the first use raises.
         with suppress(*[IncompleteColumnError] if None in versions else []):
-            self._schedule = self._plan(self._origins)
+            self._schedule = self._plan(self._columns)
 
-    def _find(self, tables: list[Snapshot]) -> list[Origin]:
-        origins = [
-            find_origin(table, source.column or self._column, self._where, source.where)
+    def _find(self, tables: list[Snapshot]) -> list[TokenColumn]:
+        columns = [
+            find_token_column(table, source.column or self._column, self._where, source.where)
             for source, table in zip(self._sources, tables, strict=True)
         ]
-        require_one_vocabulary(origins)
-        return origins
+        require_one_vocabulary(columns)
+        return columns
 
-    def _plan(self, origins: list[Origin]) -> Schedule:
-        supplies = []
-        for at, (source, origin) in enumerate(zip(self._sources, origins, strict=True)):
-            own = {"seed": self._layout.seed + at * _SEED_STRIDE, "too_long": source.too_long or self._layout.too_long}
-            supplies.append(supply := Supply(origin, replace(self._layout, **own)))  # type: ignore[arg-type]
-            if supply.dropped_tokens and not self._rank:
-                lost = counted(supply.dropped_documents or supply.truncated_documents, "document")
-                say(
-                    f'Note: too_long="{supply.too_long}" leaves out {counted(supply.dropped_tokens, "token")} of '
-                    f"{lost} in {origin.name}."
-                )
+    def _plan(self, columns: list[TokenColumn]) -> Schedule:
+        sources = []
+        for at, (source, column) in enumerate(zip(self._sources, columns, strict=True)):
+            seed, too_long = self._options.seed + at * _SEED_STRIDE, source.too_long or self._options.too_long
+            sources.append(packed := PackedSource(column, replace(self._options, seed=seed, too_long=too_long)))
+            if packed.dropped_tokens and not self._rank:
+                tokens = counted(packed.dropped_tokens, "token")
+                documents = counted(packed.dropped_documents or packed.truncated_documents, "document")
+                say(f'Note: too_long="{packed.too_long}" leaves out {tokens} of {documents} in {column.table_name}.')
         if self._mixed:
-            return Mixture(supplies, self._batch_size, [source.weight for source in self._sources])
-        return Schedule(supplies, self._batch_size)
+            return MixtureSchedule(sources, self._batch_size, [source.weight for source in self._sources])
+        return Schedule(sources, self._batch_size)
 
     @cached_property
     def _schedule(self) -> Schedule:
-        return self._plan(self._origins)
+        return self._plan(self._columns)
 
     @cached_property
     def stats(self) -> Stats:
@@ -144,47 +136,48 @@ class Stream(IterableDataset[Batch]):
 
     @property
     def vocab_size(self) -> int | None:
-        """The number of token ids, if `tokenize` made the column."""
-        return max((each.details["vocab_size"] for each in self._origins if each.details), default=None)
+        """The number of token ids, if `tokenize` wrote the column."""
+        return max((each.details["vocab_size"] for each in self._columns if each.details), default=None)
 
     @property
     def image_token_id(self) -> int | None:
         """The placeholder that stands for a piece of an image, if `tokenize --chat` wrote any."""
-        return next((each.details.get("image_token_id") for each in self._origins if each.images), None)
+        return next((each.details.get("image_token_id") for each in self._columns if each.images), None)
 
     def _steps_left(self, position: Position) -> int:
         schedule = self._schedule
-        return schedule.steps_in_epoch(position) if self._steps is None else max(self._steps - position.step, 0)
+        return schedule.steps_left_in_epoch(position) if self._steps is None else max(self._steps - position.step, 0)
 
     def __len__(self) -> int:
-        """The steps of a whole pass, the same on every rank."""
+        """The number of steps in a full pass, the same on every rank."""
         return self._steps_left(self._beginning)
 
     def __iter__(self) -> Iterator[Batch]:
-        bookmark, self._bookmark = self._bookmark, None
-        self._start = self._position = (bookmark and bookmark.use()) or self._beginning
+        resume_point, self._resume_point = self._resume_point, None
+        self._start = self._position = (resume_point and resume_point.use()) or self._beginning
         return self._pass(self._start, self._steps_left(self._start))
 
     def _pass(self, start: Position, count: int) -> Iterator[Batch]:
-        # A DataLoader takes from its workers in turn, so each gives every so-manyth step.
+        # A DataLoader takes from its workers in turn, so with n workers each yields every nth step.
         worker = get_worker_info()
         mine = range(worker.id, count, worker.num_workers) if worker else range(count)
         schedule = self._schedule
-        tables = {supply: supply.origin.open() for supply in schedule.supplies}
-        steps = batches(tables, schedule, start, mine, self._rank, self._rows, self._isolate)
-        if any(origin.images for origin in self._origins):
-            steps = with_images(tables, steps, self._image_size)
-        with closing(steps):
-            for step in steps:
-                # A worker's state is the end of the round, so that it resumes at its own turn in the next.
-                rest = min(mine.step - mine.start - 1, start.step + count - step.end.step)
-                self._position = schedule.after(step.end, rest) if rest else step.end
-                yield step.batch
+        tables = {source: source.column.open_table() for source in schedule.sources}
+        batches = load_batches(tables, schedule, start, mine, self._rank, self._rows, self._isolate)
+        if any(column.images for column in self._columns):
+            batches = add_images(tables, batches, self._image_size)
+        with closing(batches):
+            for loaded in batches:
+                # A worker reports the position after all workers' batches of this round, where the next round starts.
+                rest = min(mine.step - mine.start - 1, start.step + count - loaded.end.step)
+                self._position = schedule.after(loaded.end, rest) if rest else loaded.end
+                yield loaded.batch
 
     def _fingerprint(self, schedule: Schedule) -> str:
-        layout, weights = self._layout, [float(each.weight) for each in self._sources] if self._mixed else None
-        sources = [supply.identity for supply in schedule.supplies]
-        return digest(sources, weights, layout.packing, layout.seq_len, layout.max_images, layout.shuffle, layout.seed)
+        options = self._options
+        weights = [float(each.weight) for each in self._sources] if self._mixed else None
+        order = options.packing, options.seq_len, options.max_images, options.shuffle, options.seed
+        return digest([source.identity for source in schedule.sources], weights, *order)
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
         """The state after the batches handed out so far, which is the same on every rank.
@@ -197,28 +190,28 @@ class Stream(IterableDataset[Batch]):
             if not 0 <= step - start.step <= self._steps_left(start):
                 raise QuintainError(f"The stream has {start.step + self._steps_left(start)} steps, not {step}.")
             position = self._schedule.after(start, int(step) - start.step)
-        versions = [origin.version for origin in self._origins]
+        versions = [column.version for column in self._columns]
         return write_state(position, versions if self._mixed else versions[0], self._fingerprint(self._schedule))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Start the next pass after `state`, on the table version that it names, with any world or batch size."""
         position, versions, fingerprint = read_state(state)
-        origins = self._origins
-        if len(versions) == len(origins) and versions != [origin.version for origin in origins]:
-            origins = self._find([replace(each, version=at).open() for each, at in zip(origins, versions, strict=True)])
-        schedule = self._schedule if origins is self._origins else self._plan(origins)
+        columns = self._columns
+        if len(versions) == len(columns) and versions != [column.version for column in columns]:
+            pinned = [replace(column, version=version) for column, version in zip(columns, versions, strict=True)]
+            columns = self._find([column.open_table() for column in pinned])
+        schedule = self._schedule if columns is self._columns else self._plan(columns)
         if fingerprint != self._fingerprint(schedule):
             raise QuintainError(
                 "The state is from a stream with other documents or another order. Use the table, where, column, "
                 "weights, seq_len, packing, too_long, max_images, seed, shuffle, bos_id and eos_id that it was "
                 "saved with."
             )
-        self._origins, self._schedule = origins, schedule
-        self._start, self._position, self._bookmark = position, position, Bookmark(position)
+        self._columns, self._schedule = columns, schedule
+        self._start, self._position, self._resume_point = position, position, ResumePoint(position)
         vars(self).pop("stats", None)
 
 
-def next_parts(stream: Stream) -> list[Part]:
-    """What all ranks read in the step after the stream's state."""
-    (steps,) = stream._schedule.walk(stream._position, range(1), 1)
-    return steps.parts
+def next_blocks(stream: Stream) -> list[BlockSpans]:
+    """Returns the blocks that all ranks read in the step after the stream's state."""
+    return next(stream._schedule.walk(stream._position, range(1), 1)).spans

@@ -1,1 +1,1 @@
-"""GPT-2, its training step and loop, and the Ray Train launcher."""
+"""Trains GPT-2 on a table. `train` plans a run, records it in a folder, and executes it under Ray Train."""

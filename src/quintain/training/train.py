@@ -1,4 +1,4 @@
-"""`train`: begins a run or carries one on."""
+"""`train`: starts a run or resumes one."""
 
 import os
 import time
@@ -6,26 +6,22 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from quintain.errors import QuintainError, cause, require_at_least, require_choice
+from quintain.errors import QuintainError, cause
 from quintain.progress import say
-from quintain.streaming.source import Source, require_sources
+from quintain.streaming.source import Source, as_sources
 from quintain.table import filters
 from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location, absolute
-from quintain.training import saved
-from quintain.training.folder import RunFolder
-from quintain.training.following import following
-from quintain.training.launch import launch
-from quintain.training.loop import Job, run_rank
-from quintain.training.optimizers import OPTIMIZERS
-from quintain.training.placement import DEVICES, local_device
-from quintain.training.planning import describe, plan
-from quintain.training.settings import Settings
-
-_POSITIVE = ("steps", "batch_size", "layers", "heads", "width", "vocab_size", "micro_batch")
-_INTERVALS = ("checkpoint_every", "keep_checkpoints", "validate_every")
-_NOT_NEGATIVE = ("workers", "learning_rate", "warmup_steps", "weight_decay", "clip", "skip_steps", "wait")
+from quintain.training.execution.launch import launch
+from quintain.training.execution.loop import Job, run_rank
+from quintain.training.execution.placement import local_device
+from quintain.training.execution.progress import show_progress
+from quintain.training.planning import describe_mixture, plan
+from quintain.training.runs.folder import RunFolder
+from quintain.training.runs.options import DataOptions, LoopOptions, OptimizerOptions, RunOptions, WorkerOptions
+from quintain.training.runs.settings import Settings
+from quintain.training.saved import models
 
 
 @dataclass(frozen=True)
@@ -90,15 +86,15 @@ def train(
         version, column, packing, too_long, isolate_documents: As in `Stream`.
         validation: The share of documents to hold out, by a hash of `id`; 0.005 by default.
         vocab_size, eos_id: For a token column that does not record its tokenizer.
-        model: "tiny" (the default), "gpt2", "gpt2-medium", "gpt2-large" or "gpt2-xl". Each has its own recipe.
+        model: "tiny" (the default), "gpt2", "gpt2-medium", "gpt2-large" or "gpt2-xl". Each has its own defaults.
         layers, heads, width: The model's size.
         steps, seq_len, batch_size: The run's length. `batch_size` counts the rows of all workers.
-        optimizer: "adamw" (the default), or "muon" for the blocks' matrices, at `muon_learning_rate`.
+        optimizer: "adamw" (the default), or "muon" for the layers' matrices, at `muon_learning_rate`.
         learning_rate, warmup_steps, weight_decay, beta1, beta2: AdamW's. The rate falls to zero along a cosine.
         clip: The largest norm of a gradient; 0 for no limit.
         seed: Chooses the first weights and the order of the data.
         from_run: A run, one of its checkpoints, or a Hugging Face GPT-2, to take weights, optimizer and step from.
-        skip_steps: Pass over so many steps' data first.
+        skip_steps: Skip this many steps' data first.
         checkpoint_every, keep_checkpoints: The steps between checkpoints, and how many of the latest to keep.
         validate_every: The steps between validation losses; by default, those between checkpoints.
         micro_batch: The most rows in one forward pass; by default, what fits the device.
@@ -108,22 +104,33 @@ def train(
         address: The Ray cluster to use.
         wait: The most seconds to wait for the cluster to have the workers.
     """
-    given, began = dict(locals()), time.monotonic()
-    _check(given)
-    sources = [Source(table)] if isinstance(table, str | os.PathLike) else require_sources(table)
-    asked = _asked(given, sources)
-    folder = RunFolder(absolute(out))
-    parent = None
-    if settings := folder.settings():
+    began, sources, folder = time.monotonic(), as_sources(table), RunFolder(absolute(out))
+    data = DataOptions(where, version, column, packing, too_long, isolate_documents, validation, vocab_size, eos_id)
+    run = RunOptions(model, layers, heads, width, steps, seq_len, batch_size, seed, from_run, skip_steps)
+    rates = OptimizerOptions(
+        optimizer, learning_rate, muon_learning_rate, warmup_steps, weight_decay, beta1, beta2, clip
+    )
+    loop = LoopOptions(checkpoint_every, keep_checkpoints, validate_every, micro_batch, compile)
+    placement = WorkerOptions(device, workers, address, wait)
+    asked = _asked_settings(sources[0].table, data, run, rates)
+    if not isinstance(table, str | os.PathLike):
+        asked["mixture"] = describe_mixture(sources)
+
+    parent = tokenizer = None
+    if settings := (recorded := folder.settings()):
         _require_same(settings, asked, os.fspath(out))
     else:
-        parent = None if from_run is None else saved.load(from_run)
+        parent = None if from_run is None else models.load(from_run)
         settings, tokenizer = plan(sources, asked, parent)
-        _require_even(settings, workers)
+    if workers and settings.batch_size % workers:
+        raise QuintainError(
+            f"The batch of {settings.batch_size} rows cannot be shared evenly among {workers} workers. "
+            "Change --workers or --batch-size."
+        )
+    if not recorded:
         folder.begin(settings, tokenizer)
-    _require_even(settings, workers)
     if settings.from_run and not folder.checkpoints():
-        _take_over(folder, settings, parent or saved.load(settings.from_run))
+        _copy_checkpoint(folder, settings, parent or models.load(settings.from_run))
     for source in settings.sources:
         weight = f", weight {source['weight']:g}" if settings.mixture else ""
         say(f"Filter: {source['where'] or 'none, all rows'} (version {source['version']} of {source['table']}{weight})")
@@ -131,14 +138,12 @@ def train(
     if done := max(folder.checkpoints(), default=0):
         say(f"{os.fspath(out)} has a checkpoint at step {done:,} of {settings.steps:,}.")
     if done < settings.steps:
-        _pin(settings, folder)
-        intervals = checkpoint_every, keep_checkpoints, validate_every or checkpoint_every
-        job = Job(folder.uri, settings, *intervals, micro_batch, compile)
-        with following(folder, settings, done):
+        _pin_versions(settings, folder)
+        with show_progress(folder, settings, done):
             if workers == 0:
-                run_rank(job, 0, 1, local_device(device))
+                run_rank(Job(folder.uri, settings, loop), 0, 1, local_device(device))
             else:
-                launch(job, device, workers, address, wait)
+                launch(Job(folder.uri, settings, loop), placement)
     (last,) = folder.metrics(last=1)
     # A step without a target has a loss of exactly 0.
     if not (loss := last["loss"] or next((each["loss"] for each in reversed(folder.metrics()) if each["loss"]), 0)):
@@ -149,30 +154,16 @@ def train(
     return Trained(folder.uri, last["step"], loss, last.get("val_loss"), time.monotonic() - began)
 
 
-def _check(given: dict[str, Any]) -> None:
-    require_at_least(2, seq_len=given["seq_len"])
-    require_at_least(1, **{name: given[name] for name in (*_POSITIVE, *_INTERVALS)})
-    require_at_least(0, **{name: given[name] for name in _NOT_NEGATIVE})
-    require_choice("device", given["device"], DEVICES)
-    require_choice("optimizer", given["optimizer"] or "adamw", OPTIMIZERS)
-    for name in ("validation", "beta1", "beta2"):
-        if given[name] is not None and not 0 <= given[name] < 1:
-            raise QuintainError(f"{name} must be from 0 up to 1, not {given[name]}.")
-    if given["muon_learning_rate"] is not None and not given["muon_learning_rate"] > 0:
-        raise QuintainError(f"muon_learning_rate must be above 0, not {given['muon_learning_rate']}.")
-
-
-def _asked(given: dict[str, Any], sources: list[Source]) -> dict[str, Any]:
-    """The settings that the user gave, spelt as they are recorded."""
-    asked = {each.name: given[each.name] for each in fields(Settings) if given.get(each.name) is not None}
-    table = Snapshot(sources[0].table, given["version"])
-    spelt = {
-        "version": table.version,
-        "where": filters.checked(table, given["where"]),
-        "from_run": given["from_run"] and saved.lasting_name(given["from_run"]),
+def _asked_settings(table: Location, data: DataOptions, run: RunOptions, rates: OptimizerOptions) -> dict[str, Any]:
+    """Returns the settings that the user gave, in the form in which `run.json` records them."""
+    snapshot = Snapshot(table, data.version)
+    given = {"table": snapshot.uri, **vars(data), **vars(run), **vars(rates)}
+    normalized = given | {
+        "version": snapshot.version,
+        "where": filters.checked(snapshot, data.where),
+        "from_run": run.from_run and models.canonical_name(run.from_run),
     }
-    asked |= {"table": table.uri, **{name: value for name, value in spelt.items() if name in asked}}
-    return asked if isinstance(given["table"], str | os.PathLike) else {**asked, "mixture": describe(sources)}
+    return {each.name: normalized[each.name] for each in fields(Settings) if given.get(each.name) is not None}
 
 
 def _require_same(recorded: Settings, asked: dict[str, Any], out: str) -> None:
@@ -187,16 +178,8 @@ def _require_same(recorded: Settings, asked: dict[str, Any], out: str) -> None:
         )
 
 
-def _require_even(settings: Settings, workers: int | None) -> None:
-    if workers and settings.batch_size % workers:
-        raise QuintainError(
-            f"The batch of {settings.batch_size} rows cannot be shared evenly among {workers} workers. "
-            "Change --workers or --batch-size."
-        )
-
-
-def _take_over(folder: RunFolder, settings: Settings, parent: saved.Saved) -> None:
-    """Makes the other run's checkpoint this one's first, after which the two have nothing to do with each other."""
+def _copy_checkpoint(folder: RunFolder, settings: Settings, parent: models.SavedModel) -> None:
+    """Copies the parent's checkpoint into the new run, which from then on does not depend on the parent."""
     if parent.checkpoint["step"] != settings.first_step:
         raise QuintainError(f"{parent.name} has moved on since {folder.uri} was begun. Choose another --out.")
     checkpoint = {**parent.checkpoint, "stream": settings.stream_start}
@@ -206,8 +189,8 @@ def _take_over(folder: RunFolder, settings: Settings, parent: saved.Saved) -> No
     folder.save_checkpoint(checkpoint, keep=1)
 
 
-def _pin(settings: Settings, folder: RunFolder) -> None:
-    """A tag keeps clean-ups, Lance's own too, from removing a version that the run reads."""
+def _pin_versions(settings: Settings, folder: RunFolder) -> None:
+    """Tags the table versions that the run reads, so that no clean-up removes them, not even Lance's own."""
     for source in settings.sources:
         tags, version = Snapshot(source["table"], source["version"]).dataset.tags, source["version"]
         try:

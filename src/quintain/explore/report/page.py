@@ -126,7 +126,7 @@ def _packing(table: Snapshot, tokens: str | None, where: str | None) -> dict[str
 
 
 def _training(run: Location) -> dict[str, Any]:
-    from quintain.training.folder import RunFolder
+    from quintain.training.runs.folder import RunFolder
 
     if not (found := RunFolder.existing(absolute(run))):
         raise QuintainError(f"There is no run in {os.fspath(run)}. Give the --out of `quintain train`.")

@@ -10,7 +10,7 @@ import numpy as np
 from quintain.columns.conversations import Conversations, find_conversations, place_images
 from quintain.errors import QuintainError
 from quintain.explore.funnel import Rule
-from quintain.streaming.images import bytes_of, upright
+from quintain.streaming.reading.images import bytes_of, upright
 from quintain.table import filters, queries
 from quintain.table.snapshot import Snapshot
 

@@ -1,0 +1,80 @@
+"""Finds the rows that a stream reads and their lengths, from `n_tokens` where the table has that column."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from quintain.errors import QuintainError
+from quintain.streaming.planning.order import SLICE_SIZE, index_type
+from quintain.streaming.source import TokenColumn
+from quintain.table import filters
+from quintain.table.freshness import Freshness
+from quintain.table.provenance import ROW_ADDRESS
+from quintain.table.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Documents:
+    # Each document's row number in the table, as `take` counts rows.
+    positions: np.ndarray
+    lengths: np.ndarray
+    # How many images each has; None for a table without images.
+    images: np.ndarray | None
+
+    def take(self, chosen: np.ndarray) -> "Documents":
+        images = None if self.images is None else self.images[chosen]
+        return Documents(self.positions[chosen], self.lengths[chosen], images)
+
+    def digest(self) -> str:
+        state = hashlib.sha256()
+        for array, stored in ((self.positions, "<i8"), (self.lengths, "<i4"), (self.images, "<i4")):
+            for start in range(0, 0 if array is None else len(array), SLICE_SIZE):
+                state.update(np.asarray(array)[start : start + SLICE_SIZE].astype(stored).data)
+        return state.hexdigest()
+
+
+def find_documents(table: Snapshot, column: TokenColumn) -> Documents:
+    """Finds the rows that match the filter and whose tokens are not null."""
+    counts = [column.n_tokens or column.name, *filter(None, [column.n_images])]
+    Freshness(table).require_complete([column.name, *counts, *filter(None, [column.assistant_mask])], column.where)
+    # Pages that are never written take no memory, so a narrow filter pays only for its own rows.
+    rows, found = table.dataset.count_rows(), 0
+    positions, numbers = np.empty(rows, index_type(rows)), np.empty((len(counts), rows), np.int32)
+    with filters.translate_errors(table, column.where):
+        for chunk in _scan_counts(table, column, counts):
+            positions[found : found + len(chunk)] = table.positions_of(np.asarray(chunk[ROW_ADDRESS]))
+            for name, values in zip(counts, numbers, strict=True):
+                values[found : found + len(chunk)] = chunk[name]
+            found += len(chunk)
+    for name, values in zip(counts, numbers[:, :found], strict=True):
+        if values.min(initial=0) < 0:
+            raise QuintainError(f'Column "{name}" has negative counts. Fix or drop it.')
+    documents = Documents(positions[:found], numbers[0, :found], numbers[1, :found] if column.n_images else None)
+    if (documents.positions[1:] < documents.positions[:-1]).any():  # an index may answer in any order
+        return documents.take(np.argsort(documents.positions))
+    return documents
+
+
+def _scan_counts(table: Snapshot, column: TokenColumn, counts: list[str]) -> Iterator[pa.Table]:
+    batches, rows = [], 0
+    for batch in table.dataset.to_batches(
+        counts,
+        filters.all_of([column.where]),
+        with_row_address=True,
+        batch_size=65_536 if column.n_tokens else 1024,
+        fragment_readahead=256 if column.n_tokens else 4,
+    ):
+        columns = {name: batch[name] for name in batch.schema.names}
+        if not column.n_tokens:
+            columns[column.name] = batch[column.name].value_lengths()
+        if column.n_images:
+            columns[column.n_images] = batch[column.n_images].fill_null(0)
+        batches.append(pa.record_batch(columns).drop_null())
+        if (rows := rows + len(batches[-1])) >= SLICE_SIZE:
+            yield pa.Table.from_batches(batches)
+            batches, rows = [], 0
+    if rows:
+        yield pa.Table.from_batches(batches)

@@ -1,0 +1,160 @@
+"""Computes the order of an epoch, as a pure function of the documents' lengths, the seed and the epoch's number.
+
+1. Runs of neighbouring rows are shuffled, not single rows, because object storage charges by the request.
+2. A few runs form a window, which is read as one, and the documents within each window are shuffled.
+3. The documents are concatenated in that order, and cut into blocks.
+4. The blocks are split into lanes, which are contiguous ranges, and steps take a block from each lane in rotation.
+   So each lane is read sequentially, and a long book gives a step one block rather than a hundred.
+
+Saved states depend on every detail here, in the packers and in the schedules.
+Any change needs a new `ORDER_VERSION`, beside this one.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from quintain.packers.concat import ranges
+
+ORDER_VERSION = 1
+# Arrays over all documents are processed in slices of this size, which bounds its memory and changes no result.
+SLICE_SIZE = 1 << 20
+
+_FEWEST_LANES = 1024
+_RUN_TOKENS = 16_384
+# In a small table runs are shorter, so that each lane still passes through this many.
+_RUNS_PER_LANE = 32
+_RUNS_PER_WINDOW = 4
+_MASK = (1 << 64) - 1
+
+
+def _mix(values: np.ndarray) -> np.ndarray:
+    """Applies SplitMix64's finalizer. It is a bijection, so different values never tie when sorted by it."""
+    values = values + np.uint64(0x9E3779B97F4A7C15)
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def hashes(values: np.ndarray, *key: int) -> np.ndarray:
+    """Maps distinct integers to distinct pseudo-random 64-bit numbers, which depend on the key."""
+    state = np.zeros(1, np.uint64)
+    for part in key:
+        state = _mix(state ^ np.uint64(part & _MASK))
+    return _mix(_mix(values.astype(np.uint64)) ^ state)
+
+
+def permutation(count: int, *key: int) -> np.ndarray:
+    return np.argsort(hashes(np.arange(count), *key))
+
+
+def default_lanes(batch_size: int, shuffle: bool | str) -> int:
+    return -(-_FEWEST_LANES // batch_size) * batch_size if shuffle else 1
+
+
+def index_type(count: int) -> type[np.signedinteger]:
+    return np.int32 if count < 2**31 else np.int64
+
+
+def running_sum(lengths: np.ndarray) -> np.ndarray:
+    """Returns the offset of each item when they are concatenated, followed by the total."""
+    bounds = np.zeros(len(lengths) + 1, np.int64)
+    for start in range(0, len(lengths), SLICE_SIZE):
+        stop = start + SLICE_SIZE
+        bounds[start + 1 : stop + 1] = bounds[start] + np.cumsum(lengths[start:stop], dtype=np.int64)
+    return bounds
+
+
+def _groups(starts: np.ndarray, size: int, shift: int = 0) -> np.ndarray:
+    """Groups the items that start within the same `size` tokens. Returns each group's first item, then the count."""
+    return np.append(np.unique(np.searchsorted(starts, np.arange(-shift, starts[-1] + 1, size))), len(starts))
+
+
+def _run_tokens(tokens: int) -> int:
+    return int(np.clip(tokens // (_FEWEST_LANES * _RUNS_PER_LANE), 1, _RUN_TOKENS))
+
+
+@dataclass(frozen=True, eq=False)
+class EpochOrder:
+    """An epoch's documents, concatenated without padding. A segment is a document, or one part of a split one."""
+
+    # The document of each segment.
+    documents: np.ndarray
+    # The token offset of each segment, followed by the total.
+    bounds: np.ndarray
+    # The first segment of each window, followed by the number of segments.
+    windows: np.ndarray
+    # Only with a bin packer: the token offset of each block, followed by the total,
+    blocks: np.ndarray | None = None
+    # and the offset of each segment within its document.
+    skips: np.ndarray | None = None
+
+    def first_tokens(self, segments: np.ndarray) -> np.ndarray:
+        return np.zeros_like(segments) if self.skips is None else self.skips[segments]
+
+    def block_ranges(self, blocks: np.ndarray, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the token offsets at which these blocks start and stop."""
+        if self.blocks is None:
+            return blocks * seq_len, np.minimum((blocks + 1) * seq_len, self.bounds[-1])
+        return self.blocks[blocks], self.blocks[blocks + 1]
+
+
+def shuffle_documents(lengths: np.ndarray, shuffle: bool | str, seed: int, epoch: int) -> EpochOrder:
+    """Carries out points 1 to 3 above. `lengths` include each document's start and end tokens, so none is 0."""
+    run_tokens = _run_tokens(lengths.sum(dtype=np.int64))
+    window_tokens = _RUNS_PER_WINDOW * run_tokens
+    if shuffle is not True:
+        documents = permutation(len(lengths), seed, epoch, 0) if shuffle else np.arange(len(lengths))
+        bounds = running_sum(lengths[documents])
+        return EpochOrder(documents, bounds, _groups(bounds[:-1], window_tokens))
+
+    bounds = running_sum(lengths)
+    shift = int(hashes(np.arange(1), seed, epoch, 1)[0]) % run_tokens  # so that each epoch has different runs
+    runs = _groups(bounds[:-1], run_tokens, shift)
+    order = permutation(len(runs) - 1, seed, epoch, 0)
+    window_runs = _groups(running_sum(np.diff(bounds[runs])[order])[:-1], window_tokens)
+    del bounds
+    firsts, counts = runs[order], np.diff(runs)[order]
+    windows = running_sum(counts)[window_runs]
+    documents = np.empty(len(lengths), index_type(len(lengths)))
+    for a, b in itertools.pairwise(_groups(windows[:-1], SLICE_SIZE)):
+        these = slice(window_runs[a], window_runs[b])
+        keys = np.repeat(np.arange(b - a, dtype=np.uint64) << np.uint64(32), np.diff(windows[a : b + 1]))
+        keys |= hashes(np.arange(windows[a], windows[b]), seed, epoch, 2) >> np.uint64(32)
+        documents[windows[a] : windows[b]] = ranges(firsts[these], counts[these])[np.argsort(keys, kind="stable")]
+    return EpochOrder(documents, running_sum(lengths[documents]), windows)
+
+
+def order_by_block(
+    documents: np.ndarray, heads: np.ndarray, tails: np.ndarray, openers: np.ndarray, seq_len: int
+) -> EpochOrder:
+    """Reorders documents after bin packing. A head fills entire blocks, and the tail that is left was packed.
+
+    Each block goes where its opener, its first document, was, so blocks are as shuffled as documents were. The heads
+    of its documents come just before it, in the same window, so that each document is read once.
+    """
+    long = np.flatnonzero(heads)
+    keys = np.concatenate([2 * openers[long], 2 * openers + 1])
+    keys = keys[order := np.argsort(keys, kind="stable")]
+    lengths = np.concatenate([heads[long], tails])[order]
+    bounds = running_sum(lengths)
+    counts = np.where(keys % 2, np.diff(keys, prepend=-1) != 0, lengths // seq_len)  # blocks begun in each segment
+    blocks = np.repeat(bounds[:-1], counts) + ranges(np.zeros_like(counts), counts) * seq_len
+    units = np.flatnonzero(np.diff(keys // 2, prepend=-1, append=-1))
+    return EpochOrder(
+        np.concatenate([documents[long], documents])[order],
+        bounds,
+        units[_groups(bounds[units[:-1]], _RUNS_PER_WINDOW * _run_tokens(bounds[-1]))],
+        np.append(blocks, bounds[-1]),
+        np.concatenate([np.zeros_like(long), heads])[order],
+    )
+
+
+def interleave(slots: np.ndarray, full_blocks: int, lanes: int, seed: int, epoch: int) -> np.ndarray:
+    """Carries out point 4 above: maps slots of the epoch to blocks. A last block that is not full comes last."""
+    sizes = full_blocks // lanes + (np.arange(lanes) < full_blocks % lanes)
+    # Lanes are shuffled so that consecutive slots lie far apart, which matters when lanes are short.
+    order, starts = permutation(lanes, seed, epoch, 3), np.empty(lanes, np.int64)
+    starts[order] = running_sum(sizes[order])[:-1]
+    return np.where(slots < full_blocks, starts[slots % lanes] + slots // lanes, full_blocks)

@@ -1,0 +1,193 @@
+"""Decides which block of which source fills each row of each step.
+
+The rows of consecutive steps are numbered through the epoch, and those numbers are called slots.
+"""
+
+import itertools
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import numpy as np
+
+from quintain.errors import QuintainError
+from quintain.packers.concat import count_blocks, pieces
+from quintain.streaming.planning.order import EpochOrder, index_type, interleave, permutation
+from quintain.streaming.planning.packed_source import PackedSource
+
+# A source's share of a mixture is a fixed-point number, in which this stands for 1.
+_ONE = 1 << 30
+
+
+@dataclass(frozen=True)
+class Position:
+    """A point between two steps. Its fields are keys of the stored state."""
+
+    # The steps since the stream's beginning.
+    step: int
+    # The epoch, and how many of its blocks are consumed. A mixture is one endless epoch.
+    epoch: int
+    blocks: int
+    lanes: int
+
+
+@dataclass(frozen=True)
+class BlockSpans:
+    """The blocks that one epoch of one source gives to some steps, as ranges of its concatenated tokens."""
+
+    source: PackedSource
+    order: EpochOrder
+    # For each block: its row within those steps (ascending), its lane, and the offsets at which it starts and stops.
+    rows: np.ndarray
+    lanes: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+
+    def of_rank(self, rank: int, rows: int, batch_size: int) -> "BlockSpans":
+        """Selects the blocks of a rank that has `rows` rows a step, and renumbers the rows as its own."""
+        steps, row_in_step = np.divmod(self.rows, batch_size)
+        mine = row_in_step // rows == rank
+        numbers = steps * rows + row_in_step % rows
+        return BlockSpans(self.source, self.order, numbers[mine], self.lanes[mine], self.starts[mine], self.stops[mine])
+
+    def documents(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Returns, for each piece of a document in the blocks: its row, document, offset in that, and length."""
+        blocks, segments, lengths = pieces(self.order.bounds, self.starts, self.stops)
+        offsets = self.order.first_tokens(segments) + np.maximum(self.starts[blocks] - self.order.bounds[segments], 0)
+        return self.rows[blocks], self.order.documents[segments], offsets, lengths
+
+
+@dataclass(frozen=True)
+class PlannedSteps:
+    # The position after each step.
+    ends: list[Position]
+    spans: list[BlockSpans]
+    # The length of each step's rows, padding included.
+    widths: np.ndarray
+
+
+def rows_per_rank(batch_size: int, world_size: int) -> int:
+    if batch_size % world_size:
+        raise QuintainError(
+            f"batch_size counts the rows of all ranks, so it must be a multiple of world_size: "
+            f"{batch_size} is not a multiple of {world_size}."
+        )
+    return batch_size // world_size
+
+
+class Schedule:
+    """Schedules one source, epoch after epoch. An epoch's last step is filled up with empty rows."""
+
+    def __init__(self, sources: Sequence[PackedSource], batch_size: int) -> None:
+        self.sources, self.batch_size, self.options = sources, batch_size, sources[0].options
+
+    def steps_left_in_epoch(self, position: Position) -> int:
+        return count_blocks(self.sources[0].blocks(position.epoch) - position.blocks, self.batch_size)
+
+    def after(self, position: Position, steps: int) -> Position:
+        reached, left = position, steps
+        while left > (in_epoch := self.steps_left_in_epoch(reached)):
+            reached, left = replace(reached, epoch=reached.epoch + 1, blocks=0), left - in_epoch
+        blocks = min(reached.blocks + left * self.batch_size, self.sources[0].blocks(reached.epoch))
+        return Position(position.step + steps, reached.epoch, blocks, position.lanes)
+
+    def walk(self, start: Position, steps: range, at_once: int) -> Iterator[PlannedSteps]:
+        """Plans these steps, which are counted from `start`, in chunks of at most `at_once`."""
+        position = start
+        for at in range(0, len(steps), at_once):
+            firsts, ends = [], []
+            for step in steps[at : at + at_once]:
+                position = self.after(position, start.step + step - position.step)
+                ends.append(self.after(position, 1))
+                firsts.append(position.blocks if position.epoch == ends[-1].epoch else 0)
+            spans = list(self._spans(np.add.outer(firsts, np.arange(self.batch_size)).ravel(), ends))
+            widths = np.full(len(ends), 0 if self.options.packing == "pad_longest" else self.options.seq_len)
+            for each in spans:
+                np.maximum.at(widths, each.rows // self.batch_size, each.stops - each.starts)
+            yield PlannedSteps(ends, spans, widths)
+
+    def _spans(self, slots: np.ndarray, ends: list[Position]) -> Iterator[BlockSpans]:
+        source, lanes, seq_len = self.sources[0], ends[0].lanes, self.options.seq_len
+        epochs = np.repeat([end.epoch for end in ends], self.batch_size)
+        for epoch in dict.fromkeys(end.epoch for end in ends):
+            order, count = source.order(epoch), source.blocks(epoch)
+            rows = np.flatnonzero((epochs == epoch) & (slots < count))
+            full = source.tokens // seq_len if order.blocks is None else count
+            blocks = interleave(slots[rows], full, lanes, self.options.seed, epoch)
+            yield BlockSpans(source, order, rows, slots[rows] % lanes, *order.block_ranges(blocks, seq_len))
+
+    def passes(self, start: Position, steps: int) -> list[float]:
+        """Returns how many times these steps go through each source."""
+        end = self.after(start, steps)
+        return [end.epoch - start.epoch + end.blocks / self.sources[0].blocks(end.epoch)]
+
+
+class MixtureSchedule(Schedule):
+    """Spreads several sources over the slots as evenly as their shares allow. Each has epochs of its own.
+
+    The first source takes its share of all slots by Bresenham's rounding, the second its share of those that are
+    left, and so on. So the source of any slot can be computed directly, with no need to replay the earlier ones.
+    """
+
+    def __init__(self, sources: Sequence[PackedSource], batch_size: int, weights: Sequence[float]) -> None:
+        super().__init__(sources, batch_size)
+        # Weights are in tokens, so a source whose blocks have more padding gets more of them.
+        wants = [Fraction(weight) * each.blocks(0) / each.tokens for weight, each in zip(weights, sources, strict=True)]
+        shares = [round(_ONE * want / sum(wants[index:])) for index, want in enumerate(wants[:-1])]
+        self._shares = [*(min(max(share, 1), _ONE - 1) for share in shares), _ONE]
+        self._block_orders: dict[int, tuple[tuple[int, ...], np.ndarray]] = {}
+        self._epoch_starts: dict[tuple[int, int], list[int]] = {}
+
+    def after(self, position: Position, steps: int) -> Position:
+        return replace(position, step=position.step + steps, blocks=position.blocks + steps * self.batch_size)
+
+    def _taken_before(self, slots: np.ndarray) -> list[np.ndarray]:
+        """Returns, for each source, how many blocks it has given before each of these slots."""
+        taken = []
+        for share in self._shares:
+            taken.append((slots * share + _ONE // 2) // _ONE)
+            slots = slots - taken[-1]
+        return taken
+
+    def _slots_of(self, index: int, taken: np.ndarray) -> np.ndarray:
+        """Inverts `_taken_before`: returns the slot in which a source gives its next block after `taken` others."""
+        slots = (taken * _ONE + _ONE // 2 - 1) // self._shares[index]
+        for share in reversed(self._shares[:index]):
+            slots = (slots * _ONE + _ONE // 2) // (_ONE - share)
+        return slots
+
+    def _epoch_of(self, index: int, first_epoch: int, taken: int) -> tuple[int, int]:
+        """Returns the epoch that a source is in after `taken` blocks, and how many of those came before that epoch."""
+        starts = self._epoch_starts.setdefault((index, first_epoch), [0])
+        while starts[-1] <= taken:
+            starts.append(starts[-1] + self.sources[index].blocks(first_epoch + len(starts) - 1))
+        number = bisect_right(starts, taken) - 1
+        return first_epoch + number, starts[number]
+
+    def _block_order(self, index: int, epoch: int, first: int, lanes: int) -> np.ndarray:
+        """Orders the blocks of a source's epoch so that each lane gets neighbouring ones, and reads sequentially."""
+        if index not in self._block_orders or self._block_orders[index][0] != (epoch, first, lanes):
+            count = self.sources[index].blocks(epoch)
+            lane_order = permutation(lanes, self.options.seed, epoch, 3).astype(np.min_scalar_type(lanes))
+            by_lane = np.argsort(lane_order[self._slots_of(index, first + np.arange(count)) % lanes], kind="stable")
+            blocks = np.empty(count, index_type(count))
+            blocks[by_lane] = np.arange(count)
+            self._block_orders[index] = (epoch, first, lanes), blocks
+        return self._block_orders[index][1]
+
+    def _spans(self, slots: np.ndarray, ends: list[Position]) -> Iterator[BlockSpans]:
+        lanes, seq_len = ends[0].lanes, self.options.seq_len
+        taken = self._taken_before(slots), self._taken_before(slots + 1)
+        for index, source, before, after in zip(itertools.count(), self.sources, *taken):
+            left = np.flatnonzero(after > before)
+            while len(left):
+                epoch, first = self._epoch_of(index, ends[0].epoch, int(before[left[0]]))
+                block_order = self._block_order(index, epoch, first, lanes)
+                rows, left = np.split(left, [np.searchsorted(before[left], first + len(block_order))])
+                order, blocks = source.order(epoch), block_order[before[rows] - first].astype(np.int64)
+                yield BlockSpans(source, order, rows, slots[rows] % lanes, *order.block_ranges(blocks, seq_len))
+
+    def passes(self, start: Position, steps: int) -> list[float]:
+        taken = self._taken_before(np.array(steps * self.batch_size))
+        return [int(blocks) / source.blocks(start.epoch) for blocks, source in zip(taken, self.sources, strict=True)]

@@ -1,0 +1,94 @@
+"""Builds one rank's batches: reads the scheduled blocks, pads them and labels them."""
+
+import itertools
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from quintain.packers.concat import pieces
+from quintain.streaming.planning.packed_source import PackedSource
+from quintain.streaming.planning.schedule import BlockSpans, Position, Schedule
+from quintain.streaming.reading.reader import FilledBlocks, Tables, read
+
+NO_TARGET = -100
+# Small steps are built together, this many tokens at a time.
+_CHUNK_TOKENS = 131_072
+
+Batch = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class LoadedBatch:
+    batch: Batch
+    end: Position
+    # The row, source and index of each document that has images, in the order of their placeholder tokens.
+    with_images: list[tuple[int, PackedSource, int]]
+
+
+def load_batches(
+    tables: Tables, schedule: Schedule, start: Position, wanted: range, rank: int, rows: int, isolate: bool
+) -> Generator[LoadedBatch, None, None]:
+    """Yields the `wanted` steps, counted from `start`, for a rank that has `rows` rows of each."""
+    steps_per_chunk = max(1, _CHUNK_TOKENS // (rows * schedule.options.seq_len))
+    ahead, behind = itertools.tee(schedule.walk(start, wanted, steps_per_chunk))
+    mine = ([spans.of_rank(rank, rows, schedule.batch_size) for spans in steps.spans] for steps in ahead)
+    with closing(read(tables, ([spans for spans in chunk if len(spans.rows)] for chunk in mine))) as chunks:
+        for steps, filled in zip(behind, chunks, strict=True):
+            widths = steps.widths.tolist()
+            arrays = _label(*_pad(filled, len(widths) * rows, max(widths), schedule.sources[0].eos_id), isolate)
+            with_images: list[list[tuple[int, PackedSource, int]]] = [[] for _ in widths]
+            for row, source, document in sorted(_documents_with_images(filled), key=lambda each: each[0]):
+                with_images[row // rows].append((row % rows, source, document))
+            for at, (end, width) in enumerate(zip(steps.ends, widths, strict=True)):
+                views = {key: array[at * rows : (at + 1) * rows, :width] for key, array in arrays.items()}
+                batch = {key: torch.from_numpy(view).contiguous() for key, view in views.items()}
+                yield LoadedBatch(batch, end, with_images[at])
+
+
+def _pad(filled: FilledBlocks, rows: int, width: int, pad_id: int) -> tuple[np.ndarray, np.ndarray]:
+    padding = np.full(width, ~pad_id, np.int32)
+    if len(filled) == 1 and len(filled[0][0].rows) == rows:  # the usual case, which saves a copy
+        return _padded_rows(*filled[0], padding)
+    ids, doc_ids = np.tile(padding, (rows, 1)), np.full((rows, width), -1, np.int64)
+    for spans, tokens in filled:
+        ids[spans.rows], doc_ids[spans.rows] = _padded_rows(spans, tokens, padding)
+    return ids, doc_ids
+
+
+def _padded_rows(spans: BlockSpans, tokens: np.ndarray, padding: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the blocks' tokens and their `doc_ids`, with each row as wide as `padding`."""
+    blocks, segments, lengths = pieces(spans.order.bounds, spans.starts, spans.stops)
+    doc_ids, sizes = segments - segments[np.searchsorted(blocks, blocks)], spans.stops - spans.starts
+    if len(short := np.flatnonzero(sizes < len(padding))):
+        gaps, ends = len(padding) - sizes[short], np.searchsorted(blocks, short, "right")
+        doc_ids, lengths = np.insert(doc_ids, ends, -1), np.insert(lengths, ends, gaps)
+        runs = zip(np.split(tokens, np.cumsum(sizes)[short]), [*gaps, 0], strict=True)
+        tokens = np.concatenate([each for run, gap in runs for each in (run, padding[:gap])])
+    return tokens.reshape(len(sizes), -1), np.repeat(doc_ids, lengths).reshape(len(sizes), -1)
+
+
+def _label(tokens: np.ndarray, doc_ids: np.ndarray, isolate: bool) -> dict[str, np.ndarray]:
+    ids = tokens.astype(np.int64)
+    labels = ids.copy()
+    if tokens.min() < 0:
+        not_target = tokens < 0
+        np.invert(ids, out=ids, where=not_target)
+        labels[not_target] = NO_TARGET
+    batch = {"input_ids": ids, "labels": labels, "doc_ids": doc_ids}
+    if isolate:
+        first = np.diff(doc_ids, prepend=-2) != 0
+        columns = np.arange(ids.shape[1])
+        batch["position_ids"] = columns - np.maximum.accumulate(np.where(first, columns, 0), axis=1)
+        labels[first] = NO_TARGET
+    return batch
+
+
+def _documents_with_images(filled: FilledBlocks) -> Iterator[tuple[int, PackedSource, int]]:
+    for spans, _ in filled:
+        if (images := spans.source.documents.images) is not None:
+            rows, documents, _, _ = spans.documents()
+            some = images[documents] > 0
+            yield from zip(rows[some].tolist(), itertools.repeat(spans.source), documents[some].tolist())

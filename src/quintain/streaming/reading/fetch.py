@@ -1,0 +1,71 @@
+"""Reads windows of documents from a table with one `take`, and checks what it finds."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from quintain.errors import QuintainError
+from quintain.packers.concat import ranges
+from quintain.streaming.planning.order import EpochOrder
+from quintain.streaming.planning.packed_source import PackedSource
+from quintain.streaming.source import TokenColumn
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import with_retries
+
+
+def fetch(table: Snapshot, source: PackedSource, wanted: Sequence[tuple[EpochOrder, int]]) -> list[np.ndarray]:
+    """Returns each window's tokens, with start and end tokens. A token that is not a target is encoded as `~id`."""
+    column, by_epoch = source.column, itertools.groupby(wanted, lambda each: each[0])
+    found = [_segments(order, np.array([window for _, window in windows])) for order, windows in by_epoch]
+    counts, documents, first, stop = map(np.concatenate, zip(*found, strict=True))
+    # Rows are asked for in the table's order, so that Lance reads neighbours in one request.
+    rows, row_of = np.unique(documents, return_inverse=True)
+    names = [column.name, *filter(None, [column.assistant_mask])]
+    positions = pa.array(source.documents.positions[rows], pa.int64())
+    taken = with_retries(table.uri, lambda: table.dataset.take(positions, names))
+    lengths = source.documents.lengths[rows].astype(np.int64)
+    values = _token_ids(column, taken[0].chunk(0), lengths)
+    specials = np.array([source.bos_id or 0, source.eos_id], np.int32)
+    if column.assistant_mask:
+        values, specials = np.where(_is_target(column, taken[1].chunk(0), lengths), values, ~values), ~specials
+
+    # Each segment is three slices of one array: the start token, the document's own tokens, and the end token.
+    has_bos = int(source.bos_id is not None)
+    first, stop = first - has_bos, stop - has_bos
+    starts, sizes = np.empty((2, len(documents), 3), np.int64)
+    starts[:] = len(values), 0, len(values) + 1
+    starts[:, 1] = (np.cumsum(lengths) - lengths)[row_of] + np.maximum(first, 0)
+    sizes[:, 0], sizes[:, 2] = first < 0, stop > lengths[row_of]
+    sizes[:, 1] = stop - first - sizes[:, 0] - sizes[:, 2]
+    slices = pa.LargeListViewArray.from_arrays(starts.ravel(), sizes.ravel(), np.concatenate([values, specials]))
+    # Each window gets an array of its own, so that caching one does not keep the entire take in memory.
+    return [slices[3 * a : 3 * b].flatten().to_numpy() for a, b in itertools.pairwise([0, *np.cumsum(counts).tolist()])]
+
+
+def _segments(order: EpochOrder, windows: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Returns the number of segments in each window, then each segment's document and its start and stop in that."""
+    counts = order.windows[windows + 1] - order.windows[windows]
+    segments = ranges(order.windows[windows], counts)
+    first = order.first_tokens(segments)
+    return counts, order.documents[segments], first, first + order.bounds[segments + 1] - order.bounds[segments]
+
+
+def _token_ids(column: TokenColumn, lists: pa.Array, lengths: np.ndarray) -> np.ndarray:
+    if lists.null_count or not np.array_equal(lists.value_lengths(), lengths):
+        raise QuintainError(
+            f'Column "{column.n_tokens}" does not give the lengths of the lists in "{column.name}". Fix it, or '
+            "drop it to have the lists measured."
+        )
+    if not (values := lists.flatten()).null_count:
+        ids = values.to_numpy()
+        if ids.min(initial=0) >= 0 and (ids.dtype == np.int32 or int(ids.max(initial=0)) < 2**31):
+            return ids.astype(np.int32, copy=False)
+    raise QuintainError(f'Column "{column.name}" has token ids that are null, negative or beyond 31 bits. Fix them.')
+
+
+def _is_target(column: TokenColumn, lists: pa.Array, lengths: np.ndarray) -> np.ndarray:
+    if lists.null_count or not np.array_equal(lists.value_lengths(), lengths):
+        raise QuintainError(f'Column "{column.assistant_mask}" must have one value for each token. Fix or drop it.')
+    return lists.flatten().cast(pa.bool_()).fill_null(False).to_numpy(zero_copy_only=False)

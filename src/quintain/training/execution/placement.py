@@ -1,0 +1,68 @@
+"""Chooses a run's workers, GPUs or CPUs and how many, and waits until the cluster has them."""
+
+from typing import Any
+
+import torch
+
+from quintain.engine.executors import cluster
+from quintain.errors import QuintainError
+from quintain.progress import counted, duration, say
+from quintain.training.runs.options import WorkerOptions
+
+_QUIET_SECONDS = 3.0
+
+
+def local_device(device: str) -> torch.device:
+    """Chooses the device for a run in this process."""
+    on_gpu = device != "cpu" and torch.cuda.is_available()
+    if device == "gpu" and not on_gpu:
+        raise QuintainError(
+            "--device gpu needs a GPU, and torch finds none here. Use --device cpu, or a cluster's --address."
+        )
+    say(f"Training on {'a GPU' if on_gpu else 'the CPU'}, in this process.")
+    return torch.device("cuda" if on_gpu else "cpu")
+
+
+def choose_scaling(ray: Any, options: WorkerOptions, batch_size: int) -> Any:
+    """Returns a `ScalingConfig` that the cluster can meet now. Ray Train itself would wait for ever."""
+    from ray.train import ScalingConfig
+
+    def gpus() -> int:
+        return int(ray.cluster_resources().get("GPU", 0))
+
+    device, workers, wait = options.device, options.workers, options.wait
+    on_gpu, private = device == "gpu" or (device == "auto" and gpus() > 0), cluster.is_private()
+    if on_gpu and private and gpus() < (workers or 1):
+        raise QuintainError(
+            f"The run needs {counted(workers or 1, 'GPU')}, and this machine has {gpus()}. Ask for fewer --workers, "
+            "use --device cpu, or give a cluster's --address."
+        )
+    if on_gpu and not workers and not gpus():
+        _reserve(ray, "GPU", 1, wait)
+    workers = workers or max(count for count in range(1, (gpus() if on_gpu else 1) + 1) if batch_size % count == 0)
+    if not private:
+        _reserve(ray, "GPU" if on_gpu else "CPU", workers, wait)
+    why = " (Ray has no GPU)" if device == "auto" and not on_gpu else ""
+    say(f"Training on {counted(workers, 'GPU worker' if on_gpu else 'CPU worker')}{why}.")
+    if on_gpu:
+        return ScalingConfig(num_workers=workers, use_gpu=True)
+    # A cluster's other CPUs may be busy or on other nodes; those of a private Ray are there to be used.
+    cpus = ray.cluster_resources()["CPU"] if private else workers
+    cpus_each = cpus // workers or 100 * cpus // workers / 100
+    return ScalingConfig(num_workers=workers, resources_per_worker={"CPU": cpus_each})
+
+
+def _reserve(ray: Any, resource: str, count: int, wait: float) -> None:
+    """Requests the resources, so that an autoscaler adds nodes, and releases them once they are available."""
+    group, wanted = ray.util.placement_group([{resource: 1}] * count), counted(count, resource)
+    try:
+        if not group.wait(_QUIET_SECONDS):
+            there = ray.cluster_resources().get(resource, 0)
+            say(f"Waiting up to {duration(wait)} for {wanted}: the cluster has {there:g}.")
+            if not group.wait(max(wait - _QUIET_SECONDS, 1)):
+                raise QuintainError(
+                    f"The cluster did not have {wanted} free within {duration(wait)}. Add nodes, ask for fewer "
+                    "--workers, or raise --wait."
+                )
+    finally:
+        ray.util.remove_placement_group(group)

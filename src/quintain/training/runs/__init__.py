@@ -1,0 +1,1 @@
+"""What defines a run: the options given, the recorded settings, its streams and its folder."""

@@ -1,0 +1,79 @@
+"""Opens a run's streams: the one that it trains on, and those of its held-out documents."""
+
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from quintain.errors import QuintainError
+from quintain.streaming.planning.packed_source import NoDocumentsError
+from quintain.streaming.reading.batches import Batch
+from quintain.streaming.source import Source
+from quintain.streaming.stream import Stream
+from quintain.training.gpt.step import Trainer
+from quintain.training.runs.settings import Settings
+
+_VALIDATION_STEPS = 20
+_STREAM_SETTINGS = ("seq_len", "batch_size", "seed", "eos_id", "packing", "isolate_documents")
+
+# Each source's weight and batches.
+HeldOut = list[tuple[float, list[Batch]]]
+
+
+def split_filter(where: str | None, validation: float, held_out: bool) -> str | None:
+    """Returns the filter for the documents to train on, or for those held out.
+
+    A hash of `id` decides, so a document stays on its side when others are added or filtered out.
+    """
+    if not validation:
+        return "false" if held_out else where
+    side = f"(md5(CAST(id AS string)) < '{round(validation * 0xFFFFFFFF):08x}') IS {'' if held_out else 'NOT '}TRUE"
+    return f"({where}) AND {side}" if where else side
+
+
+def _source_arguments(settings: Settings, source: dict[str, Any], held_out: bool) -> dict[str, Any]:
+    where = split_filter(source["where"], settings.validation, held_out)
+    return {**{key: value for key, value in source.items() if key not in ("weight", "asked")}, "where": where}
+
+
+def _stream(settings: Settings, **arguments: Any) -> Stream:
+    return Stream(**{name: getattr(settings, name) for name in _STREAM_SETTINGS}, **arguments)
+
+
+def open_stream(settings: Settings, steps: int | None, **ranks: int) -> Stream:
+    if not settings.mixture:
+        return _stream(settings, **_source_arguments(settings, settings.sources[0], False), steps=steps, **ranks)
+    sources = [Source(**_source_arguments(settings, each, False), weight=each["weight"]) for each in settings.mixture]
+    return _stream(settings, table=sources, steps=steps, **ranks)
+
+
+def stream_after(settings: Settings, done: int, **ranks: int) -> Stream:
+    """Opens the stream of the steps that remain after step `done`."""
+    assert settings.stream_start is not None
+    ahead = settings.stream_start["step"] - settings.first_step
+    stream = open_stream(settings, settings.steps + ahead, **ranks)
+    stream.load_state_dict(settings.stream_start)
+    stream.load_state_dict(stream.state_dict(step=done + ahead))
+    return stream
+
+
+def within_vocabulary(settings: Settings, batch: Batch) -> Batch:
+    if (highest := int(batch["input_ids"].max())) >= settings.vocab_size:
+        raise QuintainError(
+            f"Token id {highest} is beyond the vocabulary of {settings.vocab_size}. Raise --vocab-size."
+        )
+    return batch
+
+
+def held_out(settings: Settings, **ranks: int) -> HeldOut:
+    found: HeldOut = []
+    for source in settings.sources if settings.validation else []:
+        with suppress(NoDocumentsError):
+            batches = islice(_stream(settings, **_source_arguments(settings, source, True), **ranks), _VALIDATION_STEPS)
+            found.append((source["weight"], [within_vocabulary(settings, batch) for batch in batches]))
+    return found
+
+
+def validation_loss(trainer: Trainer, sources: HeldOut) -> float | None:
+    """Averages the sources' losses by their weights. One without a target has a loss of 0, and is left out."""
+    losses = [(weight, loss) for weight, batches in sources if (loss := trainer.evaluate(batches))]
+    return sum(weight * loss for weight, loss in losses) / sum(weight for weight, _ in losses) if losses else None

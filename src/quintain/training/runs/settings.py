@@ -1,0 +1,67 @@
+"""Defines the settings that decide a run's result, as `run.json` records them, and each model's defaults."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from quintain.training.gpt.model import Architecture
+from quintain.training.gpt.optimizers import OptimizerSettings
+
+
+def _gpt2(layers: int, heads: int, width: int, learning_rate: float) -> dict[str, Any]:
+    schedule = {"seq_len": 1024, "batch_size": 512, "warmup_steps": 200, "learning_rate": learning_rate}
+    return {"layers": layers, "heads": heads, "width": width, **schedule}
+
+
+# Without `steps`, a run is one epoch.
+PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": _gpt2(2, 2, 32, 1e-2) | {"seq_len": 64, "batch_size": 8, "warmup_steps": 20, "steps": 200},
+    "gpt2": _gpt2(12, 12, 768, 6e-4),
+    "gpt2-medium": _gpt2(24, 16, 1024, 3e-4),
+    "gpt2-large": _gpt2(36, 20, 1280, 2.5e-4),
+    "gpt2-xl": _gpt2(48, 25, 1600, 2e-4),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(OptimizerSettings):
+    table: str
+    version: int
+    where: str | None
+    # For a mixture: each source's table, version, complete filter, weight, column and too_long.
+    mixture: list[dict[str, Any]] | None = None
+    column: str = "input_ids"
+    tokenizer: str | None = None
+    vocab_size: int
+    bos_id: int | None = None
+    eos_id: int
+    packing: str | None = None
+    too_long: str | None = None
+    isolate_documents: bool = False
+    validation: float = 0.005
+    seed: int = 0
+
+    model: str
+    layers: int
+    heads: int
+    width: int
+    context: int
+    seq_len: int
+    batch_size: int
+    steps: int
+    warmup_steps: int
+
+    # The run whose weights this one started from, and the step that it had reached.
+    from_run: str | None = None
+    first_step: int = 0
+    skip_steps: int = 0
+    # The stream's state before the run's own first step.
+    stream_start: dict[str, Any] | None = None
+
+    @property
+    def shape(self) -> Architecture:
+        return Architecture(self.layers, self.heads, self.width, self.context, self.vocab_size)
+
+    @property
+    def sources(self) -> list[dict[str, Any]]:
+        only_source = {name: getattr(self, name) for name in ("table", "version", "where", "column", "too_long")}
+        return self.mixture or [{**only_source, "weight": 1.0}]

@@ -1,0 +1,133 @@
+import io
+import threading
+import time
+
+import lance
+import numpy as np
+import pyarrow as pa
+import pytest
+from PIL import Image
+
+import quintain as qt
+from quintain.streaming.reading import images
+from quintain.streaming.reading.images import decode
+from tests.support import encoded, illustrated_table
+
+ARGUMENTS = {"seq_len": 96, "max_images": 4, "image_size": 4}
+
+
+def test_images_come_in_the_order_of_their_placeholders_on_every_rank(tmp_path):
+    table, seen, bare = illustrated_table(tmp_path / "t", 40), [], 0
+    for rank in range(4):
+        stream = qt.Stream(table, batch_size=4, rank=rank, world_size=4, packing="greedy", **ARGUMENTS)
+        for batch in stream:
+            assert batch["pixel_values"].shape[1:] == (3, 4, 4)
+            shades = (batch["pixel_values"][:, :2, 0, 0] * 255).round().long().tolist()
+            seen, bare = seen + shades, bare + (not shades)
+    assert sorted(seen) == [[n, k] for n in range(40) for k in range(n % 4)]
+    assert bare
+
+    rows = lance.dataset(table).to_table(["input_ids"])["input_ids"].to_pylist()
+    for batch in qt.Stream(table, batch_size=3, **ARGUMENTS):
+        expected = []
+        for row, (ids, doc_ids) in enumerate(zip(batch["input_ids"], batch["doc_ids"], strict=True)):
+            samples = [rows.index(ids[doc_ids == at].tolist()[:-1]) for at in range(doc_ids.max() + 1)]
+            expected += [[row, n, k] for n in samples for k in range(n % 4)]
+            assert (ids == stream.image_token_id).sum() == 2 * (batch["image_rows"] == row).sum() <= 2 * 4
+        shades = (batch["pixel_values"][:, :2, 0, 0] * 255).round().long().tolist()
+        assert [[row, *shade] for row, shade in zip(batch["image_rows"].tolist(), shades, strict=True)] == expected
+
+
+def test_plain_text_mixes_with_images_and_keeps_all_its_labels(tmp_path, table):
+    qt.tokenize(table, workers=0)
+    sources = [qt.Source(table), qt.Source(illustrated_table(tmp_path / "t", 20))]
+    stream, kinds = qt.Stream(sources, steps=12, batch_size=1, **ARGUMENTS), set()
+    for batch in stream:
+        assert len(batch["pixel_values"]) * 2 == (batch["input_ids"] == stream.image_token_id).sum()
+        kinds.add((bool(len(batch["image_rows"])), bool((batch["labels"][batch["doc_ids"] >= 0] >= 0).all())))
+    assert kinds == {(True, False), (False, True)}
+
+
+def test_a_conversation_is_never_split_and_an_image_never_cut(tmp_path):
+    table = illustrated_table(tmp_path / "t", 8)
+    for change, message in [
+        ({"packing": "concat"}, "never split"),
+        ({"too_long": "split"}, "never split"),
+        ({"seq_len": 18}, 'leave them out with too_long="drop"'),
+        ({"seq_len": 18, "too_long": "truncate"}, "with images is never cut"),
+        ({"max_images": 2}, r"2 documents, such as the row of .* with id 'r3', .* 3 images\. Raise max_images"),
+    ]:
+        with pytest.raises(qt.QuintainError, match=message):
+            qt.Stream(table, **change)
+    assert qt.Stream(table, max_images=2, too_long="drop").stats.dropped_documents == 2
+    assert qt.Stream(table, seq_len=5, where="n_images = 0", too_long="truncate").stats.truncated_documents == 2
+
+
+@pytest.mark.parametrize(
+    ("image", "format", "colour"),
+    [
+        (Image.new("L", (9, 5), 100), "PNG", (100, 100, 100)),
+        (Image.new("1", (9, 5), 1), "BMP", (255, 255, 255)),
+        (Image.new("I;16", (9, 5), 100 * 257), "PNG", (100, 100, 100)),
+        (Image.new("CMYK", (9, 5), (0, 255, 255, 0)), "JPEG", (255, 0, 0)),
+        (Image.new("RGBA", (9, 5), (0, 0, 0, 0)), "WEBP", (255, 255, 255)),
+        (Image.new("RGBA", (9, 5), (0, 0, 255, 128)), "PNG", (127, 127, 255)),
+        (Image.new("LA", (9, 5), (0, 0)), "PNG", (255, 255, 255)),
+        (Image.new("RGBA", (9, 5), (9, 9, 9, 0)), "GIF", (255, 255, 255)),
+        (Image.new("RGB", (900, 500), (0, 200, 0)), "JPEG", (0, 200, 0)),
+    ],
+)
+def test_every_mode_comes_out_as_a_viewer_shows_it(image, format, colour):
+    assert decode(encoded(image, format), 4) == pytest.approx(np.full((4, 4, 3), colour), abs=2)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
+def test_exif_rotation_is_applied(format):
+    image, exif = Image.new("RGB", (128, 64)), Image.Exif()
+    image.paste("white", (0, 0, 64, 64))
+    exif[0x0112] = 6  # a quarter turn clockwise puts the left half on top
+    image.save(out := io.BytesIO(), format, exif=exif)
+    assert (decode(out.getvalue(), 8)[[0, 0, -1, -1], [0, -1, 0, -1], 0] > 128).tolist() == [True, True, False, False]
+
+
+def background_threads():
+    return [thread for thread in threading.enumerate() if "quintain-stream" in thread.name]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("broken", "message"),
+    [
+        (lambda: b"<html>", "none of JPEG"),
+        (lambda: encoded(Image.effect_noise((64, 64), 50))[:900], "truncated"),
+        (lambda: None, "no bytes"),
+        (lambda: encoded(Image.new("1", (9000, 9000))), "limit of 80,000,000 pixels"),
+        (lambda: encoded(Image.new("1", (14_000, 14_000))), "limit of 80,000,000 pixels"),
+    ],
+)
+def test_a_bad_image_names_its_row_and_leaves_no_thread(tmp_path, broken, message):
+    table = illustrated_table(tmp_path / "t", 30, {21: broken()})
+    with pytest.raises(qt.QuintainError, match=f"with id 'r21': .*{message}"):
+        list(qt.Stream(table, batch_size=1, **ARGUMENTS))
+    assert not background_threads()
+
+
+def test_decoding_runs_only_a_few_steps_ahead_and_stops_with_the_loop(tmp_path, monkeypatch):
+    table, threads = illustrated_table(tmp_path / "t", 8), []
+    monkeypatch.setattr(images, "decode", lambda *given: threads.append(threading.current_thread()) or decode(*given))
+    for _ in qt.Stream(table, batch_size=1, steps=10_000, **ARGUMENTS):
+        time.sleep(0.5)
+        break
+    assert 4 < len(threads) <= 5 * 4
+    assert threading.current_thread() not in threads
+    assert not background_threads()
+
+
+def test_a_table_that_plain_lance_made_has_masks_and_images_too(tmp_path):
+    columns = {"input_ids": [[7, 8, 9]], "assistant_mask": [[0, 0, 1]], "n_images": [1]}
+    lance.write_dataset(pa.table({**columns, "images": [[encoded(Image.new("L", (2, 2), 255))]]}), tmp_path / "t")
+    (batch,) = qt.Stream(tmp_path / "t", seq_len=5, batch_size=1, eos_id=0)
+    assert batch["input_ids"].tolist() == [[7, 8, 9, 0, 0]]
+    assert batch["labels"].tolist() == [[-100, -100, 9, -100, -100]]
+    assert batch["pixel_values"].shape == (1, 3, 224, 224)
+    assert batch["pixel_values"].unique().tolist() == [1]
