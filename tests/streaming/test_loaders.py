@@ -59,6 +59,7 @@ with open(f"{rank}.json", "w") as out:
 """
 
 
+@pytest.mark.slow
 def test_a_plain_torchrun_script_shares_out_the_steps(tokens, tmp_path, monkeypatch):
     (tmp_path / "script.py").write_text(SCRIPT)
     # The ranks meet through a file, since torch's usual store listens on every interface.

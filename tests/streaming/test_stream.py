@@ -51,12 +51,11 @@ def test_every_token_comes_exactly_once_an_epoch(tmp_path_factory, lengths, argu
             assert all(b == (EOS if a in last_tokens else a + 1) for a, b in zip(real, real[1:]) if a > BOS)  # noqa: B905, RUF007
 
 
-@given(lengths, arguments, st.sampled_from(PACKINGS))
-def test_every_world_size_gives_the_same_steps(tmp_path_factory, lengths, arguments, packing):
+@given(lengths, arguments, st.sampled_from(PACKINGS), st.data())
+def test_every_world_size_gives_the_same_steps(tmp_path_factory, lengths, arguments, packing, data):
     table, arguments = token_table(tmp_path_factory.mktemp("t"), lengths), {**arguments, "packing": packing}
-    sizes = [size for size in range(1, 13) if arguments["batch_size"] % size == 0]
-    first, *others = (all_ranks(table, size, **arguments) for size in sizes)
-    assert others == [first] * len(others)
+    world_size = data.draw(st.sampled_from([size for size in range(2, 13) if arguments["batch_size"] % size == 0]))
+    assert all_ranks(table, world_size, **arguments) == all_ranks(table, 1, **arguments)
 
 
 @given(lengths, arguments, st.none() | st.integers(1, 30), st.data())
@@ -92,7 +91,8 @@ def test_runs_and_lanes_keep_the_promises_on_a_larger_table(tmp_path, monkeypatc
         (False, "3800aa31cdbbc2b843f3d120"),
     ],
 )
-def test_the_released_order_never_changes(tmp_path, shuffle, golden):
+def test_the_released_order_never_changes(tmp_path, monkeypatch, shuffle, golden):
+    monkeypatch.undo()  # the usual sizes of reads
     table = token_table(tmp_path / "t", [(n * 7919) % 41 for n in range(30_000)])
     stream = qt.Stream(table, seq_len=128, batch_size=96, seed=7, epoch=2, eos_id=EOS, shuffle=shuffle)
     ids = torch.cat([batch["input_ids"] for batch in stream]).numpy().astype("<i8")
@@ -144,7 +144,7 @@ def test_resume_reads_nothing_that_came_before(tokens, monkeypatch):
     assert min(taken) > 110
 
 
-def test_a_state_reopens_its_version_even_if_the_latest_is_half_made(table):
+def test_a_state_reopens_its_version_even_if_the_latest_is_incomplete(table):
     qt.tokenize(table, workers=0)
     stream = qt.Stream(table, seq_len=8)
     whole, state = steps_of(stream), stream.state_dict(step=2)
@@ -219,15 +219,16 @@ def test_mistakes_are_named_at_once(tokens, change, message):
         qt.Stream(tokens, **{"eos_id": EOS, **change})
 
 
-def test_streaming_does_not_load_ray(tokens):
-    code = f"import quintain, sys; list(quintain.Stream({str(tokens)!r}, eos_id=0)); assert 'ray' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_a_script_that_streams_loads_no_ray_and_may_end_with_streams_half_read(tmp_path, tokens):
+    code = """
+import sys
+import quintain as qt
 
-
-@pytest.mark.parametrize("with_images", [False, True])
-def test_a_script_may_end_while_it_holds_a_half_read_stream(tmp_path, table, with_images):
-    table = illustrated_table(tmp_path / "images", 40) if with_images else qt.tokenize(table, workers=0) and table
-    stream = f"qt.Stream({table!r}, seq_len=64, batch_size=1, steps=10**6)"
-    code = f"import quintain as qt; batches = iter({stream}); next(batches)"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+text = iter(qt.Stream(sys.argv[1], seq_len=64, batch_size=1, steps=10**6, eos_id=0))
+images = iter(qt.Stream(sys.argv[2], seq_len=64, batch_size=1, steps=10**6))
+next(text), next(images)
+assert "ray" not in sys.modules
+"""
+    command = [sys.executable, "-c", code, tokens, illustrated_table(tmp_path / "images", 40)]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

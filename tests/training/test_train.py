@@ -14,7 +14,7 @@ from quintain.training.runs.data import split_filter
 from quintain.training.runs.folder import RunFolder
 from quintain.training.runs.trace import trace
 from quintain.training.saved.models import load
-from tests.support import append, illustrated_table, quintain, read
+from tests.support import append, cli, illustrated_table, read
 from tests.training.runs import FLAGS, SMALL, counting_table, curve, metrics
 
 
@@ -74,7 +74,7 @@ def test_an_interrupted_run_carries_on_with_its_own_version_and_settings(countin
     with pytest.raises(KeyboardInterrupt):
         qt.train(counting, tmp_path / "run", checkpoint_every=5, **options)
     lance.dataset(counting).delete("id > 9")
-    quintain("reclaim", counting, "--older-than", 0)
+    cli("reclaim", counting, "--older-than", 0)
     with pytest.raises(qt.QuintainError, match="its where is 'NOT is_dup', not 'id > 1'; its steps is 12, not 13"):
         qt.train(counting, tmp_path / "run", steps=13, where="id > 1", workers=0)
     qt.train(counting, tmp_path / "run", checkpoint_every=2, workers=0)
@@ -129,8 +129,8 @@ def test_a_run_from_another_takes_a_new_filter_or_mixture(counting, tmp_path):
     other = counting_table(tmp_path / "other table.lance")
     mix = ["--mix", "3 WHERE id >= 300", "--mix", f"1 {other} where id < 99", "--steps", 36, "--workers", 0]
     for _ in range(2):
-        quintain("train", counting, "--out", tmp_path / "c", "--from", tmp_path / "b", *mix)
-    found = json.loads(quintain("trace", tmp_path / "c", 34, "--json").stdout)
+        cli("train", counting, "--out", tmp_path / "c", "--from", tmp_path / "b", *mix)
+    found = json.loads(cli("trace", tmp_path / "c", 34, "--json"))
     assert all((each["table"] == str(other)) == (each["id"] < 99) != (each["id"] >= 300) for each in found)
     assert len({each["row"] for each in found if each["table"] == str(other)}) == 2
     assert "val_loss" in metrics(tmp_path / "c")[-1]
@@ -207,7 +207,55 @@ def test_mistakes_are_named_and_others_files_are_left_alone(counting, tmp_path):
         with pytest.raises(qt.QuintainError, match=message):
             qt.train(counting, tmp_path / out, workers=0, **SMALL, **options)
     assert (tmp_path / "theirs/metrics.jsonl").read_text() == "theirs"
-    assert (
-        "Cannot read --mix"
-        in quintain("train", counting, "--out", tmp_path / "b", "--mix", "x", *FLAGS, status=2).stderr
-    )
+    with pytest.raises(qt.QuintainError, match="Cannot read --mix"):
+        cli("train", counting, "--out", tmp_path / "b", "--mix", "x", *FLAGS)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *((name, 0) for name in ("steps", "batch_size", "layers", "heads", "width", "vocab_size", "micro_batch")),
+        *((name, 0) for name in ("checkpoint_every", "keep_checkpoints", "validate_every", "muon_learning_rate")),
+        *((name, -1) for name in ("workers", "learning_rate", "warmup_steps", "weight_decay", "clip", "skip_steps")),
+        *((name, 1) for name in ("seq_len", "validation", "beta1", "beta2")),
+        ("wait", -1),
+    ],
+)
+def test_a_number_out_of_range_is_refused_before_anything_is_read_or_written(tmp_path, name, value):
+    with pytest.raises(qt.QuintainError, match=f"^{name} must be .*, not {value}"):
+        qt.train(tmp_path / "absent.lance", tmp_path / "run", **{name: value})
+    assert not list(tmp_path.iterdir())
+
+
+def test_every_option_that_decides_the_result_is_recorded_under_its_own_name(counting, tmp_path):
+    given = {
+        "where": "id > 3",
+        "version": 1,
+        "column": "input_ids",
+        "packing": "pad",
+        "too_long": "truncate",
+        "isolate_documents": True,
+        "validation": 0.2,
+        "vocab_size": 21,
+        "eos_id": 20,
+        "model": "gpt2",
+        "layers": 1,
+        "heads": 2,
+        "width": 8,
+        "steps": 3,
+        "seq_len": 12,
+        "batch_size": 4,
+        "seed": 5,
+        "skip_steps": 6,
+        "optimizer": "muon",
+        "learning_rate": 0.01,
+        "muon_learning_rate": 0.03,
+        "warmup_steps": 7,
+        "weight_decay": 0.05,
+        "beta1": 0.8,
+        "beta2": 0.85,
+        "clip": 0.5,
+    }
+    qt.train(counting, tmp_path / "run", workers=0, **given)
+    record = json.loads((tmp_path / "run/run.json").read_text())
+    assert {name: record[name] for name in given} == given

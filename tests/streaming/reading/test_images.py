@@ -16,8 +16,26 @@ from tests.support import encoded, illustrated_table
 ARGUMENTS = {"seq_len": 96, "max_images": 4, "image_size": 4}
 
 
-def test_images_come_in_the_order_of_their_placeholders_on_every_rank(tmp_path):
-    table, seen, bare = illustrated_table(tmp_path / "t", 40), [], 0
+@pytest.fixture(scope="module")
+def illustrated(tmp_path_factory):
+    return illustrated_table(tmp_path_factory.mktemp("illustrated") / "t", 40)
+
+
+@pytest.fixture(scope="module")
+def broken(tmp_path_factory):
+    """Rows 21 to 37 that have one image have a bad one."""
+    bad = {
+        21: b"<html>",
+        25: encoded(Image.effect_noise((64, 64), 50))[:900],
+        29: None,
+        33: encoded(Image.new("1", (9000, 9000))),
+        37: encoded(Image.new("1", (14_000, 14_000))),
+    }
+    return illustrated_table(tmp_path_factory.mktemp("broken") / "t", 40, bad)
+
+
+def test_images_come_in_the_order_of_their_placeholders_on_every_rank(illustrated):
+    table, seen, bare = illustrated, [], 0
     for rank in range(4):
         stream = qt.Stream(table, batch_size=4, rank=rank, world_size=4, packing="greedy", **ARGUMENTS)
         for batch in stream:
@@ -38,9 +56,9 @@ def test_images_come_in_the_order_of_their_placeholders_on_every_rank(tmp_path):
         assert [[row, *shade] for row, shade in zip(batch["image_rows"].tolist(), shades, strict=True)] == expected
 
 
-def test_plain_text_mixes_with_images_and_keeps_all_its_labels(tmp_path, table):
+def test_plain_text_mixes_with_images_and_keeps_all_its_labels(illustrated, table):
     qt.tokenize(table, workers=0)
-    sources = [qt.Source(table), qt.Source(illustrated_table(tmp_path / "t", 20))]
+    sources = [qt.Source(table), qt.Source(illustrated)]
     stream, kinds = qt.Stream(sources, steps=12, batch_size=1, **ARGUMENTS), set()
     for batch in stream:
         assert len(batch["pixel_values"]) * 2 == (batch["input_ids"] == stream.image_token_id).sum()
@@ -96,24 +114,23 @@ def background_threads():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("broken", "message"),
+    ("row", "message"),
     [
-        (lambda: b"<html>", "none of JPEG"),
-        (lambda: encoded(Image.effect_noise((64, 64), 50))[:900], "truncated"),
-        (lambda: None, "no bytes"),
-        (lambda: encoded(Image.new("1", (9000, 9000))), "limit of 80,000,000 pixels"),
-        (lambda: encoded(Image.new("1", (14_000, 14_000))), "limit of 80,000,000 pixels"),
+        (21, "none of JPEG"),
+        (25, "truncated"),
+        (29, "no bytes"),
+        (33, "limit of 80,000,000 pixels"),
+        (37, "limit of 80,000,000 pixels"),
     ],
 )
-def test_a_bad_image_names_its_row_and_leaves_no_thread(tmp_path, broken, message):
-    table = illustrated_table(tmp_path / "t", 30, {21: broken()})
-    with pytest.raises(qt.QuintainError, match=f"with id 'r21': .*{message}"):
-        list(qt.Stream(table, batch_size=1, **ARGUMENTS))
+def test_a_bad_image_names_its_row_and_leaves_no_thread(broken, row, message):
+    with pytest.raises(qt.QuintainError, match=f"with id 'r{row}': .*{message}"):
+        list(qt.Stream(broken, where=f"n_images != 1 OR id = 'r{row}'", batch_size=1, **ARGUMENTS))
     assert not background_threads()
 
 
-def test_decoding_runs_only_a_few_steps_ahead_and_stops_with_the_loop(tmp_path, monkeypatch):
-    table, threads = illustrated_table(tmp_path / "t", 8), []
+def test_decoding_runs_only_a_few_steps_ahead_and_stops_with_the_loop(illustrated, monkeypatch):
+    table, threads = illustrated, []
     monkeypatch.setattr(images, "decode", lambda *given: threads.append(threading.current_thread()) or decode(*given))
     for _ in qt.Stream(table, batch_size=1, steps=10_000, **ARGUMENTS):
         time.sleep(0.5)

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import quintain as qt
+from quintain.training.execution import placement
 from tests.support import family, kill, quintain, start, wait_until
 from tests.training.runs import FLAGS, SMALL, curve, metrics
 
@@ -46,13 +47,15 @@ def test_a_workers_error_reaches_the_user_of_a_shared_cluster_as_one_message(cou
     assert "Traceback" not in err
 
 
-def test_device_gpu_waits_and_never_takes_cpus(counting, tmp_path, ray_address):
-    flags = [*FLAGS, "--device", "gpu", "--workers", 8, "--wait", 4, "--address", ray_address]
-    err = quintain("train", counting, "--out", tmp_path / "run", *flags, status=2).stderr
-    assert "Waiting up to 4.0 s for 8 GPUs: the cluster has 0." in err
-    assert "did not have 8 GPUs free" in err
+def test_device_gpu_waits_and_never_takes_cpus(counting, tmp_path, ray_address, monkeypatch, capsys):
     with pytest.raises(qt.QuintainError, match="needs 1 GPU, and this machine has 0"):
-        qt.train(counting, tmp_path / "run", device="gpu")
+        qt.train(counting, tmp_path / "run", device="gpu", **SMALL)
+    # This process started the tests' Ray. To any other it is a cluster, which might yet grow.
+    monkeypatch.setattr(placement.cluster, "is_private", lambda: False)
+    monkeypatch.setattr(placement, "_QUIET_SECONDS", 0.1)
+    with pytest.raises(qt.QuintainError, match="did not have 8 GPUs free"):
+        qt.train(counting, tmp_path / "run", device="gpu", workers=8, wait=1, address=ray_address)
+    assert "Waiting up to 1.0 s for 8 GPUs: the cluster has 0." in capsys.readouterr().err
     assert not metrics(tmp_path / "run")
 
 

@@ -17,7 +17,7 @@ from quintain.columns.tokenizer_sources import find_tokenizer
 from quintain.training.saved import evaluation
 from quintain.training.saved.generate import generate
 from quintain.training.saved.models import export_model, load
-from tests.support import quintain
+from tests.support import cli
 from tests.training.runs import metrics
 
 TEXT = "Naïve 1234 code:\n\n    it's  文字!\n"
@@ -43,14 +43,14 @@ def test_generate_continues_a_prompt_with_what_the_model_learnt(colours):
 def test_eval_repeats_the_runs_validation_loss_and_scores_last_words(colours, tmp_path):
     texts = ["red green blue", "red green blue yellow", "red green mauve", "red green blueish"]
     (tmp_path / "l.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    result = json.loads(quintain("eval", colours, "--lambada", tmp_path / "l.jsonl", "--json").stdout)
+    result = json.loads(cli("eval", colours, "--lambada", tmp_path / "l.jsonl", "--json"))
     assert result["val_loss"] == pytest.approx(metrics(colours)[-1]["val_loss"])
     assert (result["lambada"]["passages"], result["lambada"]["accuracy"]) == (4, 0.5)
 
 
 @torch.no_grad()
 def test_an_exported_model_gives_the_same_logits_and_tokens(colours, tmp_path):
-    quintain("export-model", colours, "-o", out := tmp_path / "model")
+    cli("export-model", colours, "-o", out := tmp_path / "model")
     theirs, tokenizer, ours = (
         AutoModelForCausalLM.from_pretrained(out),
         AutoTokenizer.from_pretrained(out),
