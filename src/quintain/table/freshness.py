@@ -2,16 +2,14 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 from lance.fragment import FragmentMetadata
 
-from quintain import commands
 from quintain.errors import QuintainError, require_format
 from quintain.progress import counted, say
-from quintain.table import filters
+from quintain.table import filters, remedies
 from quintain.table.provenance import ColumnFile, Provenance, digest
 from quintain.table.snapshot import Snapshot, deletions
 
@@ -31,16 +29,6 @@ class IncompleteColumnError(QuintainError):
 
 def voucher(identity: str, key: str) -> str:
     return digest(identity, key)
-
-
-def _is_main_output(main: Provenance, provenance: Provenance) -> bool:
-    """Whether `main` is what the command that made the other is run for, as `is_dup` is beside `text_hash`."""
-
-    def prefix(command: list[str]) -> list[str]:
-        return command[command.index("--prefix") :][:2] if "--prefix" in command else []
-
-    same_command = provenance.built_in and main.built_in == provenance.command[0]
-    return bool(same_command) and prefix(main.command) == prefix(provenance.command)
 
 
 class Freshness:
@@ -141,29 +129,8 @@ class Freshness:
         return order
 
     def remedy(self, column: str) -> str:
-        """The commands that update a column, after those for the inputs that it waits on."""
-        behind = [name for name in self.lineage([column]) if self.gaps(name)]
-        # A command is given at the last place where it is needed, when all of its inputs are ready.
-        steps = reversed(dict.fromkeys(self._command(name) for name in reversed(behind)))
-        return commands.in_order(list(steps))
-
-    def _command(self, column: str, **changes: Any) -> str:
-        """One command may make several columns, which each remember the options of the run that last wrote them.
-
-        Only the latest options are safe to repeat. A column that they no longer make can only be dropped.
-        """
-        provenance, others = self.table.provenance[column], self.table.provenance.values()
-        main = next(
-            (each for each in others if each.udf != provenance.udf and _is_main_output(each, provenance)), provenance
-        )
-        replaced = any(
-            self.table.provenance.get(name, provenance).fingerprint != provenance.fingerprint
-            for name in provenance.outputs
-        )
-        if (main is not provenance and provenance.outputs[0] not in main.reads) or (replaced and provenance.built_in):
-            left = [name for name, each in self.table.provenance.items() if each.fingerprint == provenance.fingerprint]
-            return commands.shell("drop", self.table.name, *left)
-        return replace(main, **changes).remedy(self.table.name)
+        """Returns the commands that update a column, after those for its outdated inputs."""
+        return remedies.update_all(self.table, [name for name in self.lineage([column]) if self.gaps(name)])
 
     def require_complete(self, columns: Iterable[str], where: str | None) -> None:
         """Refuse unless `columns`, and those in `where`, are current on every row that `where` may match.
@@ -221,7 +188,7 @@ class Freshness:
                 return (
                     f'Column "{name}" was computed only where {covered}, and {counted(outside, "row")} '
                     f"outside that would be read. Add that condition to your filter, or run: "
-                    f"{self._command(name, where=[])}"
+                    f"{remedies.update(self.table, name, where=[])}"
                 )
         return None
 

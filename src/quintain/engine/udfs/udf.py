@@ -47,8 +47,14 @@ class Udf:
     empty_globals: frozenset[str] = frozenset()
     # For a built-in UDF: what stands in for its parameters in the fingerprint.
     identity: Mapping[str, str] | None = None
-    # These three go into the column's `Provenance`. The first: the columns whose every row decides a value.
+    # The function gets all rows that have the same values in these columns.
+    by: tuple[str, ...] = ()
+    # For a UDF whose values depend on other rows: the columns that it reads in all rows, the filter under which it
+    # reads them if that is not the backfill's, and a function that runs its stages and returns parameters to bind.
     whole_table: tuple[str, ...] = ()
+    reads_where: str | None = None
+    prepare: Callable[..., Mapping[str, Any]] | None = None
+    # These two go into the column's `Provenance`.
     command: tuple[str, ...] = ()
     details: Mapping[str, Any] = field(default_factory=dict)
     # Makes the function's one argument from the input columns, where it does not take them as they are.
@@ -132,6 +138,7 @@ def udf(
     *,
     name: str | None = None,
     inputs: Sequence[str] | None = None,
+    by: str | Sequence[str] = (),
     version: str | int | None = None,
     batch_size: int | None = None,
     num_cpus: float = 1,
@@ -147,6 +154,8 @@ def udf(
         type: The column's Arrow type, or a dict of names and types for several columns.
         name: The column's name, if not the function's.
         inputs: The input columns, if not the arguments' names.
+        by: A column, or several. Each call gets all rows that have the same values there, as arrays in the table's
+            order, and returns one value for each row.
         version: Stands in for the code in the fingerprint: the column is redone only when this changes.
         batch_size: The most rows that a batch UDF gets in one call.
         num_cpus, num_gpus, memory: What each task asks Ray for; memory is in bytes.
@@ -158,6 +167,9 @@ def udf(
             "udf() needs the column's Arrow type, as in @udf(pa.int32()), or a dict of names and types, "
             f"but got {type!r}."
         )
+    keys = (by,) if isinstance(by, str) else tuple(dict.fromkeys(by))
+    if keys and batch_size:
+        raise QuintainError("With by=, each call gets a complete group. Leave out batch_size.")
     require_at_least(1, batch_size=batch_size)
     require_at_least(0, num_gpus=num_gpus, memory=memory)
     if not num_cpus > 0:
@@ -172,7 +184,7 @@ def udf(
         arguments = _input_arguments(function, title, inputs)
         annotations = [_outermost(each.annotation) for each in arguments]
         batched = [_names_an_array(annotation) for annotation in annotations]
-        if any(batched) != all(batched):
+        if any(batched) != all(batched) and not keys:
             raise QuintainError(f"Annotate either all inputs of the UDF {title} as pa.Array, or none.")
         fields = pa.schema(type) if several else [pa.field(title, type)]
         return Udf(
@@ -182,7 +194,8 @@ def udf(
             nullable=tuple(bool(re.search(r"\b(None|Optional)\b", each)) for each in annotations),
             outputs=tuple(_storable(each) for each in fields),
             several=several,
-            batched=all(batched),
+            batched=all(batched) or bool(keys),
+            by=keys,
             batch_size=batch_size,
             version=None if version is None else str(version),
             resources=Resources(num_cpus, num_gpus, int(memory)),

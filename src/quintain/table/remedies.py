@@ -1,0 +1,41 @@
+"""Works out the commands that bring outdated columns up to date."""
+
+from dataclasses import replace
+from typing import Any
+
+from quintain import commands
+from quintain.table.provenance import Provenance
+from quintain.table.snapshot import Snapshot
+
+
+def update_all(table: Snapshot, columns: list[str]) -> str:
+    """A command is given at the last place where it is needed, when all of its inputs are ready."""
+    return commands.in_order(list(reversed(dict.fromkeys(update(table, name) for name in reversed(columns)))))
+
+
+def update(table: Snapshot, column: str, **changes: Any) -> str:
+    """One command may make several columns, which each remember the options of the run that last wrote them.
+
+    Only the latest options are safe to repeat. A column that they no longer make can only be dropped.
+    """
+    provenance, others = table.provenance[column], table.provenance.values()
+    main = next(
+        (each for each in others if each.udf != provenance.udf and _is_main_output(each, provenance)), provenance
+    )
+    replaced = any(
+        table.provenance.get(name, provenance).fingerprint != provenance.fingerprint for name in provenance.outputs
+    )
+    if (main is not provenance and provenance.outputs[0] not in main.reads) or (replaced and provenance.built_in):
+        left = [name for name, each in table.provenance.items() if each.fingerprint == provenance.fingerprint]
+        return commands.shell("drop", table.name, *left)
+    return replace(main, **changes).remedy(table.name)
+
+
+def _is_main_output(main: Provenance, provenance: Provenance) -> bool:
+    """Whether `main` is what the command that made the other is run for, as `is_dup` is beside `text_hash`."""
+
+    def prefix(command: list[str]) -> list[str]:
+        return command[command.index("--prefix") :][:2] if "--prefix" in command else []
+
+    same_command = provenance.built_in and main.built_in == provenance.command[0]
+    return bool(same_command) and prefix(main.command) == prefix(provenance.command)
