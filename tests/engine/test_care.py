@@ -15,7 +15,7 @@ import quintain as qt
 from quintain.engine.maintenance import compaction
 from quintain.engine.maintenance.compaction import compact
 from quintain.engine.maintenance.drop import drop
-from quintain.pipelines.reclaim import reclaim
+from quintain.engine.maintenance.reclaim import reclaim
 from quintain.table.history import versions
 from tests.support import append, data_files, make_table, read, rows, states
 

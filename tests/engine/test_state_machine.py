@@ -15,7 +15,7 @@ import quintain as qt
 from quintain.engine.backfill import spans
 from quintain.engine.maintenance.compaction import compact
 from quintain.engine.maintenance.drop import drop
-from quintain.pipelines.reclaim import reclaim
+from quintain.engine.maintenance.reclaim import reclaim
 from tests.engine.test_backfill import rewrite_in_place
 from tests.support import append, make_table, read, states
 

@@ -65,7 +65,7 @@ def reclaim(
     dry_run: Annotated[bool, Option("--dry-run", help="List what would be removed.")] = False,
 ) -> None:
     """Delete old versions and files that nothing needs. Keeps checkpoints and pinned versions."""
-    from quintain.pipelines.reclaim import reclaim
+    from quintain.engine.maintenance.reclaim import reclaim
 
     done = reclaim(table, older_than, dry_run)
     what = f"{counted(done.versions, 'version')} and {counted(done.files, 'file')}, {scaled(done.bytes, 'B')}"

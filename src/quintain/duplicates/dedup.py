@@ -3,8 +3,9 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -16,24 +17,21 @@ from quintain.columns.hashes.signatures import signature
 from quintain.columns.quality.quality import RULES, verdicts
 from quintain.duplicates.matching import SURVIVOR, Bands, Matching
 from quintain.duplicates.rules import Order, Rules
-from quintain.engine.backfill import checkpoints
-from quintain.engine.backfill.backfill import TableChanged, backfill, run
-from quintain.engine.backfill.targets import has_results, require_free_names, targets_for
-from quintain.engine.backfill.task import Task
-from quintain.engine.executors.workers import Workers
-from quintain.engine.stages.chunks import POSITION, Chunks
-from quintain.engine.stages.shuffle import Spill, Stages, read_partition
+from quintain.engine.backfill.backfill import backfill
+from quintain.engine.backfill.targets import has_results, require_free_names
+from quintain.engine.executors.executor import Executor
+from quintain.engine.stages.chunks import Chunks
+from quintain.engine.stages.scratch import Scratch
+from quintain.engine.stages.shuffle import Lookup, Shuffle, Spill, read_partition
 from quintain.engine.udfs.udf import Udf, udf
 from quintain.errors import QuintainError
 from quintain.progress import say
 from quintain.table import filters, numeric_text
-from quintain.table.freshness import Freshness, IncompleteColumnError
+from quintain.table.freshness import Freshness
 from quintain.table.provenance import ROW_ADDRESS, digest
-from quintain.table.rows import scatter
-from quintain.table.snapshot import Snapshot, offsets_of
-from quintain.table.store import Location, Store
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Location
 
-_ATTEMPTS = 4
 # In the details of near-duplicate flags. The first release's lack it, and may flag a very short text by chance.
 _SHORT_TEXTS_CHECKED = {"short_texts": "checked"}
 
@@ -88,8 +86,15 @@ def dedup(
     where = filters.checked(snapshot, where)
     planned = plan_dedup(snapshot, rules, where)
     planned.text.note_unread(snapshot)
-    made = snapshot.provenance.get("is_dup")
-    if near and not where and not prefix and text_column == "text" and made and "gopher_quality" in made.reads:
+    provenance = snapshot.provenance.get("is_dup")
+    if (
+        near
+        and not where
+        and not prefix
+        and text_column == "text"
+        and provenance
+        and "gopher_quality" in provenance.reads
+    ):
         # Flags that `prepare` made go on preferring the copies that pass the quality rules.
         as_prepared = plan_dedup(snapshot, rules, where, prefer_quality=True)
         if has_results(snapshot, as_prepared.flags) and has_results(snapshot, as_prepared.inputs[-1]):
@@ -97,48 +102,32 @@ def dedup(
     return run_dedup(snapshot, planned, workers, address, began)
 
 
-def run_dedup(snapshot: Snapshot, planned: Dedup, workers: int | None, address: str | None, began: float) -> Flagged:
-    rules, where, flags, hashes = planned.rules, planned.where, planned.flags, planned.inputs
-    pool, near = Workers(workers, address, written=(snapshot.uri,)), rules.threshold is not None
-    for _ in range(_ATTEMPTS):
-        hashed = backfill(snapshot.name, hashes, where=where, timeout=0, workers=workers, address=address)
-        try:
-            snapshot = snapshot.at(_flag(snapshot.at(hashed.version), planned, pool))
-        except TableChanged:
-            continue
-        except IncompleteColumnError:  # because rows came in meanwhile, or else the user must mend a column
-            Freshness(snapshot).require_complete(set(rules.columns) - set(hashes[0].columns), where)
-            continue
-        flag, chars = filters.name(flags.columns[0]), hashes[0].columns[1]
-        batches = snapshot.dataset.to_batches([chars], filters.narrowed(where, flag), batch_size=65_536)
-        reasons = tally(
-            (pa.repeat("near duplicate" if near else "duplicate", len(each)), each[chars]) for each in batches
+def run_dedup(table: Snapshot, planned: Dedup, workers: int | None, address: str | None, began: float) -> Flagged:
+    where, flags, near = planned.where, planned.flags, planned.rules.threshold is not None
+
+    def compute(*udfs: Udf) -> Snapshot:
+        return table.at(backfill(table.name, udfs, where=where, timeout=0, workers=workers, address=address).version)
+
+    if is_from_first_release(table, flags) and is_from_first_release(after := compute(*planned.inputs), flags):
+        say(
+            f"Note: Quintain 0.1 made {flags.columns[0]}, which stays as it is. It could flag a very short "
+            "text by chance, and keep a copy that the quality rules drop. To match again, repeat this command "
+            "after: " + commands.shell("drop", table.name, *flags.columns)
         )
-        rows, flagged = snapshot.dataset.count_rows(where), sum(reason.documents for reason in reasons)
-        kept = filters.narrowed(where, f"NOT {flag}")
-        return Flagged(snapshot.version, rows, flagged, reasons, kept, time.monotonic() - began)
-    raise QuintainError(
-        f"The rows of {snapshot.name} changed during each of {_ATTEMPTS} tries to match them. The hashes are "
-        "kept: run the same command again once the other writers have finished."
-    )
+    else:
+        after = compute(*planned.inputs, replace(flags, prepare=partial(_match, planned)))
+    flag, chars = filters.name(flags.columns[0]), planned.inputs[0].columns[1]
+    batches = after.dataset.to_batches([chars], filters.narrowed(where, flag), batch_size=65_536)
+    reasons = tally((pa.repeat("near duplicate" if near else "duplicate", len(each)), each[chars]) for each in batches)
+    rows, flagged = after.dataset.count_rows(where), sum(reason.documents for reason in reasons)
+    kept = filters.narrowed(where, f"NOT {flag}")
+    return Flagged(after.version, rows, flagged, reasons, kept, time.monotonic() - began)
 
 
-class _Verdicts:
-    """Looks rows up in what matching left for their chunk."""
-
-    def __init__(self, uri: str, chunks: Chunks, duplicates: list[Spill]) -> None:
-        self._store, self._chunks, self._duplicates = Store(uri), chunks, duplicates
-        self._held: tuple[range, pa.Table] | None = None
-
-    def __call__(self, address: pa.Array) -> tuple[np.ndarray, pa.Array]:
-        positions = self._chunks.start_of(address[0].as_py() >> 32) + offsets_of(address)
-        wanted = range(positions[0] // self._chunks.size, positions[-1] // self._chunks.size + 1)
-        if not self._held or self._held[0] != wanted:
-            self._held = wanted, read_partition(self._store, [self._duplicates[chunk] for chunk in wanted], 0)
-        copies, survivors = self._held[1][POSITION].to_numpy(), self._held[1][SURVIVOR]
-        found = np.searchsorted(copies, positions)
-        is_dup = found < np.searchsorted(copies, positions, "right")
-        return is_dup, scatter(survivors.take(found[is_dup]).combine_chunks(), np.flatnonzero(is_dup), len(positions))
+class _Flags(Lookup):
+    def __call__(self, addresses: pa.Array) -> tuple[pa.Array, pa.Array]:
+        survivors = self.find(addresses)[SURVIVOR]
+        return survivors.is_valid(), survivors
 
 
 def plan_dedup(
@@ -166,7 +155,7 @@ def plan_dedup(
     if special := [(each.column, each.by) for each in keep if each.by != "value"]:
         identity["keep"] += str(special)
     flags = replace(
-        udf(outputs, name="dedup", inputs=[ROW_ADDRESS], version=1)(_Verdicts),
+        udf(outputs, name="dedup", inputs=[ROW_ADDRESS], version=1)(_Flags),
         whole_table=(hashes[-1].columns[0], hashes[0].columns[0], "id", *(each.column for each in keep), *by),
         identity=identity,
         command=rules.command,
@@ -178,43 +167,28 @@ def plan_dedup(
 
 def is_from_first_release(table: Snapshot, flags: Udf) -> bool:
     """Whether these near-duplicate flags are current, as the first release made them."""
-    made = table.provenance.get(flags.columns[0])
-    older = made is not None and made.details != flags.details and has_results(table, flags)
+    provenance = table.provenance.get(flags.columns[0])
+    older = provenance is not None and provenance.details != flags.details and has_results(table, flags)
     return older and not Freshness(table).gaps(flags.columns[0])
 
 
-def _flag(table: Snapshot, planned: Dedup, pool: Workers) -> int:
-    rules, where, flags = planned.rules, planned.where, planned.flags
-    (target,) = targets_for(table, [flags], where)
-    freshness = Freshness(table)
-    if all(target.previous(table, column) and not freshness.gaps(column) for column in flags.columns):
-        if is_from_first_release(table, flags):
-            say(
-                f"Note: Quintain 0.1 made {flags.columns[0]}, which stays as it is. It could flag a very short "
-                "text by chance, and keep a copy that the quality rules drop. To match again, repeat this command "
-                "after: " + commands.shell("drop", table.name, *flags.columns)
-            )
-        return table.version
+def _match(planned: Dedup, scratch: Scratch, executor: Executor) -> dict[str, Any]:
     for each in planned.keep:
         if each.by == "number":
             say(f'Note: column "{each.column}" holds numbers as text. They are sorted as numbers, and the rest last.')
-    compared, hash_column = flags.whole_table[:2]
-    bands, chunks = None if rules.threshold is None else Bands.at(rules.threshold), Chunks.of(table)
-    key = digest(target.provenance.fingerprint, freshness.rows(target.provenance), str(bands), chunks.size)
-    stages = Stages(table, f"{checkpoints.scratch(flags.columns[0])}/{key}", pool)
-    matching = Matching(chunks, compared, bands, where, planned.by, planned.keep, planned.text)
-    duplicates = matching.run(stages) if len(chunks) else []
-    _require_telling_ids(table, duplicates, hash_column, where)
-    target = replace(target, udf=flags.bind(uri=table.uri, chunks=chunks, duplicates=duplicates))
-    version = run(table, Task(table.uri, [target], lenient=False, timeout=None), pool, time.monotonic()).version
-    checkpoints.discard_scratch(table.store, flags.columns[0])
-    return version
+    table, threshold, (compared, hash_column) = scratch.table, planned.rules.threshold, planned.flags.whole_table[:2]
+    bands, chunks = None if threshold is None else Bands.at(threshold), Chunks.of(table)
+    folder = scratch.open(digest(scratch.fingerprint, scratch.rows, str(bands), chunks.size))
+    matching = Matching(chunks, compared, bands, planned.where, planned.by, planned.keep, planned.text)
+    duplicates = matching.run(Shuffle(table, chunks, folder, executor, "dedup"))
+    _require_usable_ids(table, duplicates.spills, hash_column, planned.where)
+    return {"results": duplicates}
 
 
-def _require_telling_ids(table: Snapshot, duplicates: list[Spill], hash_column: str, where: str | None) -> None:
+def _require_usable_ids(table: Snapshot, duplicates: list[Spill], hash_column: str, where: str | None) -> None:
     """Refuse if `dup_of` would name no row, or rows with different texts."""
     fix = "Give each row an id of its own: `quintain ingest` makes them if the files have no id column."
-    named = [read_partition(table.store, [each], 0)[SURVIVOR].unique() for each in duplicates if each.bounds[-1]]
+    named = [read_partition(table.store, [each])[SURVIVOR].unique() for each in duplicates if each.bounds[-1]]
     if not named:
         return
     survivors = pa.chunked_array(named).unique()

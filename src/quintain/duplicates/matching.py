@@ -5,7 +5,6 @@ the rows with one hash. For near duplicates it is the rows that a chain of share
 any link, usually most, go no further.
 """
 
-import hashlib
 import math
 from dataclasses import dataclass
 from functools import partial
@@ -18,14 +17,13 @@ from quintain.columns.chat.text_input import TextInput
 from quintain.columns.hashes.signatures import FEW_SHINGLES, SIGNATURE_SIZE, as_matrix, few_shingles
 from quintain.duplicates.rules import Order
 from quintain.engine.stages.chunks import POSITION, Chunks
-from quintain.engine.stages.shuffle import Spill, Stages, read_partition
+from quintain.engine.stages.shuffle import Partitioned, RowResults, Shuffle, Spill, hash_keys, read_partition
 from quintain.table.snapshot import Snapshot
 
 SURVIVOR = "survivor"
-_GROUP, _SHINGLES = "_rowid", "_rowaddr"  # which no user's column is called
+# No user's column has these names.
+_GROUP, _SHINGLES, _COPIES = "_rowid", "_rowaddr", "_row_created_at_version"
 _TEXTS_A_TAKE = 8192
-
-Produced = tuple[pa.Table, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -66,46 +64,37 @@ class Matching:
     keep: list[Order]
     text: TextInput
 
-    def run(self, stages: Stages) -> list[Spill]:
-        """For each chunk, its duplicates in order: their `POSITION`, and the id of their `SURVIVOR`."""
+    def run(self, shuffle: Shuffle) -> RowResults:
+        """Returns for each duplicate the id of its `SURVIVOR`."""
         chunks = len(self.chunks)
         linked = None
         if self.bands:
-            keys = stages.run("bands", self._band_keys, chunks, chunks)
-            links = stages.run("links", partial(self._links, keys), chunks, 1)
-            linked = stages.run("groups", partial(self._groups, links), 1, chunks)
+            keys = shuffle.run("bands", self._band_keys, chunks, chunks)
+            links = shuffle.run("links", partial(self._links, keys), chunks, 1)
+            linked = shuffle.run("groups", partial(self._groups, links), 1, chunks)
         parts = linked[0].bounds[-1] // self.chunks.size + 1 if linked else chunks
         # For near duplicates these stages have other names, since the first release's checkpoints lack the shingles.
         names = ("signatures", "matches", "flags") if self.bands else ("candidates", "survivors", "duplicates")
-        members = stages.run(names[0], partial(self._members, linked, parts), chunks, parts)
-        verdicts = stages.run(names[1], partial(self._verdicts, members), parts, chunks)
-        return stages.run(names[2], partial(_gathered, verdicts), chunks, 1)
+        members = shuffle.run(names[0], partial(self._members, linked, parts), chunks, parts)
+        verdicts = shuffle.run(names[1], partial(self._verdicts, members), parts, chunks)
+        return shuffle.gather(names[2], verdicts)
 
     def _read(self, table: Snapshot, chunk: int, columns: list[str], only: np.ndarray | None = None) -> pa.Table:
         rows = self.chunks.read(table, chunk, list(dict.fromkeys([self.column, *columns])), self.where, only)
         return rows.filter(rows[self.column].is_valid()) if rows[self.column].null_count else rows
 
-    def _salts(self, rows: pa.Table) -> np.ndarray:
-        """A hash of each row's values of `by`. Null is a value too."""
-        salts = np.zeros(len(rows), np.uint64)
-        for column in self.by:
-            codes = rows[column].cast(pa.large_string()).combine_chunks().dictionary_encode("encode")
-            values = (
-                hashlib.sha256(repr((column, each)).encode()).digest()[:8] for each in codes.dictionary.to_pylist()
-            )
-            salts += np.frombuffer(b"".join(values), "<u8")[codes.indices.to_numpy()]
-        return salts
-
-    def _band_keys(self, table: Snapshot, chunk: int) -> Produced:
+    def _band_keys(self, table: Snapshot, chunk: int) -> Partitioned:
         from quintain.duplicates.lsh import band_keys
 
         assert self.bands
         rows = self._read(table, chunk, self.by)
-        keys = band_keys(as_matrix(rows[self.column]), self._salts(rows), self.bands.count, self.bands.width).ravel()
+        keys = band_keys(
+            as_matrix(rows[self.column]), hash_keys(rows, self.by), self.bands.count, self.bands.width
+        ).ravel()
         positions = np.repeat(rows[POSITION].to_numpy(), self.bands.count)
         return pa.table({"key": keys, POSITION: positions}), keys % np.uint64(len(self.chunks))
 
-    def _links(self, keys: list[Spill], table: Snapshot, partition: int) -> Produced:
+    def _links(self, keys: list[Spill], table: Snapshot, partition: int) -> Partitioned:
         """Links each row to one other of its bucket, which joins them all with as few links as can be."""
         rows = read_partition(table.store, keys, partition)
         order = np.argsort(rows["key"].to_numpy())
@@ -113,30 +102,52 @@ class Matching:
         same = np.flatnonzero(buckets[1:] == buckets[:-1])
         return pa.table({"a": positions[same], "b": positions[same + 1]}), np.zeros(len(same))
 
-    def _groups(self, links: list[Spill], table: Snapshot, _: int) -> Produced:
+    def _groups(self, links: list[Spill], table: Snapshot, _: int) -> Partitioned:
         """The one task that sees the whole table, at 9 bytes a row and some 40 a linked one."""
         from quintain.duplicates.lsh import roots, unite
 
         parents, linked = np.arange(self.chunks.rows), np.zeros(self.chunks.rows, bool)
         for spill in links:
-            a, b = (np.array(column) for column in read_partition(table.store, [spill], 0).columns)
+            a, b = (np.array(column) for column in read_partition(table.store, [spill]).columns)
             unite(parents, a, b)
             linked[a] = linked[b] = True
         positions = np.flatnonzero(linked)
         return pa.table({POSITION: positions, _GROUP: roots(parents, positions)}), positions // self.chunks.size
 
-    def _members(self, linked: list[Spill] | None, parts: int, table: Snapshot, chunk: int) -> Produced:
+    def _members(self, linked: list[Spill] | None, parts: int, table: Snapshot, chunk: int) -> Partitioned:
         columns = ["id", *(each.column for each in self.keep)]
         if linked:
             found = read_partition(table.store, linked, chunk)
             rows = self._read(table, chunk, columns, found[POSITION].to_numpy())
-            groups = found[_GROUP].to_numpy().astype(np.uint64)
-            rows = rows.append_column(_SHINGLES, [self._shingles(table, rows)])
+            rows = rows.append_column(_GROUP, found[_GROUP].cast(pa.uint64()))
+            rows = self._one_of_each(rows.append_column(_SHINGLES, [self._shingles(table, rows)]))
         else:
             rows = self._read(table, chunk, [*columns, *self.by])
-            groups = _halves(rows[self.column])[:, 0] + self._salts(rows)
-        spread = (groups * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)
-        return rows.append_column(_GROUP, [groups]), spread % np.uint64(parts)
+            rows = rows.append_column(_GROUP, [_halves(rows[self.column])[:, 0] + hash_keys(rows, self.by)])
+        spread = (rows[_GROUP].to_numpy() * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)
+        return rows, spread % np.uint64(parts)
+
+    def _one_of_each(self, rows: pa.Table) -> pa.Table:
+        """Of rows that matching cannot tell apart, keeps the preferred one, with the positions of its `_COPIES`.
+
+        So a text that occurs a million times costs the task that settles its group only a few bytes for each.
+        """
+        from quintain.duplicates.lsh import band_keys
+
+        order, signatures = self._preferred_first(rows), as_matrix(rows[self.column])
+        keys = band_keys(signatures, np.array(rows[_GROUP]), 1, SIGNATURE_SIZE)[:, 0]
+        firsts = _first_equal(np.stack([keys, as_matrix(rows[_SHINGLES]).sum(axis=1)], axis=1)[order])
+        is_copy = firsts != np.arange(len(rows))
+        copies = order[is_copy][np.argsort(firsts[is_copy], kind="stable")]
+        offsets = np.cumsum([0, *np.bincount(firsts)[np.flatnonzero(~is_copy)] - 1])
+        lists = pa.LargeListArray.from_arrays(offsets, rows[POSITION].to_numpy()[copies])
+        return rows.take(order[~is_copy]).append_column(_COPIES, [lists])
+
+    def _preferred_first(self, rows: pa.Table) -> np.ndarray:
+        order = [*self.keep, Order(POSITION, "ascending")]
+        keys = pa.table({str(place): each.values(rows) for place, each in enumerate(order)})
+        directions = [(str(place), each.direction) for place, each in enumerate(order)]
+        return pc.sort_indices(keys, directions).to_numpy()  # nulls sort last
 
     def _shingles(self, table: Snapshot, rows: pa.Table) -> pa.Array:
         """Reads the text of only those rows whose signatures show them to be short."""
@@ -151,12 +162,9 @@ class Matching:
             matrix[short[some]] = few_shingles(self.text.said(*(each.combine_chunks() for each in taken.columns)))
         return pa.FixedSizeListArray.from_arrays(matrix.ravel(), FEW_SHINGLES)
 
-    def _verdicts(self, members: list[Spill], table: Snapshot, partition: int) -> Produced:
+    def _verdicts(self, members: list[Spill], table: Snapshot, partition: int) -> Partitioned:
         rows = read_partition(table.store, members, partition)
-        order = [*self.keep, Order(POSITION, "ascending")]
-        keys = pa.table({str(place): each.values(rows) for place, each in enumerate(order)})
-        directions = [(str(place), each.direction) for place, each in enumerate(order)]
-        rows = rows.take(pc.sort_indices(keys, directions))  # nulls sort last
+        rows = rows.take(self._preferred_first(rows))
         groups = np.array(rows[_GROUP])
         if self.bands:
             from quintain.duplicates.lsh import survivors
@@ -167,12 +175,10 @@ class Matching:
             chosen = _first_equal(np.stack([groups, _halves(rows[self.column])[:, 1]], axis=1))
         copies = np.flatnonzero(chosen != np.arange(len(rows)))
         positions = rows[POSITION].to_numpy()[copies]
+        if self.bands:  # the copies that a row stands for get the same survivor
+            lists = rows[_COPIES].combine_chunks()
+            positions, copies = np.append(positions, lists.flatten()), np.append(copies, lists.value_parent_indices())
         return pa.table({POSITION: positions, SURVIVOR: rows["id"].take(chosen[copies])}), positions // self.chunks.size
-
-
-def _gathered(verdicts: list[Spill], table: Snapshot, chunk: int) -> Produced:
-    rows = read_partition(table.store, verdicts, chunk)
-    return rows.sort_by(POSITION), np.zeros(len(rows))
 
 
 def _halves(hashes: pa.ChunkedArray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Which fragments of a column are current, and the refusal that keeps readers off the others."""
 
-import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Literal
@@ -10,15 +9,13 @@ from lance.fragment import FragmentMetadata
 from quintain.errors import QuintainError, require_format
 from quintain.progress import counted, say
 from quintain.table import filters, remedies
+from quintain.table.layout import INGEST_FILE, PROOFS
 from quintain.table.provenance import ColumnFile, Provenance, digest
-from quintain.table.snapshot import Snapshot, deletions
+from quintain.table.snapshot import Snapshot, deletions, identity, paths_by_field
 
-# Compaction moves values into files that are not named after a key. A voucher stands in for the name.
-VOUCHERS = "_quintain/vouchers"
-VOUCHER_FORMAT = 1
+PROOF_FORMAT = 1
 # In place of a key: the values are those of a column that another tool added.
 MERGED = "merged"
-INGEST_FILE = re.compile(r"[0-9a-f]{40}\.lance")
 
 Gap = Literal["missing", "stale"]
 
@@ -27,8 +24,19 @@ class IncompleteColumnError(QuintainError):
     """A column is incomplete or stale for the rows that a reader wants."""
 
 
-def voucher(identity: str, key: str) -> str:
+def proof(identity: str, key: str) -> str:
+    """States that these stored values are the result that `key` names, though their file is not named after it."""
     return digest(identity, key)
+
+
+def whole_table_key(table: Snapshot, provenance: Provenance, fragments: list[FragmentMetadata]) -> str:
+    """Names a UDF's result on all these fragments, whatever ids they have or get."""
+    ids = [table.field_ids.get(read, []) for read in provenance.reads]
+    inputs = [
+        (each.physical_rows, deletions(each), [identity(paths_by_field(each), column) for column in ids])
+        for each in fragments
+    ]
+    return digest(provenance.fingerprint, provenance.where, inputs)
 
 
 class Freshness:
@@ -38,17 +46,17 @@ class Freshness:
         self._rows: dict[tuple[str, ...], str] = {}
 
     @cached_property
-    def _vouchers(self) -> set[str]:
+    def _proofs(self) -> set[str]:
         found: set[str] = set()
-        for path in self.table.store.list(VOUCHERS):
+        for path in self.table.store.list(PROOFS):
             if path.endswith(".json") and (record := self.table.store.read_json(path)):
-                require_format(record, VOUCHER_FORMAT, path)
+                require_format(record, PROOF_FORMAT, path)
                 found.update(record["vouchers"])
         return found
 
-    def rows(self, provenance: Provenance) -> str:
-        """Names every row of the columns that `made` reads."""
-        if (columns := tuple(provenance.reads)) not in self._rows:
+    def rows(self, columns: Sequence[str]) -> str:
+        """Names the stored values of these columns in every row."""
+        if (columns := tuple(columns)) not in self._rows:
             self._rows[columns] = digest(
                 [
                     (each.id, deletions(each), [self.table.identity(each, column) for column in columns])
@@ -57,21 +65,29 @@ class Freshness:
             )
         return self._rows[columns]
 
-    def basis(self, provenance: Provenance, fragment: FragmentMetadata) -> str:
-        """What a key must cover beyond the fragment's own inputs."""
-        return f"{self.rows(provenance)}:{fragment.id}" if provenance.whole_table else ""
+    def other_rows(self, provenance: Provenance, fragment: FragmentMetadata) -> str:
+        """Names what a fragment's values depend on beyond its own inputs, which for most UDFs is nothing."""
+        return f"{self.rows(provenance.reads)}:{fragment.id}" if provenance.whole_table else ""
 
     def key(self, provenance: Provenance, fragment: FragmentMetadata, identities: Sequence[str] = ()) -> str:
-        """The key of `made` on this fragment, with the table's own inputs unless others are given."""
+        """Returns a UDF's key on this fragment, with the table's own inputs unless others are given."""
         identities = identities or [self.table.identity(fragment, column) for column in provenance.reads]
-        return provenance.key(fragment.physical_rows, identities, self.basis(provenance, fragment))
+        return provenance.key(fragment.physical_rows, identities, self.other_rows(provenance, fragment))
 
     def holds(self, fragment: FragmentMetadata, column: str, key: str) -> bool:
         """Whether the column's stored values in this fragment are the result that `key` names."""
-        if not (identity := self.table.identity(fragment, column)):
+        if not (stored := self.table.identity(fragment, column)):
             return False
-        file = ColumnFile.parse(identity)
-        return (file is not None and file.key == key) or voucher(identity, key) in self._vouchers
+        if ((file := ColumnFile.parse(stored)) and file.key == key) or proof(stored, key) in self._proofs:
+            return True
+        return (
+            self.table.provenance[column].whole_table and proof(stored, self._whole_table_keys[column]) in self._proofs
+        )
+
+    @cached_property
+    def _whole_table_keys(self) -> dict[str, str]:
+        whole = {column: each for column, each in self.table.provenance.items() if each.whole_table}
+        return {column: whole_table_key(self.table, each, self.table.fragments) for column, each in whole.items()}
 
     def gaps(self, column: str) -> dict[int, Gap]:
         """The fragments in which a column is not current, by id. Others' columns are taken as they are."""
@@ -102,8 +118,8 @@ class Freshness:
             for path in {paths[id] for id in self.table.field_ids[column] if id in paths}:
                 if path != fragment.files[0].path and not INGEST_FILE.fullmatch(path):
                     return True
-        marks = (voucher(self.table.identity(each, column), MERGED) for each in self.table.fragments)
-        return not self._vouchers.isdisjoint(marks)
+        marks = (proof(self.table.identity(each, column), MERGED) for each in self.table.fragments)
+        return not self._proofs.isdisjoint(marks)
 
     def unmerged(self, column: str) -> list[int]:
         """The fragments that were appended after such a column was added, and read as null in it."""
@@ -135,7 +151,7 @@ class Freshness:
     def require_complete(self, columns: Iterable[str], where: str | None) -> None:
         """Refuse unless `columns`, and those in `where`, are current on every row that `where` may match.
 
-        A condition counts as leaving rows out only once the columns in it are known to be whole.
+        A condition counts as leaving rows out only once the columns in it are known to be complete.
         """
         names = self.table.schema.names
         wanted = list(dict.fromkeys([*columns, *filters.mentioned(where, names)]))

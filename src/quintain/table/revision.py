@@ -6,9 +6,7 @@ in one step, and which conflicts with any write since the version that it was bu
 
 import copy
 import json
-import random
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,25 +14,13 @@ import lance
 import pyarrow as pa
 from lance.commit import CommitConflictError
 from lance.fragment import DataFile, FragmentMetadata
-from lance.lance import LanceSchema
 
 from quintain.errors import QuintainError, writing
+from quintain.table.lance_internals import join_schema, lance_schema, split_schema
 from quintain.table.snapshot import Snapshot, field_ids
 
 _TOMBSTONE = -2  # Lance's id for a column of a file that no field uses any more
-_ATTEMPTS = 40
 NEW_TABLE_VERSION = "2.2"
-
-
-def attempts(table: str) -> Iterator[None]:
-    """Paces the tries of a commit that others may get ahead of, and ends them with an error."""
-    for attempt in range(_ATTEMPTS):
-        yield
-        time.sleep(random.uniform(0, min(0.02 * attempt, 1)))
-    raise QuintainError(
-        f"Other writers changed {table} before each of {_ATTEMPTS} tries to commit. Finished work is kept: "
-        "run the same command again when the table is quieter."
-    )
 
 
 def storage_version(table: Snapshot) -> str:
@@ -55,20 +41,12 @@ def _stored_ids(field: Any, version: str) -> list[int]:
     return [id for child in field.children() for id in _stored_ids(child, version)]
 
 
-def _protos(schema: LanceSchema) -> tuple[str, dict[str, list[bytes]]]:
-    """A schema's metadata, and each column's fields as Lance pickles them, ids and all."""
-    pickled: Any = schema.__reduce__()
-    metadata, *protos = pickled[1]
-    rest = iter(protos)
-    return metadata, {field.name(): [next(rest) for _ in field_ids(field)] for field in schema.fields()}
-
-
 class Revision:
     def __init__(self, uri: str, base: Snapshot | None, version: str) -> None:
         """Starts from `base`, or from nothing to make a new table with files of format `version`."""
         self._uri, self._base, self._version = uri, base, version
-        schema = base.dataset.lance_schema if base else LanceSchema.from_pyarrow(pa.schema([]))
-        self._metadata, self._protos = _protos(schema)
+        schema = base.dataset.lance_schema if base else lance_schema()
+        self._metadata, self._protos = split_schema(schema)
         self._fields = {field.name(): field for field in schema.fields()}
         self._next_id = base.dataset.max_field_id + 1 if base else 0
         self._retired: set[int] = set()
@@ -98,8 +76,8 @@ class Revision:
 
     def _set(self, field: pa.Field, id: int) -> None:
         pinned = field.with_metadata({**(field.metadata or {}), b"lance:field_id": str(id)})
-        schema = LanceSchema.from_pyarrow(pa.schema([pinned]))
-        self._protos.update(_protos(schema)[1])
+        schema = lance_schema(pinned)
+        self._protos.update(split_schema(schema)[1])
         self._fields[field.name] = schema.fields()[0]
 
     def attach(self, fragment: FragmentMetadata, path: str, size: int, columns: Sequence[str | pa.Field]) -> None:
@@ -112,7 +90,7 @@ class Revision:
             if isinstance(column, str):
                 ids += _stored_ids(self._fields[column], self._version)
             else:
-                (unused,) = LanceSchema.from_pyarrow(pa.schema([column])).fields()
+                (unused,) = lance_schema(column).fields()
                 ids += [_TOMBSTONE] * len(_stored_ids(unused, self._version))
         major, minor = map(int, self._version.split("."))
         file = DataFile(path, ids, list(range(len(ids))), major, minor, size)
@@ -124,8 +102,7 @@ class Revision:
         fragments = [*self._fragments.values(), *self._added]
         for fragment in fragments:
             fragment.files = _without(fragment.files, self._retired)
-        protos = [proto for column in self._protos.values() for proto in column]
-        schema = LanceSchema._from_protos(self._metadata, *protos)
+        schema = join_schema(self._metadata, self._protos)
         operation: lance.LanceOperation.BaseOperation
         if self._base:
             # New columns are nullable, so an append that began before this commit may still follow it.

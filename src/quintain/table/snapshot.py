@@ -14,6 +14,7 @@ from quintain import commands
 from quintain.errors import QuintainError, cause, choices
 from quintain.table.arrow_types import TEXT
 from quintain.table.provenance import ROW_ADDRESS, ColumnFile, Provenance
+from quintain.table.retries import Conflict
 from quintain.table.store import Location, Store, absolute, in_threads, translate_storage_errors
 
 
@@ -48,7 +49,7 @@ class Snapshot:
                     f"There is no Lance table at {self.name}. Check the path, or make one with: "
                     + commands.shell("ingest", self.name, "FILES")
                 ) from None
-            raise QuintainError(
+            raise Conflict(
                 f"{self.name} has no version {version}; a clean-up may have removed it. "
                 f"List those it has with: {commands.shell('versions', Snapshot(table).name)}"
             ) from None
@@ -80,6 +81,13 @@ class Snapshot:
     @cached_property
     def field_ids(self) -> dict[str, list[int]]:
         return {field.name(): list(field_ids(field)) for field in self.dataset.lance_schema.fields()}
+
+    @cached_property
+    def column_bytes(self) -> dict[str, int]:
+        """Each column's size in storage. This reads the footer of every data file."""
+        stored: Any = self.dataset.stats.data_stats().fields
+        sizes = {field.id: field.bytes_on_disk for field in stored}
+        return {column: sum(sizes.get(id, 0) for id in ids) for column, ids in self.field_ids.items()}
 
     def field(self, column: str, fix: str = "") -> pa.Field:
         if column not in self.schema.names:

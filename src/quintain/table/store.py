@@ -4,7 +4,6 @@ import json
 import os
 import re
 import tempfile
-import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,15 +12,11 @@ from typing import IO, Any, TypeVar
 
 from lance.file import LanceFileSession
 
-from quintain.errors import QuintainError, cause, writing
-from quintain.progress import say
+from quintain.errors import QuintainError, writing
 
 Location = str | os.PathLike[str]
 T = TypeVar("T")
 R = TypeVar("R")
-
-# Seconds between the tries of a read, each of which Lance has already repeated by itself.
-_PAUSES = (1, 2, 4, 8, 15, 30, 60, 60, 60, 60)
 
 
 def absolute(location: Location) -> str:
@@ -58,20 +53,6 @@ def translate_storage_errors(uri: str) -> Iterator[None]:
                 "AWS_SECRET_ACCESS_KEY, or the role, on every node."
             ) from None
         raise
-
-
-def with_retries(uri: str, read: Callable[[], R]) -> R:
-    """Rides out an outage of object storage of up to five minutes."""
-    for pause in _PAUSES if "://" in uri else ():
-        try:
-            with translate_storage_errors(uri):
-                return read()
-        except (OSError, ValueError) as error:
-            if _is_missing(error):
-                raise
-            say(f"Reading {uri} failed: {cause(error)[-200:]}. Trying again.")
-            time.sleep(pause)
-    return read()
 
 
 class Store:
@@ -138,3 +119,6 @@ class Store:
         except OSError as error:
             if not _is_missing(error):
                 raise
+
+    def delete_all(self, paths: Iterable[str]) -> None:
+        in_threads(self.delete, paths)

@@ -11,19 +11,13 @@ from quintain import commands
 from quintain.columns.clean import pii
 from quintain.columns.clean.lines import Lines, line_hashes
 from quintain.columns.clean.repeated_lines import CommonLines, load_common
-from quintain.engine.backfill import checkpoints
-from quintain.engine.backfill.backfill import TableChanged, backfill, run
-from quintain.engine.backfill.targets import has_results, require_free_names, targets_for
-from quintain.engine.backfill.task import Task
-from quintain.engine.executors.workers import Workers
-from quintain.engine.stages.chunks import Chunks
-from quintain.engine.stages.shuffle import Spill, Stages
+from quintain.engine.backfill.backfill import backfill
+from quintain.engine.backfill.targets import has_results
+from quintain.engine.stages.shuffle import Spill
 from quintain.engine.udfs.udf import Udf, udf
 from quintain.errors import QuintainError, require_at_least
 from quintain.progress import say
 from quintain.table import filters
-from quintain.table.freshness import Freshness
-from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
@@ -123,37 +117,16 @@ def clean(
         crlf = False
         redo = commands.recorded(declared(True).command, snapshot.name, crlf=True, where=where)
         say(f"Note: {prefix}clean_text was made with CRLF left in, and stays so. To redo it without, run: {redo}")
-    made = declared(crlf is None or crlf)
+    udfs = [cleaner := declared(crlf is None or crlf)]
     if repeated_lines:
-        require_free_names(snapshot, [made])
         hashing = udf(pa.list_(pa.uint64()), name=f"{prefix}line_hashes", inputs=[text_column], version=1)(line_hashes)
-        hashing = replace(hashing, command=made.command)
-        hashed = backfill(table, hashing, where=where, timeout=0, workers=workers, address=address)
-        pool = Workers(workers, address, written=(snapshot.uri,))
-        version = _with_counts(snapshot.at(hashed.version), made, hashing.columns[0], repeated_lines, where, pool)
-    else:
-        version = backfill(table, made, where=where, timeout=0, workers=workers, address=address).version
-    return _summary(snapshot.at(version), made.columns, where, began)
-
-
-def _with_counts(table: Snapshot, made: Udf, hashes: str, least: int, where: str | None, pool: Workers) -> int:
-    (target,) = targets_for(table, [made := replace(made, whole_table=(hashes,))], where)
-    freshness, chunks = Freshness(table), Chunks.of(table)
-    if all(target.previous(table, column) and not freshness.gaps(column) for column in made.columns):
-        return table.version
-    key = digest(least, where, freshness.rows(target.provenance), chunks.size)
-    stages = Stages(table, f"{checkpoints.scratch(made.columns[0])}/{key}", pool, "clean")
-    common = (table.uri, CommonLines(chunks, hashes, where, least).run(stages)) if len(chunks) else None
-    task = Task(table.uri, [replace(target, udf=made.bind(common=common))], lenient=False, timeout=None)
-    try:
-        version = run(table, task, pool, time.monotonic()).version
-    except TableChanged:
-        raise QuintainError(
-            f"The rows of {table.name} changed while their lines were counted. The hashes are kept: run the same "
-            "command again once the other writers have finished."
-        ) from None
-    checkpoints.discard_scratch(table.store, made.columns[0])
-    return version
+        counting = CommonLines(hashing.columns[0], where, repeated_lines)
+        udfs = [
+            replace(hashing, command=cleaner.command),
+            replace(cleaner, whole_table=(counting.column,), prepare=counting.run),
+        ]
+    version = backfill(table, udfs, where=where, timeout=0, workers=workers, address=address).version
+    return _summary(snapshot.at(version), cleaner.columns, where, began)
 
 
 def _summary(table: Snapshot, columns: list[str], where: str | None, began: float) -> Cleaned:

@@ -1,13 +1,18 @@
 """Finds the lines that many documents have, in two stages of tasks, partitioned by the line's hash."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from quintain.engine.executors.executor import Executor
 from quintain.engine.stages.chunks import Chunks
-from quintain.engine.stages.shuffle import Spill, Stages, read_partition
+from quintain.engine.stages.scratch import Scratch
+from quintain.engine.stages.shuffle import Partitioned, Shuffle, Spill, read_partition
+from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Store
 
@@ -22,20 +27,22 @@ def _distinct(lines: np.ndarray, documents: np.ndarray) -> tuple[np.ndarray, np.
 
 @dataclass(frozen=True)
 class CommonLines:
-    chunks: Chunks
     # The column of each text's line hashes.
     column: str
     where: str | None
     # A line is common if so many different documents have it.
     least: int
 
-    def run(self, stages: Stages) -> list[Spill]:
-        count = len(self.chunks)
-        pairs = stages.run("lines", self._pairs, count, count)
-        return stages.run("counts", lambda table, partition: self._common(table, pairs, partition), count, 1)
+    def run(self, scratch: Scratch, executor: Executor) -> dict[str, Any]:
+        """Returns the parameters for the UDF that removes the lines."""
+        table, count = scratch.table, len(chunks := Chunks.of(scratch.table))
+        folder = scratch.open(digest(self.least, self.where, scratch.rows, chunks.size))
+        shuffle = Shuffle(table, chunks, folder, executor, "clean")
+        pairs = shuffle.run("lines", partial(self._pairs, chunks), count, count)
+        return {"common": (table.uri, shuffle.run("counts", partial(self._common, pairs), count, 1))}
 
-    def _pairs(self, table: Snapshot, chunk: int) -> tuple[pa.Table, np.ndarray]:
-        hashes = self.chunks.read(table, chunk, [self.column], self.where)[self.column].combine_chunks()
+    def _pairs(self, chunks: Chunks, table: Snapshot, chunk: int) -> Partitioned:
+        hashes = chunks.read(table, chunk, [self.column], self.where)[self.column].combine_chunks()
         lines, owners = hashes.flatten().to_numpy(), pc.list_parent_indices(hashes).to_numpy()
         # A document is named by its lines, so that copies of one count once and are not wiped out.
         names = np.zeros(len(hashes), np.uint64)
@@ -45,9 +52,9 @@ class CommonLines:
         needed = np.ones(len(lines), bool)
         needed[self.least :] = lines[self.least :] != lines[: -self.least]
         rows = pa.table({"line": lines[needed], "document": documents[needed]})
-        return rows, lines[needed] % np.uint64(len(self.chunks))
+        return rows, lines[needed] % np.uint64(len(chunks))
 
-    def _common(self, table: Snapshot, pairs: list[Spill], partition: int) -> tuple[pa.Table, np.ndarray]:
+    def _common(self, pairs: list[Spill], table: Snapshot, partition: int) -> Partitioned:
         rows = read_partition(table.store, pairs, partition)
         lines, counts = np.unique(_distinct(*(each.to_numpy() for each in rows.columns))[0], return_counts=True)
         common = lines[counts >= self.least]
@@ -56,4 +63,4 @@ class CommonLines:
 
 def load_common(uri: str, spills: list[Spill]) -> np.ndarray:
     """The common lines' hashes, sorted."""
-    return np.sort(read_partition(Store(uri), spills, 0)["line"].to_numpy())
+    return np.sort(read_partition(Store(uri), spills)["line"].to_numpy())

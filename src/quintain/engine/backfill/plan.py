@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from lance.fragment import FragmentMetadata
 
-from quintain.engine.backfill.checkpoints import Checkpoint, Result
+from quintain.engine.backfill.results import SpanResult, UdfResult
 from quintain.engine.backfill.targets import Target
 from quintain.table.freshness import Freshness
 from quintain.table.provenance import ColumnFile, Provenance, digest
@@ -24,7 +24,7 @@ class Prior:
     # Names the record of failed rows.
     nonce: str = ""
     # Set if the values are in a checkpoint, and not yet in the table.
-    result: Result | None = None
+    result: UdfResult | None = None
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ class Work:
     bytes: int
     deletions: str
     computations: list[Computation]
-    # The identity of each column that the steps read and do not make.
+    # The identity of each column that the UDFs read and do not make.
     identities: dict[str, str]
     # The files of those columns, and of priors, that are checkpoints and not yet in the table.
     checkpointed: dict[str, str]
-    # For each step, what its key must cover beyond its inputs.
-    bases: list[str]
+    # For each computation, `Freshness.other_rows`.
+    other_rows: list[str]
 
 
 @dataclass
@@ -60,23 +60,23 @@ class Plan:
     table: Snapshot
     work: list[Work] = field(default_factory=list)
     # The parts already done of each `Work`, by its name.
-    parts: dict[str, list[Checkpoint]] = field(default_factory=dict)
-    # For each recipe, the values that need no more work, by fragment id.
+    parts: dict[str, list[SpanResult]] = field(default_factory=dict)
+    # For each target, the values that need no more work, by fragment id.
     done: list[dict[int, Prior]] = field(default_factory=list)
 
 
-def make_plan(table: Snapshot, targets: list[Target], checkpoints: Iterable[Checkpoint], retry: bool) -> Plan:
+def make_plan(table: Snapshot, targets: list[Target], checkpoints: Iterable[SpanResult], retry: bool) -> Plan:
     """With `retry`, rows on which a UDF failed count as work to do."""
     return _Planner(table, targets, checkpoints, retry).plan()
 
 
 class _Planner:
-    def __init__(self, table: Snapshot, targets: list[Target], checkpoints: Iterable[Checkpoint], retry: bool) -> None:
+    def __init__(self, table: Snapshot, targets: list[Target], checkpoints: Iterable[SpanResult], retry: bool) -> None:
         self._table, self._targets, self._retry = table, targets, retry
         self._freshness = Freshness(table)
-        self._results: dict[str, list[tuple[Checkpoint, Result]]] = defaultdict(list)
-        self._parts: dict[str, list[Checkpoint]] = defaultdict(list)
-        for checkpoint in sorted(checkpoints, key=lambda each: (-each.written, each.name)):
+        self._results: dict[str, list[tuple[SpanResult, UdfResult]]] = defaultdict(list)
+        self._parts: dict[str, list[SpanResult]] = defaultdict(list)
+        for checkpoint in sorted(checkpoints, key=lambda each: (-each.written, each.checkpoint.path)):
             if checkpoint.whole:
                 for result in checkpoint.results:
                     self._results[result.key].append((checkpoint, result))
@@ -86,7 +86,7 @@ class _Planner:
     def plan(self) -> Plan:
         plan = Plan(self._table, done=[{} for _ in self._targets])
         for fragment in self._table.fragments:
-            # What the recipes so far have for each of their columns; None if nothing usable.
+            # What the targets so far have for each of their columns; None if nothing usable.
             priors: dict[str, str | None] = {}
             checkpointed: dict[str, str] = {}
             changing: set[str] = set()
@@ -160,10 +160,10 @@ class _Planner:
         wanted = [self._targets[each.target].provenance for each in computations]
         reads = {column for each in wanted for column in each.reads} - changing
         identities = {column: self._identity(fragment, column, priors) or "" for column in reads}
-        bases = [self._freshness.basis(each, fragment) for each in wanted]
+        other_rows = [self._freshness.other_rows(each, fragment) for each in wanted]
         what = sorted(
-            (each.fingerprint, each.where, basis, computation.prior.identities if computation.prior else [])
-            for each, basis, computation in zip(wanted, bases, computations, strict=True)
+            (each.fingerprint, each.where, others, computation.prior.identities if computation.prior else [])
+            for each, others, computation in zip(wanted, other_rows, computations, strict=True)
         )
         ids = {id for column in reads for id in self._table.field_ids.get(column, [])}
         return Work(
@@ -176,5 +176,5 @@ class _Planner:
             computations=computations,
             identities=identities,
             checkpointed=checkpointed,
-            bases=bases,
+            other_rows=other_rows,
         )

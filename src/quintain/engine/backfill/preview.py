@@ -11,10 +11,10 @@ import pyarrow as pa
 from quintain.engine.backfill.plan import Plan
 from quintain.engine.backfill.spans import chain
 from quintain.engine.backfill.targets import Target
-from quintain.engine.backfill.task import Task, blame
 from quintain.engine.executors import cluster
-from quintain.engine.executors.workers import Workers
-from quintain.engine.udfs.calls import Caller, RowFailed
+from quintain.engine.executors.executor import Executor
+from quintain.engine.udfs.calls import Caller, RowFailed, describe_failure
+from quintain.engine.udfs.udf import Udf
 from quintain.engine.udfs.values import WrongValue
 from quintain.errors import QuintainError
 from quintain.progress import counted, duration, listed, say
@@ -40,7 +40,7 @@ def reasons(plan: Plan, targets: list[Target]) -> Iterator[str]:
         )
         if reason := target.reason(table):
             redone.update(target.udf.columns)
-            yield f"Redoing {columns}: {reason}. Readers keep the old values until the new ones are whole."
+            yield f"Redoing {columns}: {reason}. Readers keep the old values until the new ones are complete."
         elif inputs := redone.intersection(target.provenance.reads) if again else set():
             redone.update(target.udf.columns)
             yield f"Redoing {columns}: its input {min(inputs)} is being redone."
@@ -70,43 +70,50 @@ def describe(plan: Plan, targets: list[Target]) -> int:
 
 @dataclass(frozen=True)
 class _Trial:
-    task: Task
+    uri: str
     version: int
+    udfs: list[Udf]
+    lenient: bool
 
-    def __call__(self, positions: list[int]) -> tuple[pa.Table, float]:
+    def __call__(self, positions: list[int], after_loss: bool) -> tuple[pa.Table, float]:
         """The rows at these positions with the UDFs' columns, and the seconds that the calls took."""
-        table, udfs = Snapshot(self.task.uri, self.version), [target.udf for target in self.task.targets]
+        table, udfs = Snapshot(self.uri, self.version), self.udfs
         computed = {column for udf in udfs for column in udf.columns}
         read = ["id"] * ("id" in table.schema.names) + [c for udf in udfs for c in udf.inputs if c not in computed]
         rows = table.dataset.take(positions, list(dict.fromkeys(read)))
         values = {name: rows[name].combine_chunks() for name in rows.column_names}
         seconds = 0.0
         for udf in udfs:
-            caller = Caller(udf, self.task.lenient, None)
+            caller = Caller(udf, self.lenient, None)
             began = time.perf_counter()
             try:
                 values.update(zip(udf.columns, caller([values[c] for c in udf.inputs]).arrays, strict=True))
             except (RowFailed, WrongValue) as error:
                 row = error.row or 0
                 name = f"the row with id {values['id'][row].as_py()!r}" if "id" in values else f"row {positions[row]:,}"
-                raise blame(udf, error, name, table.uri, None) from error.__cause__
+                raise describe_failure(udf, error, name, table.uri, None) from error.__cause__
             seconds += time.perf_counter() - began
         return pa.table(values), seconds
 
 
-def try_sample(plan: Plan, task: Task, pool: Workers, size: int, where: str | None, rows: int) -> pa.Table:
+def try_sample(
+    plan: Plan, targets: list[Target], lenient: bool, executor: Executor, size: int, where: str | None, rows: int
+) -> pa.Table:
     """Run the UDFs on rows spread over the table, and say how long `rows` rows would take."""
     if size > _LARGEST_SAMPLE:
         raise QuintainError(f"A sample has at most {_LARGEST_SAMPLE:,} rows. For more, use --where.")
-    table = plan.table
+    table, udfs = plan.table, [target.udf for target in targets]
+    for udf in udfs:
+        if udf.by:
+            raise QuintainError(f"A sample would split the groups of the UDF {udf.name}. Try some groups with --where.")
     every = table.dataset.count_rows()
     matching = table.positions(where) if where else range(every)
     if not (count := min(size, len(matching))):
         raise QuintainError(f"{table.name} has no rows to sample.")
     positions = [int(matching[place]) for place in np.linspace(0, len(matching) - 1, count).astype(int)]
-    if cluster.is_private(pool.address):  # starting Ray would take longer than the sample
-        pool = replace(pool, limit=0)
-    ((_, (sample, seconds)),) = pool.run(_Trial(task, table.version), deque([positions]))
+    if cluster.is_private(executor.address):  # starting Ray would take longer than the sample
+        executor = replace(executor, limit=0)
+    ((_, (sample, seconds)),) = executor.run(_Trial(table.uri, table.version, udfs, lenient), deque([positions]))
     estimate = seconds / count * rows * len(matching) / every
     say(
         f"{counted(count, 'row')} took {seconds:.3g} s. Estimate for what is left: {duration(estimate)} on one "

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from quintain.engine.backfill.checkpoints import Checkpoint
 from quintain.engine.backfill.plan import Work
+from quintain.engine.backfill.results import SpanResult
 
 # Ingest stays under both, so that its fragments are one task each and need no joining.
 TASK_ROWS = 131_072
@@ -20,18 +20,16 @@ class Span:
     work: Work
     start: int
     stop: int
-    parts: list[Checkpoint] = field(default_factory=list)
-    # Run the UDFs in child processes, because a worker died on these rows.
-    isolated: bool = False
+    parts: list[SpanResult] = field(default_factory=list)
 
     def __str__(self) -> str:
         return f"rows {self.start:,} to {self.stop - 1:,} of fragment {self.work.fragment}"
 
 
-def chain(work: Work, parts: list[Checkpoint]) -> tuple[list[Checkpoint], list[tuple[int, int]]]:
+def chain(work: Work, parts: list[SpanResult]) -> tuple[list[SpanResult], list[tuple[int, int]]]:
     """Parts that do not overlap, in order, and the ranges of rows that they leave out."""
     kept, gaps, reached = [], [], 0
-    for part in sorted(parts, key=lambda each: (each.start, -each.stop, each.name)):
+    for part in sorted(parts, key=lambda each: (each.start, -each.stop, each.checkpoint.path)):
         if part.start >= reached:
             gaps += [(reached, part.start)] if part.start > reached else []
             kept.append(part)

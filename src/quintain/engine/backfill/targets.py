@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
-from lance.lance import LanceSchema
 
 from quintain import commands
-from quintain.engine.backfill import checkpoints
+from quintain.engine.backfill import results
 from quintain.engine.udfs.fingerprint import differences, ingredients
 from quintain.engine.udfs.first_release import first_release_ingredients
 from quintain.engine.udfs.udf import Udf
 from quintain.errors import QuintainError, cause, choices
 from quintain.table import filters
 from quintain.table.freshness import Freshness
+from quintain.table.lance_internals import lance_schema
 from quintain.table.provenance import ROW_ADDRESS, Provenance, digest
 from quintain.table.snapshot import Snapshot
 
@@ -41,10 +41,11 @@ class Target:
         return None
 
 
-def targets_for(
-    table: Snapshot, udfs: Sequence[Udf], where: str | None, whole_where: str | None = None
-) -> list[Target]:
-    """`whole_where` is for a UDF that covers all rows, but reads its inputs only under that filter."""
+def columns_of(targets: list[Target]) -> list[str]:
+    return [column for target in targets for column in target.udf.columns]
+
+
+def targets_for(table: Snapshot, udfs: Sequence[Udf], where: str | None) -> list[Target]:
     makers = _makers(table, udfs)
     if own := filters.mentioned(where, makers):
         raise QuintainError(
@@ -53,16 +54,26 @@ def targets_for(
         )
     where = filters.checked(table, where)
     for udf in udfs:
-        for column in udf.inputs:
+        for column in (*udf.inputs, *udf.by):
             if column not in {*makers, *table.schema.names} and not (udf.whole_table and column == ROW_ADDRESS):
                 raise QuintainError(
                     f'The UDF {udf.name} reads "{column}", and {table.name} has no such column. '
                     f"{choices(column, [*table.schema.names, *makers.keys() - udf.columns])}"
                 )
+        _require_plain_keys(udf, [*table.schema, *(output for each in udfs for output in each.outputs)])
     targets = _ordered(table, [_target(table, udf, where) for udf in udfs])
     others = [column for target in targets for column in target.provenance.reads if column not in makers]
-    Freshness(table).require_complete(others, whole_where or where)
+    Freshness(table).require_complete(others, udfs[0].reads_where or where)
     return targets
+
+
+def _require_plain_keys(udf: Udf, fields: list[pa.Field]) -> None:
+    for field in fields:
+        if field.name in udf.by and pa.types.is_nested(field.type):
+            raise QuintainError(
+                f'The UDF {udf.name} groups by "{field.name}", which holds {field.type}. Group by text, bytes, numbers '
+                "or times: `quintain derive` can make such a column from it."
+            )
 
 
 def _makers(table: Snapshot, udfs: Sequence[Udf]) -> dict[str, Udf]:
@@ -75,7 +86,7 @@ def _makers(table: Snapshot, udfs: Sequence[Udf]) -> dict[str, Udf]:
                     'Give one another name, with udf(..., name="...").'
                 )
             try:
-                LanceSchema.from_pyarrow(pa.schema([output]))
+                lance_schema(output)
             except (OSError, ValueError) as error:
                 raise QuintainError(f'Lance cannot store "{output.name}": {cause(error)}.') from None
             makers[output.name] = udf
@@ -105,7 +116,7 @@ def require_own_name(table: Snapshot, column: str, udf: str) -> None:
 
 def _fingerprints_in(table: Snapshot, column: str) -> set[str]:
     """Those of the UDF that made the column, and of any that has begun to."""
-    pending = (result for each in checkpoints.load(table.store) for result in each.results)
+    pending = (result for each in results.load(table.store) for result in each.results)
     provenance = table.provenance.get(column)
     return {
         *([provenance.fingerprint] if provenance else []),
@@ -118,12 +129,14 @@ def has_results(table: Snapshot, udf: Udf) -> bool:
     return digest(ingredients(udf)) in _fingerprints_in(table, udf.columns[0])
 
 
-def _identify(table: Snapshot, udf: Udf) -> tuple[dict[str, str], str | None]:
+def _identify(table: Snapshot, udf: Udf, where: str | None) -> tuple[dict[str, str], str | None]:
     """The UDF's ingredients and its `Provenance.call`. Work that the first release began keeps its fingerprint."""
     parts, provenance = ingredients(udf), table.provenance.get(udf.columns[0])
+    if udf.by:  # other rows would make other groups, so here a new filter cannot just add to the old
+        parts |= {"by": digest(udf.by), "filter": digest(where)}
     if udf.built_in:
         return parts, None
-    if provenance and (provenance.call or provenance.fingerprint == digest(parts)):
+    if udf.by or (provenance and (provenance.call or provenance.fingerprint == digest(parts))):
         return parts, udf.expression
     known = _fingerprints_in(table, udf.columns[0])
     if known and digest(parts) not in known and (old := first_release_ingredients(udf)) and digest(old) in known:
@@ -132,14 +145,14 @@ def _identify(table: Snapshot, udf: Udf) -> tuple[dict[str, str], str | None]:
 
 
 def _target(table: Snapshot, udf: Udf, where: str | None) -> Target:
-    parts, call = _identify(table, udf)
+    parts, call = _identify(table, udf, where)
     provenance = Provenance(
         udf=udf.name,
         fingerprint=digest(parts),
         ingredients=parts,
         reads=[],
         outputs=udf.columns,
-        whole_table=bool(udf.whole_table),
+        whole_table=bool(udf.whole_table or udf.by),
         command=list(udf.command),
         details=dict(udf.details),
         call=call,
@@ -149,7 +162,8 @@ def _target(table: Snapshot, udf: Udf, where: str | None) -> Target:
     previous = Target(udf, provenance).previous(table, udf.columns[0])
     if where and previous and set(previous.reads) <= set(table.schema.names):
         covered = list(dict.fromkeys([*previous.where, where])) if previous.where else []
-    reads = [*udf.inputs, *udf.whole_table, *sorted(filters.mentioned(filters.any_of(covered), table.schema.names))]
+    filtered = sorted(filters.mentioned(filters.any_of(covered), table.schema.names))
+    reads = [*udf.inputs, *udf.by, *udf.whole_table, *filtered]
     return Target(
         udf, replace(provenance, where=covered, reads=list(dict.fromkeys(r for r in reads if r != ROW_ADDRESS)))
     )
@@ -169,7 +183,8 @@ def _ordered(table: Snapshot, targets: list[Target]) -> list[Target]:
     lineage = Freshness(table).lineage
     for target in targets:
         for read in set(target.provenance.reads) - by_column.keys():
-            if remade := by_column.keys() & lineage([read]):
+            # A UDF that reads all rows is checked again, after the UDFs before it have committed.
+            if not target.provenance.whole_table and (remade := by_column.keys() & lineage([read])):
                 raise QuintainError(
                     f'The UDF {target.udf.name} reads "{read}", which is made from "{min(remade)}", and this '
                     f'backfill may change that. Add the UDF of "{read}" to it, or run them one after another.'

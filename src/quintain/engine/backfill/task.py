@@ -1,50 +1,33 @@
-"""What a worker does: read a span once, run every UDF on each batch, write the files, then the marker."""
+"""What a worker does: read a span once, run every UDF on each batch, write the files, for the checkpoint to name."""
 
 import secrets
 import time
-from collections.abc import Callable
+import uuid
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from quintain import commands
-from quintain.engine.backfill import checkpoints
-from quintain.engine.backfill.checkpoints import Checkpoint, Result
+from quintain.engine.backfill import results
 from quintain.engine.backfill.plan import Computation, Work
+from quintain.engine.backfill.results import UdfResult
 from quintain.engine.backfill.spans import Span
 from quintain.engine.backfill.targets import Target
-from quintain.engine.udfs.calls import BatchResult, Caller, RowFailed, nulls
+from quintain.engine.stages.stage import Output, Stage
+from quintain.engine.udfs.calls import BatchResult, Call, Caller, RowFailed, describe_failure, nulls
 from quintain.engine.udfs.isolation import IsolatedCaller
 from quintain.engine.udfs.udf import StartOver, Udf
 from quintain.engine.udfs.values import WrongValue
-from quintain.errors import QuintainError
 from quintain.table import filters
 from quintain.table.provenance import ColumnFile
 from quintain.table.revision import storage_version
 from quintain.table.rows import BATCH_ROWS, read_span, scatter
 from quintain.table.snapshot import Snapshot
 
-# A slower task hands in what it has as a part, so that a kill never costs much more than this.
+# A slower task checkpoints the rows that it has done, so that a kill never costs much more than this.
 CHECKPOINT_SECONDS = 120.0
-
-Call = Callable[[list[pa.Array]], BatchResult]
-
-
-def blame(udf: Udf, error: RowFailed | WrongValue, row: str, table: str, where: str | None) -> QuintainError:
-    if udf.built_in:  # which the user did not write, and whose command may have no --on-error
-        fix = "Correct that row, or delete it."
-        if udf.command[0] == "tokenize":
-            fix = f"To leave such rows null, run: {commands.recorded(udf.command, table, where=where, on_error='null')}"
-        return QuintainError(f"{udf.command[0]} failed on {row}:\n{error.message}\nFinished work is kept. {fix}")
-    if isinstance(error, WrongValue):
-        return QuintainError(f"On {row}, the UDF {udf.name} {error.message}. Mend the UDF or its declared type.")
-    return QuintainError(
-        f"The UDF {udf.name} failed on {row}:\n{error.message}\n"
-        "Finished work is kept. Mend the UDF, or leave such rows null with --on-error null."
-    )
 
 
 class _Output:
@@ -66,7 +49,7 @@ class _Output:
         with self._store.writing(f"data/{self.files[place]}"):
             self._writers[place].write_batch(pa.RecordBatch.from_arrays([values], schema=self._schemas[place]))
 
-    def close(self, rows: int) -> Result:
+    def close(self, rows: int) -> UdfResult:
         for file, writer in zip(self.files, self._writers, strict=True):
             with self._store.writing(f"data/{file}"):
                 written = writer.close()
@@ -74,9 +57,9 @@ class _Output:
             if written != rows:
                 raise RuntimeError(f"Wrote {written} rows of {self._target.udf.name} in place of {rows}.")
         if self.failures:
-            checkpoints.save_failures(self._store, self._nonce, self.failures)
+            results.save_failures(self._store, self._nonce, self.failures)
         udf, sizes = self._target.udf, [writer.size_bytes or 0 for writer in self._writers]
-        return Result(
+        return UdfResult(
             udf.name,
             self._target.provenance.fingerprint,
             udf.columns,
@@ -88,61 +71,71 @@ class _Output:
 
 
 @dataclass
-class Task:
-    """Sent to each worker once, so the open table and the UDFs' set-up last from span to span."""
-
-    uri: str
+class BackfillStage(Stage[Span]):
     targets: list[Target]
     lenient: bool
     timeout: float | None
     seconds: float = field(default_factory=lambda: CHECKPOINT_SECONDS)
-    _table: Snapshot | None = None
+    # Each UDF is set up once on each worker.
     _callers: dict[int, Caller] = field(default_factory=dict, init=False)
 
-    def __call__(self, span: Span) -> Checkpoint:
-        work = span.work
-        if self._table is None or self._table.version != work.version:
-            self._table = Snapshot(self.uri, work.version, metadata_cache_size_bytes=64_000_000)
-        table = self._table
-        outputs, stop = (self._join(table, span), span.stop) if span.parts else self._compute(table, span)
-        results = [output.close(stop - span.start) for output in outputs]
-        whole = stop - span.start == work.rows
-        checkpoint = Checkpoint(
-            work.name, span.start, stop, whole, work.version, work.fragment, work.deletions, results
-        )
-        checkpoint.save(table.store)
-        return checkpoint
+    unit = "rows"
 
-    def _open(self, table: Snapshot, work: Work) -> list[_Output]:
+    def name(self, item: Span) -> str:
+        """A new name each time. A rerun may cut its spans elsewhere, so the planner finds results by their keys."""
+        return uuid.uuid4().hex
+
+    def size(self, item: Span, result: dict[str, Any] | None = None) -> int:
+        return 0 if item.parts else (result["stop"] if result else item.stop) - item.start
+
+    def compute(self, item: Span, after_loss: bool) -> Output:
+        work = item.work
+        outputs, stop = (self._join(item), item.stop) if item.parts else self._compute(item, after_loss)
+        closed = [output.close(stop - item.start) for output in outputs]
+        files = {f"data/{file}": size for each in closed for file, size in zip(each.files, each.sizes, strict=True)}
+        return files, {
+            "work": work.name,
+            "start": item.start,
+            "stop": stop,
+            "whole": stop - item.start == work.rows,
+            "fragment": work.fragment,
+            "deletions": work.deletions,
+            "results": list(map(asdict, closed)),
+            "written": time.time(),
+        }
+
+    def _open(self, work: Work) -> list[_Output]:
         identities, outputs = dict(work.identities), []
-        for computation, basis in zip(work.computations, work.bases, strict=True):
+        for computation, other_rows in zip(work.computations, work.other_rows, strict=True):
             target = self.targets[computation.target]
-            key = target.provenance.key(work.rows, [identities[column] for column in target.provenance.reads], basis)
-            outputs.append(_Output(table, target, key))
+            key = target.provenance.key(
+                work.rows, [identities[column] for column in target.provenance.reads], other_rows
+            )
+            outputs.append(_Output(self.table, target, key))
             identities.update(zip(target.udf.columns, outputs[-1].files, strict=True))
         return outputs
 
-    def _join(self, table: Snapshot, span: Span) -> list[_Output]:
-        outputs = self._open(table, span.work)
+    def _join(self, span: Span) -> list[_Output]:
+        outputs = self._open(span.work)
         for computation, output in zip(span.work.computations, outputs, strict=True):
             fingerprint = self.targets[computation.target].provenance.fingerprint
             for part in span.parts:
                 result = next(each for each in part.results if each.fingerprint == fingerprint)
                 if result.failed:
-                    output.failures += checkpoints.load_failures(table.store, result.nonce)
+                    output.failures += results.load_failures(self.store, result.nonce)
                 for place, file in enumerate(result.files):
-                    reader = table.store.session.open_reader(f"data/{file}")
+                    reader = self.store.session.open_reader(f"data/{file}")
                     rows = max(1, min(BATCH_ROWS, 4_000_000 * (part.stop - part.start) // result.sizes[place]))
                     for batch in reader.read_all(batch_size=rows, batch_readahead=2).to_batches():
                         output.write(place, batch.column(0))
         return outputs
 
-    def _compute(self, table: Snapshot, span: Span) -> tuple[list[_Output], int]:
+    def _compute(self, span: Span, isolated: bool) -> tuple[list[_Output], int]:
         changed: dict[int, Udf] = {}
         while True:
             with ExitStack() as children:
-                calls = [self._call(computation, span, changed, children) for computation in span.work.computations]
-                one_pass = _Pass(table, span, self.targets, calls, self._open(table, span.work))
+                calls = [self._call(each, isolated, changed, children) for each in span.work.computations]
+                one_pass = _Pass(self.table, span, self.targets, calls, self._open(span.work))
                 try:
                     return one_pass.outputs, one_pass.run(self.seconds)
                 except StartOver as request:
@@ -150,9 +143,9 @@ class Task:
                         raise
                     changed[one_pass.running] = self.targets[one_pass.running].udf.bind(**request.parameters)
 
-    def _call(self, computation: Computation, span: Span, changed: dict[int, Udf], children: ExitStack) -> Call:
+    def _call(self, computation: Computation, isolated: bool, changed: dict[int, Udf], children: ExitStack) -> Call:
         udf = changed.get(computation.target, self.targets[computation.target].udf)
-        if span.isolated:
+        if isolated:  # a worker died on these rows, perhaps by the UDF's fault
             caller = IsolatedCaller(udf, self.lenient, self.timeout)
             children.callback(caller.close)
             return caller
@@ -190,14 +183,12 @@ class _Pass:
         return mask
 
     def _settled(self, computation: Computation) -> np.ndarray:
-        """Which physical rows have a value in the step's prior."""
+        """Which physical rows have a value in the computation's prior."""
         if computation.prior is None:
             return np.zeros(self._work.rows, bool)
         mask = self._matching(computation.prior.where)
         if computation.prior.failed:
-            mask[[each["offset"] for each in checkpoints.load_failures(self._table.store, computation.prior.nonce)]] = (
-                False
-            )
+            mask[[each["offset"] for each in results.load_failures(self._table.store, computation.prior.nonce)]] = False
         return mask
 
     def run(self, seconds: float) -> int:
@@ -240,16 +231,16 @@ class _Pass:
             rows = np.flatnonzero(needed)
             inputs = [values[column] if needed.all() else values[column].take(rows) for column in udf.inputs]
             try:
-                outcome = self._calls[place](inputs) if len(rows) else BatchResult(nulls(udf, 0))
+                result = self._calls[place](inputs) if len(rows) else BatchResult(nulls(udf, 0))
             except (RowFailed, WrongValue) as error:
                 name, where = self._name(offsets[rows], error.row), next(reversed(target.provenance.where), None)
-                raise blame(udf, error, name, self._table.uri, where) from error.__cause__
-            failed = offsets[rows[sorted(outcome.errors)]]
+                raise describe_failure(udf, error, name, self._table.uri, where) from error.__cause__
+            failed = offsets[rows[sorted(result.errors)]]
             self.outputs[place].failures += [
-                {"offset": int(offset), "id": id, "error": outcome.errors[row]}
-                for offset, id, row in zip(failed, self._ids(failed), sorted(outcome.errors), strict=True)
+                {"offset": int(offset), "id": id, "error": result.errors[row]}
+                for offset, id, row in zip(failed, self._ids(failed), sorted(result.errors), strict=True)
             ]
-            for column, array in zip(udf.columns, outcome.arrays, strict=True):
+            for column, array in zip(udf.columns, result.arrays, strict=True):
                 values[column] = scatter(array, rows, len(offsets), values[column] if computation.prior else None)
                 computed[column] = needed
 

@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from quintain.engine.executors import ray_internals
 from quintain.errors import QuintainError, cause
 
 _private_session: str | None = None
@@ -124,11 +125,8 @@ def _start_private() -> None:
     home = os.path.expanduser("~")
     with _environment(settings):
         import ray
-        from ray._private import ray_constants
 
-        # Ray read these two when it was imported, which the program may have done already.
-        ray_constants.ENABLE_RAY_CLUSTER = False
-        ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+        ray_internals.listen_on_loopback_only()
         with _environment({"HOME": quiet_home()}), warnings.catch_warnings():
             # Lance warns of every fork, also of Ray's, which only go on to run another program.
             warnings.filterwarnings("ignore", "lance.* fork")

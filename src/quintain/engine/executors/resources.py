@@ -39,40 +39,40 @@ class Capacity:
 
     def __init__(self, ray: Any, resources: Resources, wait: float, users_udfs: bool) -> None:
         self._users_udfs = users_udfs
-        self._ray, self._resources, self._wait = ray, resources, wait
+        self.ray, self.resources, self._wait = ray, resources, wait
         self._slots = 0
         self._looked = -math.inf
         self._lacking_since: float | None = None
 
     def slots(self) -> int:
         if (now := time.monotonic()) - self._looked >= _SECONDS_BETWEEN_LOOKS:
-            nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+            nodes = [node["Resources"] for node in self.ray.nodes() if node["Alive"]]
             first, self._looked = self._looked < 0, now
-            self._slots = sum(map(self._resources.fits, nodes))
+            self._slots = sum(map(self.resources.fits, nodes))
             if not self._slots:
                 self._lack(now)
             else:
                 self._lacking_since = None
                 if first and not cluster.is_private() and not self._any_free():
-                    say(f"Waiting for {self._resources}: the cluster has that, but other work holds it.")
+                    say(f"Waiting for {self.resources}: the cluster has that, but other work holds it.")
         return self._slots
 
     def _any_free(self) -> bool:
-        return self._resources.fits(self._ray.available_resources()) > 0
+        return self.resources.fits(self.ray.available_resources()) > 0
 
     def _lack(self, now: float) -> None:
         if cluster.is_private():
             fix = "Ask for less in the UDF, or give" if self._users_udfs else "Give"
             raise QuintainError(
-                f"Each task needs {self._resources}, which this machine does not have. {fix} the --address of a "
+                f"Each task needs {self.resources}, which this machine does not have. {fix} the --address of a "
                 "cluster that has it."
             )
         if self._lacking_since is None:
             self._lacking_since = now
-            say(f"Waiting up to {duration(self._wait)} for a node with {self._resources}.")
+            say(f"Waiting up to {duration(self._wait)} for a node with {self.resources}.")
         elif now - self._lacking_since > self._wait:
             fix = "Add one, ask for less in the UDF, or raise --wait" if self._users_udfs else "Add one"
             raise QuintainError(
-                f"No node with {self._resources} joined the cluster within {duration(self._wait)}. {fix}. Finished "
+                f"No node with {self.resources} joined the cluster within {duration(self._wait)}. {fix}. Finished "
                 "work is kept."
             )

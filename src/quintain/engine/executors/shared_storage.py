@@ -8,34 +8,33 @@ from pathlib import Path
 
 from quintain.engine.executors import cluster
 from quintain.errors import QuintainError
+from quintain.table.layout import PROBE
 
-# By the place that the user named, a path that must exist.
-Signs = dict[str, str]
+# For each place that the user named, a path that must exist on every worker.
+Probes = dict[str, str]
 
 
 @contextmanager
-def signs(written: Sequence[str], read: Sequence[str] = ()) -> Iterator[Signs]:
-    """A folder that tasks write to gets a new empty file, for as long as they run."""
+def probes(written: Sequence[str], read: Sequence[str] = ()) -> Iterator[Probes]:
+    """Writes a probe file into each local folder that tasks write to, and removes it afterwards."""
     if cluster.is_private():
         yield {}
         return
-    marks = {
-        place: os.path.join(place, "_quintain", f"seen-{uuid.uuid4().hex}") for place in written if "://" not in place
-    }
+    files = {place: os.path.join(place, PROBE + uuid.uuid4().hex) for place in written if "://" not in place}
     try:
-        for mark in map(Path, marks.values()):
-            mark.parent.mkdir(parents=True, exist_ok=True)
-            mark.touch()
-        yield {**{place: place for place in read if "://" not in place}, **marks}
+        for file in map(Path, files.values()):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.touch()
+        yield {**{place: place for place in read if "://" not in place}, **files}
     finally:
-        for path in marks.values():
+        for path in files.values():
             with suppress(OSError):
                 os.unlink(path)
 
 
-def require_seen(signs: Signs) -> None:
-    """On a worker, before its first task."""
-    for place, path in signs.items():
+def require_visible(probes: Probes) -> None:
+    """Runs on a worker, before its first task."""
+    for place, path in probes.items():
         if not os.path.exists(path):
             raise QuintainError(
                 f"{place} is a local path that another node of the cluster cannot see. Put it on s3://, or on a disk "

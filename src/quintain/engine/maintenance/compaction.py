@@ -1,33 +1,40 @@
-"""Joins small fragments and sheds deleted rows, while the columns that were current stay current.
+"""Joins small fragments and removes deleted rows, while the columns that were current stay current.
 
-Lance does the rewriting. Its new files are not named after keys, so for each column that was current in
-all the fragments that went into one, a voucher is stored, before the commit, that says so.
+Lance does the rewriting. Its new files are not named after keys, so before the commit, a proof is stored for each
+column that was current in all the fragments that went into a new one.
 
 Lance orders fragments by id and gives new ones the highest. So that rows keep their order, the fragments after a
 rewritten one get new ids too, with the files that they have.
 """
 
+import json
 import secrets
-from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import lance
-from lance.commit import CommitConflictError
 from lance.fragment import FragmentMetadata
 from lance.optimize import Compaction
 
 from quintain import commands
 from quintain.engine.backfill.spans import TASK_BYTES, TASK_ROWS
-from quintain.engine.executors.workers import Workers
+from quintain.engine.executors.executor import Executor
 from quintain.engine.maintenance.status import unfinished
+from quintain.engine.stages import scratch
+from quintain.engine.stages.stage import Output, Stage
 from quintain.errors import QuintainError
-from quintain.progress import Progress, counted, say
-from quintain.table.freshness import MERGED, VOUCHER_FORMAT, VOUCHERS, Freshness, voucher
-from quintain.table.provenance import ColumnFile
-from quintain.table.snapshot import Snapshot, identity, paths_by_field
+from quintain.progress import counted, say
+from quintain.table.freshness import MERGED, PROOF_FORMAT, Freshness, proof, whole_table_key
+from quintain.table.layout import PROOFS
+from quintain.table.provenance import ROW_ADDRESS, ColumnFile, digest
+from quintain.table.retries import Conflict, with_restarts, with_retries
+from quintain.table.snapshot import Snapshot, deletions, identity, paths_by_field
 from quintain.table.store import Location
+
+# Fragments of the table, and those that take their place.
+Rewrite = tuple[list[FragmentMetadata], list[FragmentMetadata]]
 
 
 @dataclass(frozen=True)
@@ -37,20 +44,40 @@ class Compacted:
     fragments_after: int
 
 
-@dataclass
-class _Rewrite:
-    uri: str
-    version: int
-    _table: Snapshot | None = None
+@dataclass(frozen=True)
+class _Group:
+    """Neighbouring fragments to rewrite, as Lance planned it."""
 
-    def __call__(self, task: Any) -> Any:
-        self._table = self._table or Snapshot(self.uri, self.version)
-        with self._table.store.writing("data/"):
-            return task.execute(self._table.dataset)
+    task: Any
+
+    def __str__(self) -> str:
+        return f"the fragments from {self.task.fragments[0].id}"
+
+
+@dataclass
+class _CompactionStage(Stage[_Group]):
+    unit = "rows"
+
+    def name(self, item: _Group) -> str:
+        stored = [(each.id, deletions(each), paths_by_field(each)) for each in item.task.fragments]
+        return digest(stored, self.table.field_ids)
+
+    def size(self, item: _Group, result: dict[str, Any] | None = None) -> int:
+        return sum(each.num_rows for each in item.task.fragments)
+
+    def compute(self, item: _Group, after_loss: bool) -> Output:
+        with self.store.writing("data/"):
+            fragments = item.task.execute(self.table.dataset).new_fragments
+        files = {f"data/{file.path}": file.file_size_bytes for each in fragments for file in each.files}
+        return files, {"fragments": [each.to_json() for each in fragments]}
 
 
 def compact(table: Location, *, workers: int | None = None, address: str | None = None) -> Compacted:
-    before = Snapshot(table)
+    first = Snapshot(table)
+    return with_restarts(first.uri, lambda: _compact(first.latest(), Executor(workers, address, written=(first.uri,))))
+
+
+def _compact(before: Snapshot, executor: Executor) -> Compacted:
     if pending := unfinished(before):
         columns = [each["columns"][0] for each in pending]
         giving_up = commands.shell("drop", before.name, *dict.fromkeys(columns), unfinished=True)
@@ -58,69 +85,42 @@ def compact(table: Location, *, workers: int | None = None, address: str | None 
             f"The backfill of {', '.join(columns)} is running or interrupted, and compacting would waste its "
             f"checkpoints. Finish it, or give it up with: {giving_up}"
         )
-    freshness = Freshness(before)
-    tasks = _plan(freshness)
-    if not tasks:
-        return Compacted(before.version, len(before.fragments), len(before.fragments))
-    rewrites = []
-    with Progress("compact", sum(each.num_rows for task in tasks for each in task.fragments), "rows") as progress:
-        pool = Workers(workers, address, written=(before.uri,))
-        for task, rewrite in pool.run(_Rewrite(before.uri, before.version), deque(tasks)):
-            rewrites.append(rewrite)
-            progress.advance(sum(each.num_rows for each in task.fragments))
-    rewrites.sort(key=lambda rewrite: rewrite.original_fragments[0].id)
-    merged = list(filter(freshness.is_merged, before.schema.names))
-    _save(before, (each for rewrite in rewrites for each in _vouchers(freshness, merged, rewrite)))
-    try:
-        renumbered = _commit(before, rewrites)
-    except CommitConflictError:
-        raise _changed_meanwhile(before) from None
-    after = before.at(None)
-    _save(before, _whole_table_vouchers(freshness, after, rewrites))
-    if renumbered and after.dataset.describe_indices():  # which cover none of the fragments with new ids
-        after.dataset.optimize.optimize_indices()
+    freshness, after = Freshness(before), before
+    if groups := _plan(freshness):
+        folder = scratch.Scratch(before, ROW_ADDRESS, "compact", before.schema.names).open("compact")
+        done = _CompactionStage(before.uri, before.version, folder).run_all(groups, executor, "compact")
+        rewrites = [
+            (group.task.fragments, [FragmentMetadata.from_json(json.dumps(f)) for f in checkpoint.result["fragments"]])
+            for group, checkpoint in zip(groups, done, strict=True)
+        ]
+        if proofs := [*_proofs(freshness, rewrites), *_whole_table_proofs(freshness, rewrites)]:
+            record = {"format": PROOF_FORMAT, "vouchers": proofs}
+            before.store.write_json(f"{PROOFS}/{secrets.token_hex(16)}.json", record)
+        after = before.at(_commit(before, rewrites))
+        if after.dataset.describe_indices():
+            with suppress(Conflict):  # Lance scans the rows that an index lacks
+                with_retries(after.uri, after.dataset.optimize.optimize_indices)
+    before.store.delete_all(scratch.spent_files(after, ROW_ADDRESS))
     return Compacted(after.dataset.version, len(before.fragments), len(after.fragments))
 
 
-def _plan(freshness: Freshness) -> list[Any]:
+def _plan(freshness: Freshness) -> list[_Group]:
     table = freshness.table
     options: Any = {"target_rows_per_fragment": _target_rows(table), "materialize_deletions_threshold": 0}
     planned = Compaction.plan(table.dataset, options).tasks
     merged = [column for column in table.schema.names if freshness.unmerged(column)]
     tasks = [task for task in planned if _loses_nothing(freshness, merged, task.fragments)]
-    # A file of deletions is named after its fragment's id, so that must stay, and with it all fragments before.
+    # A file of deletions is named after its fragment's id, so that id must stay, and with it all the ids before.
     rewritten = {each.id for task in tasks for each in task.fragments}
     fixed = max((each.id for each in table.fragments if each.deletion_file and each.id not in rewritten), default=-1)
     tasks = [task for task in tasks if task.fragments[0].id > fixed]
     if held := sum(len(task.fragments) for task in planned) - sum(len(task.fragments) for task in tasks):
         say(f"Leaving {counted(held, 'fragment')} alone, since a column is partly done or has failed rows.")
-    return tasks
-
-
-def _commit(table: Snapshot, rewrites: list[Any]) -> bool:
-    """Returns whether other fragments had to get new ids."""
-    dataset = table.at(table.version).dataset  # a copy, which the commit moves on
-    rewritten = {each.id for rewrite in rewrites for each in rewrite.original_fragments}
-    later = [each for each in table.latest().fragments if each.id > min(rewritten) and each.id not in rewritten]
-    if not later:
-        Compaction.commit(dataset, rewrites)
-        return False
-    if any(each.deletion_file for each in later):
-        raise _changed_meanwhile(table)
-    group = lance.LanceOperation.RewriteGroup
-    groups = [group(each.original_fragments, each.new_fragments) for each in rewrites]
-    groups += [group([each], [replace(each, id=0)]) for each in later]  # Lance assigns the id
-    operation = lance.LanceOperation.Rewrite(sorted(groups, key=lambda each: next(iter(each.old_fragments)).id), [])
-    lance.LanceDataset.commit(dataset, operation, read_version=table.version, commit_message="quintain: compact")
-    return True
-
-
-def _changed_meanwhile(table: Snapshot) -> QuintainError:
-    return QuintainError(f"Another writer changed {table.name} meanwhile. Nothing is lost: compact again.")
+    return [_Group(task) for task in tasks]
 
 
 def _target_rows(table: Snapshot) -> int:
-    """Fragments under this are joined, into ones that are still a single task."""
+    """Fragments with fewer rows than this are joined, into ones that are still a single task."""
     size = sum(file.file_size_bytes or 0 for each in table.fragments for file in each.files)
     rows = sum(each.physical_rows for each in table.fragments)
     return max(1, min(TASK_ROWS // 2, rows * (TASK_BYTES // 3) // max(size, 1)))
@@ -139,38 +139,44 @@ def _loses_nothing(freshness: Freshness, merged: list[str], fragments: list[Frag
     return True
 
 
-def _vouchers(freshness: Freshness, merged: list[str], rewrite: Any) -> Iterable[str]:
+def _in_order(table: Snapshot, rewrites: list[Rewrite]) -> list[Rewrite]:
+    """Returns the rewrites together with the table's other fragments, each as a rewrite of itself."""
+    rewritten = {each.id for old, _ in rewrites for each in old}
+    others = [([each], [each]) for each in table.fragments if each.id not in rewritten]
+    return sorted([*rewrites, *others], key=lambda rewrite: rewrite[0][0].id)
+
+
+def _commit(table: Snapshot, rewrites: list[Rewrite]) -> int:
+    first = min(old[0].id for old, _ in rewrites)
+    moved = [(old, new) for old, new in _in_order(table.latest(), rewrites) if old[0].id >= first]
+    if any(each.deletion_file for _, new in moved for each in new):
+        raise Conflict(f"Other writers kept deleting rows of {table.name}. Nothing is lost: compact again later.")
+    # With the id 0, Lance assigns the next one.
+    groups = [lance.LanceOperation.RewriteGroup(old, [replace(each, id=0) for each in new]) for old, new in moved]
+    operation = lance.LanceOperation.Rewrite(groups, [])
+    return lance.LanceDataset.commit(
+        table.uri, operation, read_version=table.version, commit_message="quintain: compact"
+    ).version
+
+
+def _proofs(freshness: Freshness, rewrites: list[Rewrite]) -> Iterator[str]:
     table = freshness.table
-    for fragment in rewrite.new_fragments:
+    merged = list(filter(freshness.is_merged, table.schema.names))
+    for first, fragment in ((old[0], each) for old, new in rewrites for each in new):
         paths = paths_by_field(fragment)
         identities = {column: identity(paths, ids) for column, ids in table.field_ids.items()}
-        yield from (voucher(identities[column], MERGED) for column in merged)
+        yield from (proof(identities[column], MERGED) for column in merged)
         for column, provenance in table.provenance.items():
-            if not provenance.whole_table and rewrite.original_fragments[0].id not in freshness.gaps(column):
+            if not provenance.whole_table and first.id not in freshness.gaps(column):
                 key = provenance.key(fragment.physical_rows, [identities[read] for read in provenance.reads], "")
-                yield voucher(identities[column], key)
+                yield proof(identities[column], key)
 
 
-def _whole_table_vouchers(before: Freshness, after: Snapshot, rewrites: list[Any]) -> Iterable[str]:
-    """These keys cover the ids that the commit gave the new fragments, so they cannot be known before it."""
-    table, freshness = before.table, Freshness(after)
-    gone = {each.id for rewrite in rewrites for each in rewrite.original_fragments}
-    expected = [each for each in table.fragments if each.id not in gone]
-    expected += [each for rewrite in rewrites for each in rewrite.new_fragments]
-
-    def contents(fragments: list[FragmentMetadata]) -> list[Any]:
-        return sorted((sorted(paths_by_field(each).items()), each.num_rows) for each in fragments)
-
-    if contents(expected) == contents(after.fragments) and after.provenance == table.provenance:  # nobody else wrote
-        for column, provenance in table.provenance.items():
-            if provenance.whole_table and not before.gaps(column):
-                yield from (
-                    voucher(after.identity(each, column), freshness.key(provenance, each)) for each in after.fragments
-                )
-
-
-def _save(table: Snapshot, vouchers: Iterable[str]) -> None:
-    if listed := list(vouchers):
-        table.store.write_json(
-            f"{VOUCHERS}/{secrets.token_hex(16)}.json", {"format": VOUCHER_FORMAT, "vouchers": listed}
-        )
+def _whole_table_proofs(freshness: Freshness, rewrites: list[Rewrite]) -> Iterator[str]:
+    """These hold only if the table has just the expected fragments, so another writer's rows still outdate them."""
+    table = freshness.table
+    expected = [each for _, new in _in_order(table, rewrites) for each in new]
+    for column, provenance in table.provenance.items():
+        if provenance.whole_table and not freshness.gaps(column):
+            key = whole_table_key(table, provenance, expected)
+            yield from (proof(identity(paths_by_field(each), table.field_ids[column]), key) for each in expected)

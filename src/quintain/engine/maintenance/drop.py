@@ -2,19 +2,26 @@
 
 from collections.abc import Sequence
 
-from quintain.engine.backfill import checkpoints
+from quintain.engine.backfill import results
+from quintain.engine.stages import scratch
 from quintain.errors import QuintainError
 from quintain.table import filters
+from quintain.table.retries import with_restarts
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
 
 def drop(table: Location, columns: Sequence[str], unfinished_only: bool = False) -> int:
     """Returns the table's version afterwards."""
-    snapshot = Snapshot(table)
-    pending = [each for each in checkpoints.load(snapshot.store) if each.columns.intersection(columns)]
+    first = Snapshot(table)
+    return with_restarts(first.uri, lambda: _drop(first.at(None), columns, unfinished_only))
+
+
+def _drop(snapshot: Snapshot, columns: Sequence[str], unfinished_only: bool) -> int:
+    scratch_files = {column: snapshot.store.list(scratch.folder_of(column)) for column in columns}
+    pending = [each for each in results.load(snapshot.store) if each.columns.intersection(columns)]
     for column in columns:
-        if not any(column in each.columns for each in pending) and not snapshot.store.list(checkpoints.scratch(column)):
+        if not any(column in each.columns for each in pending) and not scratch_files[column]:
             snapshot.field(column)
     stored = [] if unfinished_only else [column for column in snapshot.schema.names if column in columns]
     if needy := [
@@ -26,9 +33,8 @@ def drop(table: Location, columns: Sequence[str], unfinished_only: bool = False)
     if len(stored) == len(snapshot.schema):
         raise QuintainError("A table must keep at least one column. To remove the table, delete its folder.")
     # One task's other results are of no use without these: they may have been computed from them.
-    checkpoints.discard(snapshot.store, pending)
-    for column in columns:
-        checkpoints.discard_scratch(snapshot.store, column)
+    snapshot.store.delete_all(each.checkpoint.path for each in pending)
+    snapshot.store.delete_all(path for paths in scratch_files.values() for path in paths)
     if stored:
         snapshot.dataset.drop_columns([filters.quote(column) for column in stored])
     return snapshot.dataset.version

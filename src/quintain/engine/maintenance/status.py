@@ -4,7 +4,7 @@ import time
 from collections import Counter, defaultdict
 from typing import Any
 
-from quintain.engine.backfill import checkpoints
+from quintain.engine.backfill import results
 from quintain.table import filters
 from quintain.table.freshness import Freshness
 from quintain.table.provenance import ColumnFile
@@ -16,8 +16,6 @@ def status(table: Location, *, version: int | str | None = None) -> dict[str, An
     """The table's `version`, `rows`, `fragments`, `columns` and unfinished `backfills`, as plain JSON values."""
     snapshot = Snapshot(table, version)
     freshness = Freshness(snapshot)
-    stored: Any = snapshot.dataset.stats.data_stats().fields
-    sizes = {field.id: field.bytes_on_disk for field in stored}
     return {
         "table": snapshot.uri,
         "version": snapshot.version,
@@ -27,8 +25,7 @@ def status(table: Location, *, version: int | str | None = None) -> dict[str, An
             {
                 "name": field.name,
                 "type": str(field.type),
-                "bytes": _own_files(snapshot, field.name)
-                or sum(sizes.get(id, 0) for id in snapshot.field_ids[field.name]),
+                "bytes": _own_files(snapshot, field.name) or snapshot.column_bytes[field.name],
                 **_origin(freshness, field.name),
             }
             for field in snapshot.schema
@@ -59,7 +56,7 @@ def _origin(freshness: Freshness, column: str) -> dict[str, Any]:
         file = ColumnFile.parse(table.identity(fragment, column))
         if file and file.nonce in provenance.failed:
             live = set(table.offsets(fragment.id).tolist())
-            failures += [f for f in checkpoints.load_failures(table.store, file.nonce) if f["offset"] in live]
+            failures += [f for f in results.load_failures(table.store, file.nonce) if f["offset"] in live]
     return {
         "made_by": provenance.udf,
         "state": "incomplete" if rows["missing"] else "stale" if rows["stale"] else "complete",
@@ -81,7 +78,7 @@ def unfinished(table: Snapshot) -> list[dict[str, Any]]:
     freshness = Freshness(table)
     ranges: dict[str, dict[int, set[tuple[int, int]]]] = defaultdict(lambda: defaultdict(set))
     found: dict[str, dict[str, Any]] = {}
-    for checkpoint in sorted(checkpoints.load(table.store), key=lambda each: each.written):
+    for checkpoint in sorted(results.load(table.store), key=lambda each: each.written):
         for result in checkpoint.results:
             if checkpoint.fragment in rows and result.files[0] not in held:
                 ranges[result.fingerprint][checkpoint.fragment].add((checkpoint.start, checkpoint.stop))

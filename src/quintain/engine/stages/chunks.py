@@ -1,4 +1,4 @@
-"""Cuts a table's rows into chunks for matching. The cuts follow from the table alone, to suit any cluster."""
+"""Cuts a table's rows into chunks, one for each task of a shuffle. The cuts do not depend on the cluster."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from quintain.table.snapshot import Snapshot
 # A row's position is its place among all physical rows, deleted ones too. Users' columns cannot have this name.
 POSITION = "_rowoffset"
 FEWEST_ROWS, _MOST_ROWS = 32_768, 262_144
+_MOST_BYTES = 64_000_000
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,12 @@ class Chunks:
     size: int
 
     @classmethod
-    def of(cls, table: Snapshot) -> "Chunks":
+    def of(cls, table: Snapshot, columns: Sequence[str] = ()) -> "Chunks":
+        """`columns` are those that will be read, if they may be large."""
         bounds = np.cumsum([0, *(each.physical_rows for each in table.fragments)])
         size = int(np.clip(bounds[-1] // 64, FEWEST_ROWS, _MOST_ROWS))
+        if columns and (stored := sum(table.column_bytes[column] for column in columns)):
+            size = max(1, min(size, int(bounds[-1]) * _MOST_BYTES // stored))
         return cls(np.array([each.id for each in table.fragments]), bounds, size)
 
     @property

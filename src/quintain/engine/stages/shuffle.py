@@ -1,24 +1,25 @@
-"""Checkpointed stages of tasks that hand rows on by partition, through files beside the table."""
+"""Shuffles: stages whose tasks hand rows on to the next stage's by partition, through files in the scratch area."""
 
-import json
+import hashlib
 import secrets
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from quintain.engine.executors.workers import Workers
-from quintain.errors import require_format
-from quintain.progress import Progress
-from quintain.table.snapshot import Snapshot
+from quintain.engine.executors.executor import Executor
+from quintain.engine.stages.chunks import POSITION, Chunks
+from quintain.engine.stages.stage import Output, Stage
+from quintain.table.retries import with_retries
+from quintain.table.rows import scatter
+from quintain.table.snapshot import Snapshot, offsets_of
 from quintain.table.store import Store, in_threads
 
-FORMAT = 1
-
-# From the table and a task's number: rows, and the partition of each.
-Produce = Callable[[Snapshot, int], tuple[pa.Table, np.ndarray]]
+# What a task gives: rows, and the partition of each.
+Partitioned = tuple[pa.Table, np.ndarray]
+# A task, as a function of the table and the task's number.
+Produce = Callable[[Snapshot, int], Partitioned]
 
 
 @dataclass(frozen=True)
@@ -31,74 +32,115 @@ class Spill:
     bounds: Sequence[int]
 
 
-def read_partition(store: Store, spills: Sequence[Spill], partition: int) -> pa.Table:
+def read_partition(store: Store, spills: Sequence[Spill], partition: int = 0) -> pa.Table:
+    """Reads a partition's rows, in the order of the tasks that wrote them."""
+
     def read(spill: Spill) -> pa.Table:
         start, stop = spill.bounds[partition : partition + 2]
         reader = store.session.open_reader(spill.path)
+        if start == stop:
+            return reader.metadata().schema.empty_table()
         return reader.read_range(start, stop - start, batch_size=65_536).to_table()
 
-    holding = [each for each in spills if each.bounds[partition] < each.bounds[partition + 1]]
-    if not holding:
-        return store.session.open_reader(spills[0].path).metadata().schema.empty_table()
-    return pa.concat_tables(in_threads(read, holding))
+    holding = [each for each in spills if each.bounds[partition] < each.bounds[partition + 1]] or spills[:1]
+    return pa.concat_tables(with_retries(store.root, lambda: in_threads(read, holding)))
+
+
+def encode_keys(keys: pa.ChunkedArray) -> pa.DictionaryArray:
+    """Numbers the different keys. Null is a key too."""
+    is_bytes = pa.types.is_fixed_size_binary(keys.type) or keys.type in (pa.binary(), pa.large_binary())
+    return (keys if is_bytes else keys.cast(pa.large_string())).combine_chunks().dictionary_encode("encode")
+
+
+def hash_keys(rows: pa.Table, columns: Sequence[str]) -> np.ndarray:
+    """Hashes each row's values in these columns, the same way in every process."""
+    hashes = np.zeros(len(rows), np.uint64)
+    for column in columns:
+        keys = encode_keys(rows[column])
+        values = (hashlib.sha256(repr((column, each)).encode()).digest()[:8] for each in keys.dictionary.to_pylist())
+        hashes += np.frombuffer(b"".join(values), "<u8")[keys.indices.to_numpy()]
+    return hashes
 
 
 @dataclass
-class _Task:
-    uri: str
-    version: int
-    folder: str
+class _ShuffleStage(Stage[int]):
     produce: Produce
+    produce_after_loss: Produce
     partitions: int
-    _table: Snapshot | None = None
 
-    def __call__(self, number: int) -> Spill:
-        table = self._table = self._table or Snapshot(self.uri, self.version, metadata_cache_size_bytes=64_000_000)
-        rows, partitions = self.produce(table, number)
+    def name(self, item: int) -> str:
+        return str(item)
+
+    def compute(self, item: int, after_loss: bool) -> Output:
+        rows, partitions = (self.produce_after_loss if after_loss else self.produce)(self.table, item)
         partitions = partitions.astype(np.min_scalar_type(self.partitions))  # which NumPy sorts by radix
         order = np.argsort(partitions, kind="stable")
-        path = f"{self.folder}/{number}-{secrets.token_hex(8)}.lance"
-        session = table.store.session
-        with table.store.writing(path), session.open_writer(path, schema=rows.schema, version="2.2") as writer:
+        path = f"{self.folder}/{item}-{secrets.token_hex(8)}.lance"
+        with (
+            self.store.writing(path),
+            self.store.session.open_writer(path, schema=rows.schema, version="2.2") as writer,
+        ):
             for start in range(0, max(len(order), 1), 65_536):
                 writer.write_batch(rows.take(order[start : start + 65_536]))
         bounds = np.cumsum([0, *np.bincount(partitions, minlength=self.partitions)]).tolist()
-        spill = Spill(path, table.store.size(path) or 0, bounds)
-        table.store.write_json(f"{self.folder}/{number}.json", {"format": FORMAT, **asdict(spill)})
-        return spill
+        spill = Spill(path, writer.size_bytes or 0, bounds)
+        return {path: spill.size}, asdict(spill)
 
 
 @dataclass(frozen=True)
-class Stages:
+class RowResults:
+    """Results for some of a table's rows: for each chunk, a file that is sorted by `POSITION`."""
+
+    uri: str
+    chunks: Chunks
+    spills: list[Spill]
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """Runs the stages of one step."""
+
     table: Snapshot
-    # Its name must cover all that decides the stages' results.
+    chunks: Chunks
+    # From `Scratch.open`.
     folder: str
-    pool: Workers
-    # For the progress.
-    command: str = "dedup"
+    executor: Executor
+    label: str
 
-    def run(self, name: str, produce: Produce, tasks: int, partitions: int) -> list[Spill]:
-        """Each task's spill. Only those without an intact checkpoint run."""
+    def run(
+        self, name: str, produce: Produce, tasks: int, partitions: int, after_loss: Produce | None = None
+    ) -> list[Spill]:
+        """Runs a map or a reduce, and returns each task's file. `after_loss` reruns a task whose worker died."""
         folder = f"{self.folder}/{name}"
-        saved = set(self.table.store.list(folder))
-        markers = [f"{folder}/{number}.json" for number in range(tasks)]
-        found = in_threads(lambda path: self._load(path) if path in saved else None, markers)
-        spills = {number: spill for number, spill in enumerate(found) if spill}
-        if queue := deque(number for number in range(tasks) if number not in spills):
-            task = _Task(self.table.uri, self.table.version, folder, produce, partitions)
-            with Progress(f"{self.command}, {name}", len(queue), "tasks", announce=False) as progress:
-                for number, spill in self.pool.run(task, queue):
-                    spills[number] = spill
-                    progress.advance(1)
-        return [spills[number] for number in range(tasks)]
+        stage = _ShuffleStage(self.table.uri, self.table.version, folder, produce, after_loss or produce, partitions)
+        done = stage.run_all(list(range(tasks)), self.executor, f"{self.label}, {name}", announce=False)
+        return [Spill(**each.result) for each in done]
 
-    def _load(self, path: str) -> Spill | None:
-        try:
-            record = self.table.store.read_json(path)
-        except (json.JSONDecodeError, UnicodeDecodeError):
-            return None
-        if record is None:
-            return None
-        require_format(record, FORMAT, path)
-        spill = Spill(record["path"], record["size"], record["bounds"])
-        return spill if self.table.store.size(spill.path) == spill.size else None
+    def gather(self, name: str, spills: list[Spill]) -> RowResults:
+        """Brings rows back into the table's order. They have a `POSITION`, and their partition is its chunk."""
+
+        def in_order(table: Snapshot, chunk: int) -> Partitioned:
+            rows = read_partition(table.store, spills, chunk)
+            return rows.sort_by(POSITION), np.zeros(len(rows))
+
+        return RowResults(self.table.uri, self.chunks, self.run(name, in_order, len(self.chunks), 1))
+
+
+class Lookup:
+    """The base of a UDF that reads rows' addresses, and takes its values from `RowResults`."""
+
+    def __init__(self, results: RowResults) -> None:
+        self._store, self._chunks, self._spills = Store(results.uri), results.chunks, results.spills
+        self._held: tuple[range, pa.Table] | None = None
+
+    def find(self, addresses: pa.Array) -> dict[str, pa.Array]:
+        """Returns the results by column, for ascending addresses in one fragment. A row without any gets nulls."""
+        positions = self._chunks.start_of(addresses[0].as_py() >> 32) + offsets_of(addresses)
+        wanted = range(positions[0] // self._chunks.size, positions[-1] // self._chunks.size + 1)
+        if not self._held or self._held[0] != wanted:
+            self._held = wanted, read_partition(self._store, [self._spills[chunk] for chunk in wanted]).combine_chunks()
+        known = self._held[1][POSITION].to_numpy()
+        places = np.searchsorted(known, positions)
+        found = np.flatnonzero(places < np.searchsorted(known, positions, "right"))
+        rows = self._held[1].take(places[found])
+        return {name: scatter(rows[name].combine_chunks(), found, len(positions)) for name in rows.column_names}

@@ -1,4 +1,4 @@
-"""Calls one UDF on a batch of rows, and pins a failure on the row that caused it."""
+"""Calls one UDF on a batch of rows, and finds the row that caused a failure."""
 
 import faulthandler
 import os
@@ -6,15 +6,18 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from quintain import commands
 from quintain.engine.udfs import values
 from quintain.engine.udfs.udf import StartOver, Udf
 from quintain.engine.udfs.values import WrongValue
 from quintain.errors import QuintainError
+from quintain.table.retries import StorageError
 
 _ENGINE = os.path.dirname(os.path.dirname(__file__))
 
@@ -34,22 +37,46 @@ class BatchResult:
     errors: dict[int, str] = field(default_factory=dict)
 
 
+Call = Callable[[list[pa.Array]], BatchResult]
+
+
 def nulls(udf: Udf, rows: int) -> list[pa.Array]:
     return [pa.nulls(rows, output.type) for output in udf.outputs]
 
 
-def in_slices(call: Callable[[list[pa.Array]], BatchResult], inputs: Sequence[pa.Array], rows: int) -> BatchResult:
-    """`call` on `rows` rows at a time, as if it had been given them all."""
-    outcomes, errors = [], {}
-    for start in range(0, len(inputs[0]), rows):
+def smallest_calls(udf: Udf, inputs: Sequence[pa.Array]) -> list[int]:
+    """Returns where each row begins, and the end. With `by=` it is each group, whose number is the last input."""
+    if udf.by:
+        return np.flatnonzero(np.diff(inputs[-1].to_numpy(), prepend=-1, append=-1)).tolist()
+    return list(range(len(inputs[0]) + 1))
+
+
+def in_slices(call: Call, inputs: Sequence[pa.Array], bounds: Sequence[int], smallest: bool = True) -> BatchResult:
+    """Calls with the rows between each two bounds in turn, and joins the results."""
+    results, errors = [], {}
+    for start, stop in pairwise(bounds):
         try:
-            outcomes.append(call([column.slice(start, rows) for column in inputs]))
+            results.append(call([column.slice(start, stop - start) for column in inputs]))
         except (RowFailed, WrongValue) as error:
-            row = start if rows == 1 else None if error.row is None else start + error.row
+            row = start + (error.row or 0) if smallest or error.row is not None else None
             raise type(error)(error.message, row) from error.__cause__
-        errors.update({start + row: message for row, message in outcomes[-1].errors.items()})
-    columns = zip(*(outcome.arrays for outcome in outcomes), strict=True)
+        errors.update({start + row: message for row, message in results[-1].errors.items()})
+    columns = zip(*(result.arrays for result in results), strict=True)
     return BatchResult([pa.concat_arrays(list(column)) for column in columns], errors)
+
+
+def describe_failure(udf: Udf, error: RowFailed | WrongValue, row: str, table: str, where: str | None) -> QuintainError:
+    if udf.built_in:  # which the user did not write, and whose command may have no --on-error
+        fix = "Correct that row, or delete it."
+        if udf.command[0] == "tokenize":
+            fix = f"To leave such rows null, run: {commands.recorded(udf.command, table, where=where, on_error='null')}"
+        return QuintainError(f"{udf.command[0]} failed on {row}:\n{error.message}\nFinished work is kept. {fix}")
+    if isinstance(error, WrongValue):
+        return QuintainError(f"On {row}, the UDF {udf.name} {error.message}. Fix the UDF or its declared type.")
+    return QuintainError(
+        f"The UDF {udf.name} failed on {row}:\n{error.message}\n"
+        "Finished work is kept. Fix the UDF, or leave such rows null with --on-error null."
+    )
 
 
 def users_traceback(error: BaseException) -> str:
@@ -90,7 +117,7 @@ class Caller:
         self._udf, self._lenient, self._watchdog = udf, lenient, Watchdog(timeout)
         try:
             self._function = udf.set_up()
-        except KeyboardInterrupt:
+        except (StorageError, KeyboardInterrupt):
             raise
         except BaseException as error:
             raise QuintainError(f"The UDF {udf.name} failed to start:\n{users_traceback(error)}") from error
@@ -99,8 +126,10 @@ class Caller:
         try:
             if not self._udf.batched:
                 return self._rows(inputs)
-            if self._udf.batch_size and len(inputs[0]) > self._udf.batch_size:
-                return in_slices(self._batch, inputs, self._udf.batch_size)
+            if self._udf.by:
+                return in_slices(self._batch, inputs[:-1], smallest_calls(self._udf, inputs))
+            if (size := self._udf.batch_size) and (rows := len(inputs[0])) > size:
+                return in_slices(self._batch, inputs, [*range(0, rows, size), rows], smallest=size == 1)
             return self._batch(inputs)
         finally:
             self._watchdog.rest()
@@ -135,16 +164,19 @@ class Caller:
         self._watchdog.feed()
         try:
             result = self._function(*inputs)
-        except (StartOver, KeyboardInterrupt):
+        except (StartOver, StorageError, KeyboardInterrupt):
             raise
         except BaseException as error:
-            if rows == 1:
-                return BatchResult(nulls(self._udf, 1), {0: self._failed(error, 0)})
+            if rows == 1 or self._udf.by:
+                return BatchResult(nulls(self._udf, rows), dict.fromkeys(range(rows), self._failed(error, 0)))
             failure = error
         else:
-            self._watchdog.rest()
-            return BatchResult(values.from_batch(self._udf, result, rows))
-        outcome = in_slices(self._batch, inputs, 1)
+            if not self._udf.by:  # for a small group, stopping the timer would cost more than the call
+                self._watchdog.rest()
+            return (
+                result if isinstance(result, BatchResult) else BatchResult(values.from_batch(self._udf, result, rows))
+            )
+        one_by_one = in_slices(self._batch, inputs, range(rows + 1))
         if not self._lenient:  # no row fails alone, yet the user must hear of it
             raise RowFailed(users_traceback(failure), None) from failure
-        return outcome
+        return one_by_one

@@ -14,7 +14,7 @@ from multiprocessing.process import BaseProcess
 import pyarrow as pa
 
 from quintain.engine.executors.user_code import pack
-from quintain.engine.udfs.calls import BatchResult, Caller, RowFailed, in_slices, nulls
+from quintain.engine.udfs.calls import BatchResult, Caller, RowFailed, in_slices, nulls, smallest_calls
 from quintain.engine.udfs.udf import Udf
 from quintain.errors import QuintainError
 
@@ -54,15 +54,16 @@ class IsolatedCaller:
         try:
             return self._ask(inputs)
         except _Died:
-            return in_slices(self._one_row, inputs, 1)
+            return in_slices(self._alone, inputs, smallest_calls(self._udf, inputs))
 
-    def _one_row(self, inputs: list[pa.Array]) -> BatchResult:
+    def _alone(self, inputs: list[pa.Array]) -> BatchResult:
         try:
             return self._ask([pa.concat_arrays([column]) for column in inputs])  # a slice pickles whole
         except _Died as death:
             if not self._lenient:
                 raise RowFailed(str(death), 0) from None
-            return BatchResult(nulls(self._udf, 1), {0: str(death)})
+            rows = len(inputs[0])
+            return BatchResult(nulls(self._udf, rows), dict.fromkeys(range(rows), str(death)))
 
     def _ask(self, inputs: list[pa.Array]) -> BatchResult:
         for start in range(1, _STARTS + 1):
@@ -94,12 +95,12 @@ class IsolatedCaller:
         except (EOFError, OSError):
             process.join()
             self._child = None
-            raise _Died(self._obituary(process.exitcode or 0, time.monotonic() - began)) from None
+            raise _Died(self._cause_of_death(process.exitcode or 0, time.monotonic() - began)) from None
         if isinstance(reply, Exception):
             raise reply
         return reply
 
-    def _obituary(self, code: int, seconds: float) -> str:
+    def _cause_of_death(self, code: int, seconds: float) -> str:
         if code == 1 and self._timeout and seconds >= self._timeout:
             advice = "" if self._udf.built_in else " If it is only slow, raise --timeout."
             return f"It hung: no result after {self._timeout:g} s.{advice}"

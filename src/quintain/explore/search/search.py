@@ -1,6 +1,5 @@
 """`search`: by words, by meaning or both, and the answer as a column."""
 
-import time
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -8,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from quintain import commands
-from quintain.engine.backfill.backfill import TableChanged, run
-from quintain.engine.backfill.targets import require_own_name, targets_for
-from quintain.engine.backfill.task import Task
-from quintain.engine.executors.workers import Workers
+from quintain.engine.backfill.backfill import backfill
+from quintain.engine.backfill.targets import require_own_name
+from quintain.engine.executors.executor import Executor
+from quintain.engine.stages.scratch import Scratch
 from quintain.engine.udfs.udf import udf
 from quintain.errors import QuintainError, require_at_least
 from quintain.explore.search import words
@@ -71,7 +70,7 @@ def search(
         require_own_name(snapshot, save_as, "search")
     snapshot = prepared(snapshot, query)
     if save_as is not None:
-        _save(snapshot, query, save_as, limit, Workers(workers, address, written=(snapshot.uri,)))
+        _save(snapshot, query, save_as, limit, workers, address)
     shown = [name for name in dict.fromkeys(["id", text_column]) if name in snapshot.schema.names]
     rows = find(snapshot, query, shown, limit, exact=save_as is not None)
     texts = rows[text_column] if text_column in shown else pa.nulls(len(rows), pa.string())
@@ -85,28 +84,29 @@ def _is_among(address: pa.Array, *, matches: np.ndarray) -> np.ndarray:
     return np.searchsorted(matches, address, "right") > np.searchsorted(matches, address)
 
 
-def _save(table: Snapshot, query: Query, name: str, limit: int, pool: Workers) -> None:
+def _save(table: Snapshot, query: Query, name: str, limit: int, workers: int | None, address: str | None) -> None:
     """The column depends on all rows: the index answers for the whole table, and so do the best few."""
     top = limit if query.mode != "words" and query.distance is None else None
-    matches = np.sort(find(table, query, [], top, exact=True)[ROW_ADDRESS].to_numpy())
+
+    def find_matches(scratch: Scratch, executor: Executor) -> dict[str, Any]:
+        return {"matches": np.sort(find(scratch.table, query, [], top, exact=True)[ROW_ADDRESS].to_numpy())}
+
     switches = [*[f"--{query.mode}"] * (query.mode != "words"), *["--any"] * query.any_word]
     options = {name: getattr(query, name) for name in ("like", "where", "distance", "text_column", "vector_column")}
     command = commands.arguments("search", *switches, save_as=name, limit=top, **options)
     flags = replace(
         udf({name: pa.bool_()}, name="search", inputs=[ROW_ADDRESS], version=1)(_is_among),
         several=False,
-        parameters={"matches": matches},
+        prepare=find_matches,
+        reads_where=query.where,
         whole_table=(*query.columns, *filters.mentioned(query.where, table.schema.names)),
         identity={key: str(value) for key, value in {**asdict(query), "limit": top}.items()},
         command=(*command, *([] if query.text is None else ["--", query.text])),
         details={"search": query.text if query.like is None else f"like {query.like}"},
     )
-    targets = targets_for(table, [flags], None, whole_where=query.where)
-    try:
-        version = run(table, Task(table.uri, targets, lenient=False, timeout=None), pool, time.monotonic()).version
-    except TableChanged:
-        raise QuintainError(f"The rows of {table.name} changed during the search. Run it again.") from None
+    version = backfill(table.name, flags, timeout=0, workers=workers, address=address).version
+    marked = table.at(version).dataset.count_rows(filters.quote(name))
     say(
-        f'Marked {counted(len(matches), "row")} in column "{name}", at version {version}. To leave them out, filter '
+        f'Marked {counted(marked, "row")} in column "{name}", at version {version}. To leave them out, filter '
         f"with: NOT {filters.name(name)}"
     )

@@ -1,22 +1,22 @@
 """`export`: tasks write the shards, and the driver writes the manifest last."""
 
 import time
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import pyarrow as pa
 
-from quintain.engine.executors.workers import Workers
+from quintain.engine.executors.executor import Executor
 from quintain.errors import QuintainError, require_choice
 from quintain.files.export import selection
-from quintain.files.export.folder import Folder
-from quintain.files.export.task import Part, Writing
-from quintain.progress import Progress, counted, say
+from quintain.files.export.folder import WORK, Folder, Shard
+from quintain.files.export.task import ExportStage, ShardRows
+from quintain.progress import say
 from quintain.table import filters
 from quintain.table.freshness import Freshness, IncompleteColumnError
 from quintain.table.provenance import digest
+from quintain.table.retries import with_retries
 from quintain.table.snapshot import Snapshot, deletions
 from quintain.table.store import Location, absolute
 
@@ -101,20 +101,17 @@ def export(
         else selection.rows_a_shard(snapshot, names, rows, size),
         "data": _data(snapshot),
     }
-    step, done = plan["rows_a_shard"], folder.finished()
-    parts = [Part(number, rows[start : start + step]) for number, start in enumerate(range(0, len(rows), step))]
-    pool = Workers(workers, address, written=(folder.uri,), read=(snapshot.uri,))
-    if queue := deque(part for part in parts if part.number not in done):
-        if done:
-            say(f"Resuming: {len(done):,} of {counted(len(parts), 'shard')} written.")
-        folder.begin(plan, list(done.values()))
-        task = Writing(snapshot.uri, snapshot.version, folder.uri, format, schema, framing, shuffle, len(parts))
-        with Progress("export", sum(len(part.addresses) for part in queue), "rows") as progress:
-            for part, shard in pool.run(task, queue):
-                done[part.number] = shard
-                progress.advance(shard.rows)
-    shards = [done[part.number] for part in parts]
-    folder.end(plan, shards, tokens := sum(shard.tokens or 0 for shard in shards) if framing else None)
+    if (shards := folder.shards()) is None:
+        step = plan["rows_a_shard"]
+        cuts = [ShardRows(number, rows[start : start + step]) for number, start in enumerate(range(0, len(rows), step))]
+        stage = ExportStage(
+            snapshot.uri, snapshot.version, WORK, folder.uri, format, schema, framing, shuffle, len(cuts)
+        )
+        executor = Executor(workers, address, written=(folder.uri,), read=(snapshot.uri,))
+        with_retries(folder.uri, lambda: folder.begin(plan))
+        shards = [Shard(**each.result) for each in stage.run_all(cuts, executor, "export")]
+    tokens = sum(shard.tokens or 0 for shard in shards) if framing else None
+    with_retries(folder.uri, lambda: folder.end(plan, shards, tokens))
     files = [f"{folder.uri}/{name}" for shard in shards for name in shard.files]
     return Exported(snapshot.version, len(rows), tokens, files, time.monotonic() - began)
 
@@ -131,7 +128,7 @@ def _as_before(table: Snapshot, folder: Folder, asked: dict[str, Any], pinned: b
     if changed := [f"{name}={before[name]!r}, not {value!r}" for name, value in asked.items() if value != before[name]]:
         raise QuintainError(f"{folder.name} holds an export with {'; '.join(changed)}. {fix}, or ask as before.")
     version = folder.plan["version"]
-    if version != table.version and not pinned and not folder.is_whole and table.uri == folder.plan["table"]:
+    if version != table.version and not pinned and not folder.is_complete and table.uri == folder.plan["table"]:
         say(f"Carrying on from version {version}, where this export began. The table is now at {table.version}.")
         table = table.at(version)
     if _data(table) != folder.plan["data"]:
@@ -149,7 +146,7 @@ def _schema(table: Snapshot, columns: list[str], where: str | None, shuffle: boo
     try:
         Freshness(table).require_complete(columns, where)
     except IncompleteColumnError as error:
-        raise IncompleteColumnError(f"Mend this column, or leave it out with --columns. {error}") from None
+        raise IncompleteColumnError(f"Fix this column, or leave it out with --columns. {error}") from None
     for field in fields:
         if b"lance-encoding:blob" in (field.metadata or {}) and shuffle:
             raise QuintainError(

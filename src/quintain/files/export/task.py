@@ -1,13 +1,16 @@
-"""Writes one shard: reads its rows in bounded batches, fills a local file, and puts that in place whole."""
+"""Writes one shard: reads its rows in bounded batches, fills a local file, and then uploads it."""
 
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from quintain.engine.stages.stage import Output, Stage
 from quintain.errors import writing
 from quintain.files.export import shards
 from quintain.files.export.folder import Shard
@@ -19,7 +22,7 @@ _MOST_ROWS_A_TAKE = 65_536
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class ShardRows:
     number: int
     # The rows' addresses, in the order to write them.
     addresses: np.ndarray
@@ -28,26 +31,37 @@ class Part:
         return f"shard {self.number}"
 
 
-@dataclass(frozen=True)
-class Writing:
-    uri: str
-    version: int
+@dataclass
+class ExportStage(Stage[ShardRows]):
     out: str
     format: str
     schema: pa.Schema
     framing: shards.Framing | None
     shuffled: bool
-    parts: int
+    count: int
 
-    def __call__(self, part: Part) -> Shard:
-        table, store, tokens = Snapshot(self.uri, self.version), Store(self.out), None
-        batches = self._anywhere(table, part.addresses) if self.shuffled else self._in_order(table, part.addresses)
+    unit, noun = "rows", "shard"
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(self.out)
+
+    def name(self, shard: ShardRows) -> str:
+        """The number is enough, since a folder belongs to one export."""
+        return str(shard.number)
+
+    def size(self, shard: ShardRows, result: dict[str, Any] | None = None) -> int:
+        return len(shard.addresses)
+
+    def compute(self, shard: ShardRows, after_loss: bool) -> Output:
+        table, tokens = self.table, None
+        batches = self._anywhere(table, shard.addresses) if self.shuffled else self._in_order(table, shard.addresses)
         with (
             tempfile.TemporaryDirectory(prefix="quintain-export-") as scratch,
-            writing(f"{part} in {scratch}", also_reads=True),
+            writing(f"{shard} in {scratch}", also_reads=True),
         ):
             # `datasets` takes files named so as the split "train", and no other file with them.
-            stem = Path(scratch, f"train-{part.number:05}-of-{self.parts:05}")
+            stem = Path(scratch, f"train-{shard.number:05}-of-{self.count:05}")
             if self.framing:
                 tokens = shards.write_megatron(stem, batches, self.framing)
             elif self.format == "parquet":
@@ -56,9 +70,8 @@ class Writing:
                 shards.write_jsonl(stem, batches)
             files = {path.name: path.stat().st_size for path in sorted(Path(scratch).iterdir())}
             for name in files:
-                store.upload(Path(scratch, name), name)
-        (shard := Shard(part.number, len(part.addresses), tokens, files)).mark_done(store)
-        return shard
+                self.store.upload(Path(scratch, name), name)
+        return files, asdict(Shard(shard.number, len(shard.addresses), tokens, files))
 
     def _in_order(self, table: Snapshot, addresses: np.ndarray) -> Iterator[pa.RecordBatch]:
         fragments = addresses >> np.uint64(32)

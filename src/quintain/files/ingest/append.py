@@ -1,68 +1,74 @@
-"""Commits staged fragments: settles the table's columns, mends what does not fit, and adds the ledger."""
+"""Commits staged fragments: settles the table's columns, converts what does not fit, and adds the ledger."""
 
-from collections import deque
 from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from quintain import commands
-from quintain.engine.executors.workers import Workers
+from quintain.engine.executors.executor import Executor
 from quintain.errors import QuintainError
 from quintain.files.ingest import ledger
-from quintain.files.ingest.finalize import Finalize, Placed, Widened
+from quintain.files.ingest.finalize import FinalizeStage, Placed, Widened
 from quintain.files.ingest.ledger import Entry
-from quintain.files.ingest.staging import Stage
+from quintain.files.ingest.staging import DataFile, ReadStage
 from quintain.files.inputs.column_mapping import SOURCE_FILE, likely_text
 from quintain.files.inputs.options import Options
 from quintain.files.inputs.schemas import SchemaConflict, SchemaUnion, require_within_limits
 from quintain.progress import counted, say
+from quintain.table.provenance import digest
 from quintain.table.revision import Revision
-from quintain.table.snapshot import Snapshot
-from quintain.table.store import Store
+from quintain.table.snapshot import Snapshot, deletions, paths_by_field
 
 # Looking for repeated ids holds them all in memory.
 _MOST_IDS_CHECKED = 10_000_000
 
 
 def append(
-    stage: Stage,
+    stage: ReadStage,
     base: Snapshot | None,
     placed: list[Placed],
     entries: dict[str, Entry],
     formats: dict[str, str],
-    pool: Workers,
+    executor: Executor,
+    checkpoints: set[str],
 ) -> int | None:
-    """The new version, or None if another writer committed first. `formats` has each source's, by its URI."""
-    schema = (shape := _settle(base, placed)).schema
+    """Returns the new version, or None if another writer committed first.
+
+    `formats` has each source's format, by its URI. The paths of the second pass's checkpoints go into `checkpoints`.
+    """
+    schema = (union := _settle(base, placed)).schema
     if base:
-        _require_declared_types(base, shape, formats, stage.options)
-    revision = Revision(stage.uri, base, stage.version)
+        _require_declared_types(base, union, formats, stage.options)
+    revision = Revision(stage.uri, base, stage.file_version)
     old = {field.name: field for field in base.schema} if base else {}
     widened = [field.name for field in schema if field.name in old and old[field.name].type != field.type]
     for field in schema:
         if field.name not in old or field.name in widened:
             revision.new_column(field)
     placed = [replace(each, widened=tuple(widened)) for each in placed]
-    queue: deque[Placed | Widened] = deque(each for each in placed if each.to_rewrite(schema))
-    if base and widened:
-        queue += [Widened(base.version, each.id, each.physical_rows, widened) for each in base.fragments]
-    rewritten = {}
-    for item, file in pool.run(Finalize(stage.uri, stage.version, schema), queue):
-        if isinstance(item, Widened):
-            revision.attach(revision.fragment(item.fragment), file.path, file.size, item.columns)
-        else:
-            rewritten[id(item)] = file
+    to_finalize = [each for each in placed if each.to_rewrite(schema)]
+    old_fragments = [
+        Widened(each.id, digest(deletions(each), paths_by_field(each)), each.physical_rows, widened)
+        for each in (base.fragments if base and widened else [])
+    ]
+    finalize = FinalizeStage(stage.uri, base.version if base else None, stage.folder, stage.file_version, schema)
+    done = finalize.run_all([*to_finalize, *old_fragments], executor, "ingest, second pass", announce=False)
+    checkpoints.update(each.path for each in done)
+    files = (DataFile(**each.result) for each in done)
+    rewritten = {id(each): next(files) for each in to_finalize}
+    for item, file in zip(old_fragments, files, strict=True):
+        revision.attach(revision.fragment(item.fragment), file.path, file.size, item.columns)
     names = {name.lower(): name for name in schema.names}
     for each in placed:
         fragment, to_rewrite, staged = revision.add_fragment(each.rows), each.to_rewrite(schema), each.fragment
-        stored = [field if names[key] in to_rewrite else names[key] for key, field in staged.shape.columns.items()]
+        stored = [field if names[key] in to_rewrite else names[key] for key, field in staged.union.columns.items()]
         revision.attach(fragment, staged.file.path, staged.file.size, stored)
         if to_rewrite:
             revision.attach(fragment, rewritten[id(each)].path, rewritten[id(each)].size, to_rewrite)
-    revision.set_metadata(ledger.METADATA_KEY, ledger.save(Store(stage.uri), entries))
+    revision.set_metadata(ledger.METADATA_KEY, ledger.save(stage.store, entries))
     if (version := revision.commit("quintain: ingest")) is not None:
-        for note in shape.notes.values():
+        for note in union.notes.values():
             say(note)
         for column in widened:
             say(f'Column "{column}" is now {schema.field(column).type}, to hold the new rows too.')
@@ -72,22 +78,22 @@ def append(
 
 def _settle(base: Snapshot | None, placed: list[Placed]) -> SchemaUnion:
     """The columns that the table will have."""
-    shape = SchemaUnion.of(base.schema, f"the table {base.name}") if base else SchemaUnion()
-    if not base and not all("id" in each.fragment.shape.columns for each in placed):
-        shape.add(SchemaUnion.of(pa.schema({"id": pa.null()}), ""))  # to stand first
+    union = SchemaUnion.of(base.schema, f"the table {base.name}") if base else SchemaUnion()
+    if not base and not all("id" in each.fragment.union.columns for each in placed):
+        union.add(SchemaUnion.of(pa.schema({"id": pa.null()}), ""))  # to stand first
     try:
         for each in placed:
-            shape.add(each.fragment.shape)
+            union.add(each.fragment.union)
             if each.fragment.lacks_ids:
-                shape.add(SchemaUnion.of(pa.schema({"id": pa.string()}), f"the ids made for {each}"))
-        require_within_limits(shape.schema)
+                union.add(SchemaUnion.of(pa.schema({"id": pa.string()}), f"the ids made for {each}"))
+        require_within_limits(union.schema)
     except SchemaConflict as error:
         raise QuintainError(f"The files do not fit together: {error}. Nothing was added.") from None
     if not base:
-        shape.columns[SOURCE_FILE] = shape.columns.pop(SOURCE_FILE)  # to stand last
-        return shape
+        union.columns[SOURCE_FILE] = union.columns.pop(SOURCE_FILE)  # to stand last
+        return union
     for field in base.schema:
-        have = [each for each in placed if field.name.lower() in each.fragment.shape.columns]
+        have = [each for each in placed if field.name.lower() in each.fragment.union.columns]
         if have and field.name in base.provenance:
             raise QuintainError(
                 f'{have[0]} has a column "{field.name}", which Quintain computes in {base.name}. Leave it '
@@ -98,22 +104,22 @@ def _settle(base: Snapshot | None, placed: list[Placed]) -> SchemaUnion:
                 f'Column "{field.name}" of {base.name} allows no nulls, and some files lack it. Make it '
                 f"nullable with Lance's alter_columns."
             )
-    return shape
+    return union
 
 
-def _require_declared_types(base: Snapshot, shape: SchemaUnion, formats: dict[str, str], options: Options) -> None:
+def _require_declared_types(base: Snapshot, union: SchemaUnion, formats: dict[str, str], options: Options) -> None:
     """Cells of CSV are text only for want of a type, which is no reason to turn a column of numbers into text."""
-    for name in options.types.keys() & shape.notes.keys():
-        if options.types[name] != str(shape.columns[name].type):
+    for name in options.types.keys() & union.notes.keys():
+        if options.types[name] != str(union.columns[name].type):
             raise QuintainError(
-                f'Column "{shape.columns[name].name}" is already text in {base.name}, so it cannot become '
+                f'Column "{union.columns[name].name}" is already text in {base.name}, so it cannot become '
                 f"{options.types[name]}. Leave it out of --types, or ingest into a new table. Nothing was added."
             )
     if {"csv", "tsv"}.isdisjoint(formats.values()):
         return
     for field in base.schema:
         name = field.name.lower()
-        if name in shape.notes and name not in ("id", *options.types) and shape.columns[name].type != field.type:
+        if name in union.notes and name not in ("id", *options.types) and union.columns[name].type != field.type:
             own = f"{commands.flags(types={field.name: str(field.type)})} to convert the new cells, or "
             raise QuintainError(
                 f'Column "{field.name}" of {base.name} holds {field.type}, and cells of CSV and TSV are text. Pass '
@@ -123,7 +129,7 @@ def _require_declared_types(base: Snapshot, shape: SchemaUnion, formats: dict[st
 
 
 def _report_text(schema: pa.Schema, placed: list[Placed]) -> None:
-    without = [each for each in placed if "text" not in each.fragment.shape.columns]
+    without = [each for each in placed if "text" not in each.fragment.union.columns]
     if "text" not in schema.names:
         if likely := likely_text(schema.names):
             say(f'There is no "text" column. Give later commands {commands.flags(text_column=likely[0])}.')

@@ -4,16 +4,16 @@ It does what cannot be known while reading: gives rows their ids, converts colum
 and leaves out rows past the limit. Only the columns that change are written again.
 """
 
-from dataclasses import dataclass
+from dataclasses import asdict, astuple, dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from quintain.files.ingest.staging import DataFile, StagedFragment, conform, is_blank, write_data_file
+from quintain.engine.stages.stage import Output, Stage
+from quintain.files.ingest.staging import StagedFragment, conform, is_blank, write_data_file
+from quintain.table.provenance import digest
 from quintain.table.rows import read_span, scatter
-from quintain.table.snapshot import Snapshot
-from quintain.table.store import Store
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Placed:
 
     def to_rewrite(self, schema: pa.Schema) -> list[str]:
         """The table's columns for which the staged file will not do as it is."""
-        have = self.fragment.shape.columns
+        have = self.fragment.union.columns
         return [
             wanted.name
             for wanted in schema
@@ -61,8 +61,9 @@ class Placed:
 class Widened:
     """Columns of a fragment already in the table, whose type the new files have widened."""
 
-    version: int
     fragment: int
+    # Names the fragment's stored values.
+    identity: str
     rows: int
     columns: list[str]
 
@@ -70,24 +71,28 @@ class Widened:
         return f"fragment {self.fragment}"
 
 
-@dataclass(frozen=True)
-class Finalize:
-    uri: str
-    version: str
+@dataclass
+class FinalizeStage(Stage[Placed | Widened]):
+    file_version: str
     schema: pa.Schema
 
-    def __call__(self, item: Placed | Widened) -> DataFile:
-        store = Store(self.uri)
-        table = self._widen(item) if isinstance(item, Widened) else self._rewrite(store, item)
-        return write_data_file(store, table, self.version)
+    def name(self, item: Placed | Widened) -> str:
+        if isinstance(item, Widened):
+            return digest(self.schema.serialize().hex().decode(), astuple(item))
+        kept = list(map(astuple, item.kept))
+        return digest(self.schema.serialize().hex().decode(), item.fragment.file.path, kept, item.widened)
+
+    def compute(self, item: Placed | Widened, after_loss: bool) -> Output:
+        table = self._widen(item) if isinstance(item, Widened) else self._rewrite(item)
+        file = write_data_file(self.store, table, self.file_version)
+        return {f"data/{file.path}": file.size}, asdict(file)
 
     def _select(self, columns: list[str]) -> pa.Schema:
         return pa.schema([self.schema.field(name) for name in columns])
 
     def _widen(self, item: Widened) -> pa.Table:
-        table, schema = Snapshot(self.uri, item.version), self._select(item.columns)
-        parts, reached = [], 0
-        for offsets, values in read_span(table, item.fragment, 0, item.rows, item.columns, {}):
+        schema, parts, reached = self._select(item.columns), [], 0
+        for offsets, values in read_span(self.table, item.fragment, 0, item.rows, item.columns, {}):
             stop = int(offsets[-1]) + 1
             rows = pa.table({name: scatter(values[name], offsets - reached, stop - reached) for name in item.columns})
             parts.append(conform(rows, schema, "the table"))
@@ -95,11 +100,11 @@ class Finalize:
         deleted = pa.Table.from_arrays([pa.nulls(item.rows - reached, each.type) for each in schema], schema=schema)
         return pa.concat_tables([*parts, deleted])
 
-    def _rewrite(self, store: Store, item: Placed) -> pa.Table:
-        schema, have = self._select(item.to_rewrite(self.schema)), item.fragment.shape.columns
+    def _rewrite(self, item: Placed) -> pa.Table:
+        schema, have = self._select(item.to_rewrite(self.schema)), item.fragment.union.columns
         stored = [have[key].name for name in schema.names if (key := name.lower()) in have]
         if stored:
-            table = store.session.open_reader(f"data/{item.fragment.file.path}", stored).read_all().to_table()
+            table = self.store.session.open_reader(f"data/{item.fragment.file.path}", stored).read_all().to_table()
             table = pa.concat_tables([table.slice(each.start, each.rows) for each in item.kept])
         else:
             table = pa.table({"id": pa.nulls(item.rows)})

@@ -8,20 +8,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from quintain import commands
-from quintain.engine.executors.workers import Workers
+from quintain.engine.executors.executor import Executor
 from quintain.errors import QuintainError, choices, require_at_least, require_choice
 from quintain.files.ingest import ledger, memory, reruns
 from quintain.files.ingest.append import append, report_ids
 from quintain.files.ingest.reading import read_sources
-from quintain.files.ingest.staging import Stage
+from quintain.files.ingest.staging import ReadStage
 from quintain.files.inputs.declared_types import parse_types
 from quintain.files.inputs.listing import InputFile, find_files
 from quintain.files.inputs.options import Options, as_names
 from quintain.progress import say
-from quintain.table.freshness import INGEST_FILE
-from quintain.table.revision import NEW_TABLE_VERSION, attempts, storage_version
+from quintain.table.layout import INGEST_CHECKPOINTS, INGEST_FILE
+from quintain.table.retries import commit_attempts, with_restarts
+from quintain.table.revision import NEW_TABLE_VERSION, storage_version
 from quintain.table.snapshot import NoTable, Snapshot
-from quintain.table.store import Location, Store, absolute, in_threads
+from quintain.table.store import Location, Store, absolute
 
 _LINES_SHOWN = 20
 
@@ -90,7 +91,7 @@ def ingest(
         as_names(column_names),
         parse_types(types),
     )
-    pool = Workers(workers, address, written=(absolute(table),))
+    executor = Executor(workers, address, written=(absolute(table),))
     given = [each for source in sources for each in (source if isinstance(source, list | tuple) else [source])]
     if not given:
         raise QuintainError("Name at least one file, folder or glob to ingest.")
@@ -98,14 +99,22 @@ def ingest(
     with tempfile.TemporaryDirectory() as scratch:
         if all(isinstance(each, str | os.PathLike) for each in given):
             found = find_files([os.fspath(each) for each in given], format, absolute(table))
-            pool = replace(pool, read=tuple({os.path.dirname(each.uri): each.uri for each in found}.values()))
+            executor = replace(executor, read=tuple({os.path.dirname(each.uri): each.uri for each in found}.values()))
         else:  # only this process can read it
-            found, pool = [memory.spool(each, scratch) for each in given], replace(pool, limit=0)
-        for _ in attempts(os.fspath(table)):
-            if done := _try(table, list({each.uri: each for each in found}.values()), options, limit, pool):
-                break
-    assert done is not None
+            found, executor = [memory.spool(each, scratch) for each in given], replace(executor, limit=0)
+        files = list({each.uri: each for each in found}.values())
+        done = with_restarts(absolute(table), lambda: _until_committed(table, files, options, limit, executor))
     return replace(done, seconds=time.monotonic() - began)
+
+
+def _until_committed(
+    table: Location, sources: list[InputFile], options: Options, limit: int | None, executor: Executor
+) -> Ingested:
+    checkpoints: set[str] = set()
+    tries = (_try(table, sources, options, limit, executor, checkpoints) for _ in commit_attempts(os.fspath(table)))
+    done = next(filter(None, tries))
+    Store(absolute(table)).delete_all(checkpoints)
+    return done
 
 
 def _require_free_place(table: Location) -> None:
@@ -131,21 +140,28 @@ def _open(table: Location) -> Snapshot | None:
 
 
 def _try(
-    table: Location, sources: list[InputFile], options: Options, limit: int | None, pool: Workers
+    table: Location,
+    sources: list[InputFile],
+    options: Options,
+    limit: int | None,
+    executor: Executor,
+    checkpoints: set[str],
 ) -> Ingested | None:
-    """None if another writer committed first."""
+    """Returns None if another writer committed first. The paths of its checkpoints go into `checkpoints`."""
     base = _open(table)
     entries = ledger.load(base)
     sources, changed = reruns.compare(base, sources, entries, options) if base else (sources, [])
-    stage = Stage(absolute(table), storage_version(base) if base else NEW_TABLE_VERSION, options, limit)
-    selection, results = read_sources(stage, sources, entries, pool)
+    file_version = storage_version(base) if base else NEW_TABLE_VERSION
+    stage = ReadStage(absolute(table), None, INGEST_CHECKPOINTS, file_version, options, limit)
+    selection, results = read_sources(stage, sources, entries, executor)
+    checkpoints.update(stage.path(bundle) for bundle, _ in results)
     rows, skipped = sum(each.rows for each in selection.placed), changed + selection.skipped
     if rows:
         if entries.keys().isdisjoint(source.uri for source in sources):  # otherwise an earlier run has checked
             _require_columns(options, [name for _, staged in results for name in staged.seen])
         formats = {source.uri: source.format for source in sources}
         added = {uri: replace(each, options=options.given(formats[uri])) for uri, each in selection.entries.items()}
-        version = append(stage, base, selection.placed, entries | added, formats, pool)
+        version = append(stage, base, selection.placed, entries | added, formats, executor, checkpoints)
         if version is None:
             return None
         notes = list(dict.fromkeys(note for _, staged in results for note in staged.notes))
@@ -158,9 +174,7 @@ def _try(
         version = base.version
     else:
         raise QuintainError(" ".join(["The sources have no rows, so no table was made.", *skipped[:3]]))
-    store = Store(stage.uri)
-    in_threads(store.delete, [stage.checkpoint(bundle) for bundle, _ in results])
-    _report_skipped(store, stage.uri, version, skipped)
+    _report_skipped(stage.store, version, skipped)
     return Ingested(version, rows, len(selection.entries) if rows else 0, skipped, 0)
 
 
@@ -170,9 +184,9 @@ def _require_columns(options: Options, seen: list[str]) -> None:
             raise QuintainError(f'No source has the column "{name}". {choices(name, seen)}')
 
 
-def _report_skipped(store: Store, uri: str, version: int, skipped: list[str]) -> None:
+def _report_skipped(store: Store, version: int, skipped: list[str]) -> None:
     if skipped:
         store.write(path := f"_quintain/skipped/{version}.txt", "".join(f"{line}\n" for line in skipped).encode())
-        say(f"Skipped {len(skipped):,} of the files and lines, all listed in {uri}/{path}:")
+        say(f"Skipped {len(skipped):,} of the files and lines, all listed in {store.root}/{path}:")
         for line in skipped[:_LINES_SHOWN]:
             say(f"  {line}")

@@ -12,12 +12,12 @@ from quintain.errors import QuintainError, require_format
 from quintain.files.inputs.column_mapping import SOURCE_FILE
 from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.pieces import checksum
+from quintain.table.layout import LEDGERS
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Store
 
 # Version 1 has no `options`, and no `checksum` for a remote file.
 FORMAT = 2
-FOLDER = "_quintain/sources"
 METADATA_KEY = "quintain:sources"
 
 
@@ -41,13 +41,8 @@ class Entry:
         return source.stamp == self.stamp or ("://" not in source.uri and checksum(source) == self.checksum)
 
 
-def path_of(table: Snapshot) -> str | None:
-    path = (table.schema.metadata or {}).get(METADATA_KEY.encode())
-    return path.decode() if path else None
-
-
 def load(table: Snapshot | None) -> dict[str, Entry]:
-    if table is None or not (path := path_of(table)):
+    if table is None or not (path := table.dataset.schema_metadata.get(METADATA_KEY)):
         return {}
     if (record := table.store.read_json(path)) is None:
         raise QuintainError(
@@ -59,7 +54,7 @@ def load(table: Snapshot | None) -> dict[str, Entry]:
 
 
 def save(store: Store, entries: dict[str, Entry]) -> str:
-    path = f"{FOLDER}/{secrets.token_hex(16)}.json"
+    path = f"{LEDGERS}/{secrets.token_hex(16)}.json"
     store.write_json(path, {"format": FORMAT, "files": {uri: asdict(entry) for uri, entry in entries.items()}})
     return path
 

@@ -1,11 +1,10 @@
-"""An ingest task: reads a bundle of pieces, writes data files, and checkpoints what it wrote.
+"""An ingest task: reads a bundle of pieces, and writes data files.
 
 Each file gets the columns that its own rows have. The driver works out the table's columns afterwards, so
 a field may first appear anywhere without the input being read twice.
 """
 
 import base64
-import json
 import secrets
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
@@ -13,7 +12,8 @@ from typing import Any, Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from quintain.errors import QuintainError, require_format
+from quintain.engine.stages.stage import Output, Stage
+from quintain.errors import QuintainError
 from quintain.files import formats
 from quintain.files.inputs.column_mapping import SOURCE_FILE, ColumnMapping, map_columns
 from quintain.files.inputs.options import (
@@ -31,9 +31,6 @@ from quintain.files.inputs.schemas import SchemaConflict, SchemaUnion, convert
 from quintain.table.provenance import digest
 from quintain.table.store import Store
 
-FORMAT = 1
-FOLDER = "_quintain/ingest"
-
 
 @dataclass(frozen=True)
 class DataFile:
@@ -44,7 +41,7 @@ class DataFile:
 @dataclass(frozen=True)
 class StagedFragment:
     file: DataFile
-    shape: SchemaUnion
+    union: SchemaUnion
     # Whose rows it has, in order: a source's URI and how many.
     runs: list[tuple[str, int]]
     lacks_ids: bool
@@ -70,44 +67,34 @@ class Staged:
     def rows(self) -> int:
         return sum(rows for each in self.fragments for uri, rows in each.runs if uri not in self.broken)
 
-    def save(self, store: Store, path: str) -> None:
+    def output(self) -> Output:
         fragments = [
             {
                 "file": asdict(each.file),
-                "schema": base64.b64encode(each.shape.schema.serialize()).decode(),
-                "origins": each.shape.first_files,
+                "schema": base64.b64encode(each.union.schema.serialize()).decode(),
+                "origins": each.union.first_files,
                 "runs": each.runs,
                 "lacks_ids": each.lacks_ids,
             }
             for each in self.fragments
         ]
-        store.write_json(path, {"format": FORMAT, **vars(self), "fragments": fragments})
+        files = {f"data/{each.file.path}": each.file.size for each in self.fragments}
+        return files, {**vars(self), "fragments": fragments}
 
     @classmethod
-    def load(cls, store: Store, path: str) -> Self | None:
-        """None unless the checkpoint and all its files are intact."""
-        try:
-            record = store.read_json(path)
-        except (json.JSONDecodeError, UnicodeDecodeError):
-            return None
-        if record is None:
-            return None
-        require_format(record, FORMAT, f"The checkpoint {path}")
-        del record["format"]
-        staged = cls(**{**record, "fragments": [_fragment(each) for each in record["fragments"]]})
-        intact = all(store.size(f"data/{each.file.path}") == each.file.size for each in staged.fragments)
-        return staged if intact else None
+    def of(cls, result: dict[str, Any]) -> Self:
+        return cls(**{**result, "fragments": [_fragment(each) for each in result["fragments"]]})
 
 
 def _fragment(record: dict[str, Any]) -> StagedFragment:
     schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(record["schema"])))
-    shape = SchemaUnion(SchemaUnion.of(schema, "").columns, record["origins"])
+    union = SchemaUnion(SchemaUnion.of(schema, "").columns, record["origins"])
     runs = [(uri, rows) for uri, rows in record["runs"]]
-    return StagedFragment(DataFile(**record["file"]), shape, runs, record["lacks_ids"])
+    return StagedFragment(DataFile(**record["file"]), union, runs, record["lacks_ids"])
 
 
 def write_data_file(store: Store, table: pa.Table, version: str) -> DataFile:
-    path = f"{secrets.token_hex(20)}.lance"  # as `INGEST_FILE` knows it
+    path = f"{secrets.token_hex(20)}.lance"  # a name that `layout.INGEST_FILE` matches
     with store.writing(f"data/{path}"):
         writer = store.session.open_writer(f"data/{path}", schema=table.schema, version=version)
         writer.write_batch(table)
@@ -122,14 +109,15 @@ def is_blank(ids: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     return pc.equal(ids, "").fill_null(True) if ids.type in (pa.string(), pa.large_string()) else ids.is_null()
 
 
-@dataclass(frozen=True)
-class Stage:
-    uri: str
-    version: str
+@dataclass
+class ReadStage(Stage[Bundle]):
+    file_version: str
     options: Options
     limit: int | None
 
-    def checkpoint(self, bundle: Bundle) -> str:
+    unit = "B"
+
+    def name(self, bundle: Bundle) -> str:
         pieces = [
             (p.source.uri, p.source.size, p.source.stamp, p.source.format, p.start, p.stop) for p in bundle.pieces
         ]
@@ -139,23 +127,24 @@ class Stage:
         options["partitions"] = [piece.source.partition for piece in bundle.pieces if piece.source.partition]
         # These count only where they are set, so that the first release's checkpoints keep their names.
         options = {k: v for k, v in options.items() if v or k not in ("column_names", "types", "partitions")}
-        return f"{FOLDER}/{digest(pieces, options, self.version)}.json"
+        return digest(pieces, options, self.file_version)
 
-    def can_use(self, staged: Staged) -> bool:
+    def is_reusable(self, result: dict[str, Any]) -> bool:
+        staged = Staged.of(result)
         enough = staged.stopped_in is None or (self.limit is not None and staged.rows >= self.limit)
-        return enough and (self.options.skip_errors or not (staged.broken or staged.skipped))
+        return enough and not staged.error and (self.options.skip_errors or not (staged.broken or staged.skipped))
 
-    def __call__(self, bundle: Bundle) -> Staged:
-        store = Store(self.uri)
-        writer = _Writer(store, self.version, self.options)
+    def size(self, bundle: Bundle, result: dict[str, Any] | None = None) -> int:
+        return bundle.file_bytes
+
+    def compute(self, bundle: Bundle, after_loss: bool) -> Output:
+        writer = _Writer(self.store, self.file_version, self.options)
         for piece in bundle.pieces:
             writer.read(piece, self.limit)
             if writer.staged.stopped_in or writer.staged.failed_in:
                 break
         writer.flush()
-        if not writer.staged.error:
-            writer.staged.save(store, self.checkpoint(bundle))
-        return writer.staged
+        return writer.staged.output()
 
 
 class _Writer:
@@ -164,9 +153,9 @@ class _Writer:
     def __init__(self, store: Store, version: str, options: Options) -> None:
         self._store, self._version, self._options = store, version, options
         self.staged = Staged()
-        self._fittings: dict[tuple[pa.Schema, bool], ColumnMapping] = {}
+        self._mappings: dict[tuple[pa.Schema, bool], ColumnMapping] = {}
         self._tables: list[tuple[str, pa.Table]] = []
-        self._shape = SchemaUnion()
+        self._union = SchemaUnion()
         self._rows = self._bytes = 0
         self._kept = 0
 
@@ -177,7 +166,7 @@ class _Writer:
                 if isinstance(item, Note):
                     self._note(item)
                 elif not isinstance(item, BadInput):
-                    self._add(uri, self._fitted(with_partition(item, piece.source.partition), first))
+                    self._add(uri, self._mapped(with_partition(item, piece.source.partition), first))
                     first = False
                 elif not self._options.skip_errors:
                     raise item
@@ -205,14 +194,14 @@ class _Writer:
     def _note(self, *notes: str) -> None:
         self.staged.notes += [str(note) for note in dict.fromkeys(notes) if note not in self.staged.notes]
 
-    def _fitted(self, table: pa.Table, first: bool) -> pa.Table:
-        if (key := (table.schema.remove_metadata(), first)) not in self._fittings:
-            fitting = self._fittings[key] = map_columns(table.schema, self._options, first)
-            self._note(*fitting.notes)
-            self.staged.seen = list(dict.fromkeys([*self.staged.seen, *fitting.originals]))
-        if not self._fittings[key].indices:  # rows with none of the wanted columns are still rows
+    def _mapped(self, table: pa.Table, first: bool) -> pa.Table:
+        if (key := (table.schema.remove_metadata(), first)) not in self._mappings:
+            mapping = self._mappings[key] = map_columns(table.schema, self._options, first)
+            self._note(*mapping.notes)
+            self.staged.seen = list(dict.fromkeys([*self.staged.seen, *mapping.originals]))
+        if not self._mappings[key].indices:  # rows with none of the wanted columns are still rows
             return pa.table({"id": pa.nulls(table.num_rows)})
-        return self._fittings[key].apply(table)
+        return self._mappings[key].apply(table)
 
     def _add(self, uri: str, table: pa.Table) -> None:
         while table.num_rows:
@@ -220,7 +209,7 @@ class _Writer:
                 self.flush()
             part = table.slice(0, FRAGMENT_ROWS - self._rows)
             if not self._tables or part.schema != self._tables[-1][1].schema:
-                self._shape.add(SchemaUnion.of(part.schema, uri))
+                self._union.add(SchemaUnion.of(part.schema, uri))
             self._tables.append((uri, part))
             self._rows, self._bytes = self._rows + part.num_rows, self._bytes + part.nbytes
             self._kept += part.num_rows
@@ -233,18 +222,18 @@ class _Writer:
         for uri, table in self._tables:
             before = runs.pop()[1] if runs and runs[-1][0] == uri else 0
             runs.append((uri, before + table.num_rows))
-        schema = self._shape.schema
+        schema = self._union.schema
         table = pa.concat_tables([conform(table, schema, uri) for uri, table in self._tables])
         files = pa.concat_arrays([pa.repeat(uri, rows) for uri, rows in runs])
         table = table.append_column(SOURCE_FILE, files)
         if len(self._tables) > 64:
             table = table.combine_chunks()
         lacks_ids = "id" not in schema.names or pc.any(is_blank(table["id"])).as_py()
-        self._shape.add(SchemaUnion.of(table.schema, runs[0][0]))
+        self._union.add(SchemaUnion.of(table.schema, runs[0][0]))
         file = write_data_file(self._store, table, self._version)
-        self._note(*self._shape.notes.values())
-        self.staged.fragments.append(StagedFragment(file, self._shape, runs, lacks_ids))
-        self._tables, self._shape, self._rows, self._bytes = [], SchemaUnion(), 0, 0
+        self._note(*self._union.notes.values())
+        self.staged.fragments.append(StagedFragment(file, self._union, runs, lacks_ids))
+        self._tables, self._union, self._rows, self._bytes = [], SchemaUnion(), 0, 0
 
 
 def conform(table: pa.Table, schema: pa.Schema, origin: str) -> pa.Table:

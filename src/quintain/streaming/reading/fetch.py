@@ -11,8 +11,8 @@ from quintain.packers.concat import ranges
 from quintain.streaming.planning.order import EpochOrder
 from quintain.streaming.planning.packed_source import PackedSource
 from quintain.streaming.source import TokenColumn
+from quintain.table.retries import with_retries
 from quintain.table.snapshot import Snapshot
-from quintain.table.store import with_retries
 
 
 def fetch(table: Snapshot, source: PackedSource, wanted: Sequence[tuple[EpochOrder, int]]) -> list[np.ndarray]:

@@ -14,8 +14,8 @@ from quintain.streaming.planning.packed_source import PackedSource
 from quintain.streaming.reading.batches import LoadedBatch
 from quintain.streaming.reading.prefetch import prefetch
 from quintain.streaming.reading.reader import Tables
+from quintain.table.retries import with_retries
 from quintain.table.snapshot import Snapshot
-from quintain.table.store import with_retries
 
 MAX_PIXELS = 80_000_000
 # Pillow knows others, some of which it reads by running a program.

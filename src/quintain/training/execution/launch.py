@@ -26,7 +26,7 @@ _MOST_RESTARTS = 3
 def _on_worker(config: dict[str, Any]) -> None:
     import ray.train.torch
 
-    shared_storage.require_seen(config["signs"])
+    shared_storage.require_visible(config["signs"])
     if config["on_gpu"] and not torch.cuda.is_available():
         raise QuintainError(
             "Ray gave a worker a GPU, but torch finds none there. Check its driver and its build of torch."
@@ -88,7 +88,7 @@ def _fit(ray: Any, job: Job, scaling: Any) -> None:
     trainer_class, backend = _trainer_classes(private)
     interrupt = signal.getsignal(signal.SIGINT)
     tables = [source["table"] for source in job.settings.sources]
-    with tempfile.TemporaryDirectory() as scratch, shared_storage.signs([job.folder], tables) as signs:
+    with tempfile.TemporaryDirectory() as scratch, shared_storage.probes([job.folder], tables) as signs:
         rendezvous = os.path.join(scratch, "rendezvous") if private else None
         trainer = trainer_class(
             _on_worker,

@@ -1,0 +1,94 @@
+"""Runs a UDF that has `by=`: shuffles the rows by key, calls it on each group, and shuffles the values back."""
+
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from quintain.engine.executors.executor import Executor
+from quintain.engine.executors.resources import Resources
+from quintain.engine.stages.chunks import POSITION, Chunks
+from quintain.engine.stages.scratch import Scratch
+from quintain.engine.stages.shuffle import Lookup, Partitioned, Shuffle, Spill, encode_keys, hash_keys, read_partition
+from quintain.engine.udfs.calls import BatchResult, Caller, RowFailed, describe_failure, nulls
+from quintain.engine.udfs.isolation import IsolatedCaller
+from quintain.engine.udfs.udf import Udf
+from quintain.engine.udfs.values import WrongValue
+from quintain.errors import QuintainError
+from quintain.table.provenance import ROW_ADDRESS, digest
+from quintain.table.snapshot import Snapshot
+
+_ERROR = "_rowid"  # which no user's column is called
+
+
+class _GroupValues(Lookup):
+    def __call__(self, addresses: pa.Array) -> BatchResult:
+        values = self.find(addresses)
+        del values[POSITION]
+        errors = values.pop(_ERROR).to_pylist()
+        return BatchResult(list(values.values()), {row: error for row, error in enumerate(errors) if error})
+
+
+@dataclass
+class Groups:
+    udf: Udf
+    where: str | None
+    lenient: bool
+    timeout: float | None
+    _caller: Caller | None = None
+
+    def as_lookup(self) -> Udf:
+        """Returns the UDF that a backfill runs in this one's place, which looks up what the stages computed."""
+        lookup = replace(self.udf, function=_GroupValues, by=(), parameters={}, resources=Resources())
+        return replace(lookup.reading([ROW_ADDRESS]), prepare=self._run)
+
+    def _run(self, scratch: Scratch, executor: Executor) -> dict[str, Any]:
+        table, columns = scratch.table, list(dict.fromkeys([*self.udf.inputs, *self.udf.by]))
+        chunks = Chunks.of(table, columns)
+        folder = scratch.open(digest(scratch.fingerprint, scratch.rows, self.lenient, chunks.size))
+        shuffle, count = Shuffle(table, chunks, folder, executor, self.udf.name), len(chunks)
+        rows = shuffle.run("keys", partial(self._partition, chunks, columns), count, count)
+        # Only this stage runs the user's code, so only its tasks ask for the UDF's resources.
+        calling = replace(shuffle, executor=replace(executor, resources=self.udf.resources))
+        call = partial(self._call, chunks, rows)
+        values = calling.run("groups", call, count, count, after_loss=partial(call, isolated=True))
+        return {"results": shuffle.gather("values", values)}
+
+    def _partition(self, chunks: Chunks, columns: list[str], table: Snapshot, chunk: int) -> Partitioned:
+        rows = chunks.read(table, chunk, columns, self.where)
+        return rows, hash_keys(rows, self.udf.by) % np.uint64(len(chunks))
+
+    def _call(
+        self, chunks: Chunks, spills: list[Spill], table: Snapshot, partition: int, isolated: bool = False
+    ) -> Partitioned:
+        rows = read_partition(table.store, spills, partition)
+        # The rows arrive in the table's order, and this sort is stable.
+        keys = np.stack([encode_keys(rows[column]).indices.to_numpy() for column in self.udf.by])
+        order = np.lexsort(keys)
+        groups = np.cumsum(np.diff(keys[:, order], prepend=-1).any(axis=0))
+        try:
+            rows = rows.take(order)
+            inputs = [*(rows[column].combine_chunks() for column in self.udf.inputs), pa.array(groups)]
+        except (pa.ArrowInvalid, pa.ArrowCapacityError):
+            raise QuintainError(
+                f"A group of the UDF {self.udf.name} has over 2 GB in one column. Choose a key with more values, or "
+                "read a smaller column, such as a hash or a length."
+            ) from None
+        try:
+            result = self._results(inputs, isolated) if len(rows) else BatchResult(nulls(self.udf, 0))
+        except (RowFailed, WrongValue) as error:
+            key = " and ".join(f"{column} = {rows[column][error.row or 0].as_py()!r}" for column in self.udf.by)
+            raise describe_failure(self.udf, error, f"the group with {key}", table.uri, None) from error.__cause__
+        errors = pa.array(map(result.errors.get, range(len(rows))), pa.large_string())
+        values = pa.table([*result.arrays, errors, rows[POSITION]], [*self.udf.columns, _ERROR, POSITION])
+        return values, rows[POSITION].to_numpy() // chunks.size
+
+    def _results(self, inputs: list[pa.Array], isolated: bool) -> BatchResult:
+        if isolated:
+            with closing(IsolatedCaller(self.udf, self.lenient, self.timeout)) as caller:
+                return caller(inputs)
+        self._caller = self._caller or Caller(self.udf, self.lenient, self.timeout)
+        return self._caller(inputs)

@@ -1,0 +1,107 @@
+"""Runs tasks on Ray, a bounded number at a time, and runs a task again if its worker dies."""
+
+import pickle
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from quintain.engine.executors import shared_storage
+from quintain.engine.executors.resources import Capacity
+from quintain.errors import QuintainError, cause
+from quintain.progress import say
+from quintain.table.retries import WORKER_LOSSES
+
+
+@dataclass
+class _Attempt:
+    item: Any
+    losses: int = 0
+
+    def worker_lost(self, error: Exception) -> None:
+        self.losses += 1
+        what = f"task {self.item}" if isinstance(self.item, int) else self.item
+        if self.losses == WORKER_LOSSES:
+            raise QuintainError(
+                f"{WORKER_LOSSES} workers died on {what}, the last with: {cause(error)}. If they ran out of "
+                "memory, use fewer --workers. Finished work is kept."
+            ) from error
+        say(f"A worker was lost on {what}. Trying again.")
+
+
+_unpacked: dict[str, Callable[[Any, bool], Any]] = {}
+
+
+def _run(token: str, packed: bytes, item: Any, after_loss: bool) -> Any:
+    """Runs on a worker. The function is unpacked once, so what it sets up serves all its tasks there."""
+    if token not in _unpacked:
+        _unpacked.clear()
+        try:
+            probes, function = pickle.loads(packed)
+        except ImportError as error:
+            raise QuintainError(
+                f"A worker cannot load the task's code: {error}. Install that package on every node, or "
+                "name it in the Ray job's runtime environment."
+            ) from error
+        shared_storage.require_visible(probes)
+        _unpacked[token] = function
+    return _unpacked[token](item, after_loss)
+
+
+class _GpuSlot:
+    """An actor, so that a model stays on the GPU that it was loaded on. Tasks may be moved to another."""
+
+    def ready(self) -> None:
+        return None
+
+    def run(self, token: str, packed: bytes, item: Any, after_loss: bool) -> Any:
+        return _run(token, packed, item, after_loss)
+
+
+def run(capacity: Capacity, function: bytes, queue: deque[Any], limit: int | None) -> Iterator[tuple[Any, Any]]:
+    ray, resources = capacity.ray, capacity.resources
+    token, packed = uuid.uuid4().hex, ray.put(function)
+    task = ray.remote(max_retries=0, **resources.options())(_run)
+    slot = ray.remote(**resources.options())(_GpuSlot) if resources.gpus else None
+    retries: deque[_Attempt] = deque()
+    idle: list[Any] = []
+    # What each reference stands for: an attempt (None while an actor starts) and the actor, if any.
+    running: dict[Any, tuple[_Attempt | None, Any]] = {}
+    try:
+        while queue or retries or any(attempt for attempt, _ in running.values()):
+            # More than fit, so that no worker waits for the driver and an autoscaler sees demand.
+            window = 2 * capacity.slots() + 2
+            while (queue or retries) and len(running) < min(window, limit or window):
+                if slot and not idle:
+                    if sum(not attempt for attempt, _ in running.values()) >= len(queue) + len(retries):
+                        break
+                    actor = slot.remote()
+                    running[actor.ready.remote()] = (None, actor)
+                    continue
+                attempt = retries.popleft() if retries else _Attempt(queue.popleft())
+                actor = idle.pop() if slot else None
+                submit = actor.run if actor else task
+                running[submit.remote(token, packed, attempt.item, attempt.losses > 0)] = (attempt, actor)
+            for reference in ray.wait(list(running), timeout=1)[0]:
+                finished, actor = running.pop(reference)
+                idle += [actor] if actor else []
+                try:
+                    result = ray.get(reference)
+                except ray.exceptions.RayError as error:
+                    if isinstance(getattr(error, "cause", None), QuintainError):
+                        raise error.cause from None
+                    if isinstance(error, ray.exceptions.RayTaskError) or not finished:
+                        raise
+                    idle = [other for other in idle if other is not actor]
+                    finished.worker_lost(error)
+                    retries.append(finished)
+                else:
+                    if finished:
+                        yield finished.item, result
+    finally:
+        if ray.is_initialized():
+            for reference, (_, actor) in running.items():
+                ray.kill(actor) if actor else ray.cancel(reference, force=True)
+            for actor in idle:
+                ray.kill(actor)

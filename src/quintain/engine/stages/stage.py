@@ -1,0 +1,101 @@
+"""A stage: a set of tasks, each of which writes files and then a checkpoint.
+
+A step subclasses `Stage` to say what one task computes. It gets resuming, retries and progress from here.
+"""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Generic, TypeVar
+
+from quintain.engine.executors.executor import Executor
+from quintain.engine.stages import checkpoints
+from quintain.engine.stages.checkpoints import Checkpoint, Files
+from quintain.progress import Progress, counted, say
+from quintain.table.retries import with_retries
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Store
+
+Item = TypeVar("Item")
+# The files that a task wrote, and its result as JSON values.
+Output = tuple[Files, dict[str, Any]]
+
+
+@dataclass
+class Stage(ABC, Generic[Item]):
+    """Each worker gets one copy, so the open table and whatever else it caches last from task to task."""
+
+    uri: str
+    # The version of the table that tasks read; None if they do not read it.
+    version: int | None
+    # The folder of the checkpoints, within `store`.
+    folder: str
+
+    # For messages: what `size` counts, and what one task is called.
+    unit: ClassVar[str] = "tasks"
+    noun: ClassVar[str] = "task"
+
+    @abstractmethod
+    def name(self, item: Item) -> str:
+        """Names a task's checkpoint. With `folder`, the name must cover everything that decides the result."""
+
+    @abstractmethod
+    def compute(self, item: Item, after_loss: bool) -> Output:
+        """Runs one task. `after_loss` says that a worker died during an earlier try of it."""
+
+    def is_reusable(self, result: dict[str, Any]) -> bool:
+        return True
+
+    def size(self, item: Item, result: dict[str, Any] | None = None) -> int:
+        """Measures a task for the progress display, before it runs or, with its result, after."""
+        return 1
+
+    @cached_property
+    def table(self) -> Snapshot:
+        return Snapshot(self.uri, self.version, metadata_cache_size_bytes=64_000_000)
+
+    @cached_property
+    def store(self) -> Store:
+        """Where tasks write."""
+        return Store(self.uri)
+
+    def path(self, item: Item) -> str:
+        return f"{self.folder}/{self.name(item)}.json"
+
+    def __call__(self, item: Item, after_loss: bool) -> Checkpoint:
+        def attempt() -> Checkpoint:
+            files, result = self.compute(item, after_loss)
+            checkpoint = Checkpoint(self.path(item), files, self.version, result)
+            if self.is_reusable(result):
+                checkpoint.save(self.store)
+            return checkpoint
+
+        return with_retries(self.store.root, attempt, f"task {item}" if isinstance(item, int) else item)
+
+    def run(
+        self, queue: deque[Item], executor: Executor, label: str, announce: bool = True
+    ) -> Iterator[tuple[Item, Checkpoint]]:
+        """Yields each item with its checkpoint: first those already done, then the others as they finish.
+
+        The caller may change `queue` meanwhile. Without `announce`, quick work prints nothing.
+        """
+        tasks = [(item, self.path(item)) for item in queue]
+        present = {path for _, path in tasks}.intersection(self.store.list(self.folder))
+        done = {each.path: each for each in checkpoints.load_all(self.store, present) if self.is_reusable(each.result)}
+        queue.clear()
+        queue += [item for item, path in tasks if path not in done]
+        if done and announce:
+            say(f"Resuming: {len(done):,} of {counted(len(tasks), self.noun)} checkpointed.")
+        yield from ((item, done[path]) for item, path in tasks if path in done)
+        if queue:
+            with Progress(label, sum(map(self.size, queue)), self.unit, announce) as progress:
+                for item, checkpoint in executor.run(self, queue):
+                    progress.advance(self.size(item, checkpoint.result))
+                    yield item, checkpoint
+
+    def run_all(self, items: list[Item], executor: Executor, label: str, announce: bool = True) -> list[Checkpoint]:
+        """Returns each item's checkpoint, in the items' order."""
+        found = {each.path: each for _, each in self.run(deque(items), executor, label, announce)}
+        return [found[self.path(item)] for item in items]

@@ -1,0 +1,21 @@
+"""Where Quintain keeps its own files inside a table's folder. These names are part of the stored formats."""
+
+import re
+
+# The checkpoints of backfills and of ingests. They name data files that are not yet committed.
+BACKFILL_CHECKPOINTS = "_quintain/checkpoints"
+INGEST_CHECKPOINTS = "_quintain/ingest"
+# The checkpoints and files that one stage hands to the next.
+SCRATCH = "_quintain/scratch"
+# The rows on which a UDF failed.
+FAILURES = "_quintain/failures"
+# The lists of ingested files.
+LEDGERS = "_quintain/sources"
+# The proofs that compacted columns are current.
+PROOFS = "_quintain/vouchers"
+# The start of a probe file's name. Workers look for one to check that they see the driver's storage.
+PROBE = "_quintain/seen-"
+
+INGEST_FILE = re.compile(r"[0-9a-f]{40}\.lance")
+# What a kill leaves of an atomic write to a local disk.
+TEMPORARY_FILE = re.compile(r"\.tmp[A-Za-z0-9]{6}")
