@@ -131,7 +131,7 @@ def _chat_encoding(table: Snapshot, name: str, named: str, prefix: str, chosen: 
     options = {"tokenizer": name, "text_column": named, "chat_template": chosen, "image_tokens": image_tokens}
     made = replace(
         udf(outputs, name="tokenize_chat", inputs=inputs[:1], version=2)(ChatEncoder).reading(inputs),
-        parameters={"tokenizer": found, "template": template, "image_tokens": image_tokens, "stored": stored},
+        parameters={"tokenizer": found, "template": template, "image_tokens": image_tokens, "layout": stored},
         identity={
             "tokenizer": found.digest,
             "template": digest(template.text, template.tokens),
