@@ -16,7 +16,7 @@ from quintain.engine.backfill import spans
 from quintain.engine.maintenance.compaction import compact
 from quintain.engine.maintenance.drop import drop
 from quintain.engine.maintenance.reclaim import reclaim
-from tests.engine.test_backfill import rewrite_in_place
+from tests.engine.backfill.test_backfill import rewrite_in_place
 from tests.support import append, make_table, read, states
 
 remainders = st.tuples(st.integers(2, 5), st.integers(0, 1)).map(lambda pair: f"n % {pair[0]} = {pair[1]}")

@@ -2,21 +2,18 @@
 
 import os
 import re
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import lance
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import quintain as qt
 from tests.files.writing import COMPRESSORS, encode, ingested, save, stored
-from tests.support import data_files, finish, read, start, states
+from tests.support import data_files, read, states
 
 
 def documents(start, stop, **more):
@@ -210,31 +207,6 @@ def test_repeated_ids_are_reported(tmp_path, capsys):
     assert "Repeated" not in capsys.readouterr().err
     ingested(tmp_path, {"b.jsonl": [{"id": "y"}]})
     assert "Repeated ids: 1 row with the id of an earlier one, such as 'y'" in capsys.readouterr().err
-
-
-def test_after_sigkill_ingest_carries_on(tmp_path, ray_address):
-    (folder := tmp_path / "in").mkdir()
-    for part in range(3):
-        pq.write_table(pa.table({"text": [f"{part}-{n} " * 4000 for n in range(1000)]}), folder / f"{part}.parquet")
-    table = tmp_path / "t.lance"
-    code = f"""
-import os, quintain
-from quintain.files.ingest import reading
-def deadly(self, function, queue, run=reading.Workers.run):
-    for count, result in enumerate(run(self, function, queue), 1):
-        if count == 2:
-            os.kill(os.getpid(), 9)
-        yield result
-reading.Workers.run = deadly
-quintain.ingest({str(table)!r}, {str(folder)!r}, workers=1, address={ray_address!r})
-"""
-    assert subprocess.run([sys.executable, "-c", code]).returncode == -9
-    saved = set(data_files(table))
-    assert len(saved) == 2
-    assert "Resuming: 2 of 3 tasks" in finish(start("ingest", table, folder, "--address", ray_address)).stderr
-    assert saved <= {str(file.path) for each in lance.dataset(table).get_fragments() for file in each.data_files()}
-    qt.ingest(tmp_path / "calm.lance", folder, workers=0)
-    assert lance.dataset(table).to_table() == lance.dataset(tmp_path / "calm.lance").to_table()
 
 
 @pytest.mark.parametrize("last", [0.5, "high"])

@@ -15,7 +15,7 @@ from tests.support import states
 STEPS = """
 import sys, quintain as qt
 from quintain.engine.maintenance import compaction
-from quintain.engine.executors import workers
+from quintain.engine.executors import on_threads
 from quintain.files.inputs import pieces
 
 pieces._FILES_A_TASK = 1
@@ -72,6 +72,6 @@ def test_ray_gives_the_same_results(folder, on_threads, ray_address):
 
 def test_work_that_turns_out_long_moves_to_ray_with_the_same_results(folder, on_threads):
     *results, loaded = run(
-        folder, "both", "workers._SECONDS_OBSERVED = workers._SECONDS_WORTH_RAY = 0; workers._MOST_THREADS = 2"
+        folder, "both", "on_threads._SECONDS_OBSERVED = on_threads._SECONDS_WORTH_RAY = 0; on_threads._MOST_THREADS = 2"
     )
     assert "ray" in loaded[0] and results == list(on_threads[:2])

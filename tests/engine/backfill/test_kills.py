@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import quintain as qt
-from quintain.engine.backfill import checkpoints
+from quintain.engine.backfill import results
 from quintain.table.store import Store
 from tests.support import Calls, alive, family, finish, kill, make_table, quintain, read, start, states, wait_until
 
@@ -70,7 +70,7 @@ class Scene:
 
     def saved(self):
         """The rows that have a checkpoint."""
-        found = checkpoints.load(Store(self.table))
+        found = results.load(Store(self.table))
         return {each.fragment * PER_FRAGMENT + row for each in found for row in range(each.start, each.stop)}
 
     def rerun(self):
@@ -160,9 +160,9 @@ def test_damaged_checkpoints_are_computed_again(scene):
     wait_until(lambda: {65, 70} <= set(scene.computed()))
     kill([psutil.Process(command.pid), *scene.workers()])
     (scene.folder / "pause").unlink()
-    found = sorted(checkpoints.load(Store(scene.table)), key=lambda each: each.fragment)
-    os.truncate(Path(scene.table, found[0].path), 40)
-    os.truncate(Path(scene.table, found[1].path), 0)
+    found = sorted(results.load(Store(scene.table)), key=lambda each: each.fragment)
+    os.truncate(Path(scene.table, found[0].checkpoint.path), 40)
+    os.truncate(Path(scene.table, found[1].checkpoint.path), 0)
     os.truncate(Path(scene.table, "data", found[2].results[0].files[0]), 100)
     os.remove(Path(scene.table, "data", found[3].results[1].files[0]))
     assert scene.rerun() == set(range(40, 60))

@@ -126,7 +126,7 @@ def test_a_killed_export_carries_on_from_its_version_and_equals_an_undisturbed_o
     assert written == {path: path.stat().st_mtime_ns for path in written}
 
 
-def test_a_rerun_mends_a_damaged_shard(table, tmp_path):
+def test_a_rerun_rewrites_a_damaged_shard(table, tmp_path):
     first, *_ = qt.export(table, out := tmp_path / "out", shard_size=10, workers=0).files
     whole = contents(out)
     os.truncate(first, 10)

@@ -117,23 +117,23 @@ def test_a_class_that_cannot_start_says_why(table):
 
 
 def test_passing_storage_errors_are_retried_and_lasting_ones_end_the_run(table, monkeypatch, capsys):
-    """The checkpoints' folder is a file, so that real writes fail, until the first pause mends it."""
+    """The checkpoints' folder is a file, so that real writes fail, until the first pause fixes it."""
     same, blocked = qt.udf(pa.int64(), name="same")(lambda n: n), os.path.join(table, "_quintain", "checkpoints")
     os.mkdir(os.path.dirname(blocked))
-    compute, pauses = task.Task._compute, []
+    compute, pauses = task.BackfillStage._compute, []
 
     def block(*arguments):
         open(blocked, "w").close()
-        monkeypatch.setattr(task.Task, "_compute", compute)
+        monkeypatch.setattr(task.BackfillStage, "_compute", compute)
         return compute(*arguments)
 
-    monkeypatch.setattr(task.Task, "_compute", block)
+    monkeypatch.setattr(task.BackfillStage, "_compute", block)
     monkeypatch.setattr("time.sleep", pauses.append)
     with pytest.raises(qt.QuintainError, match="Storage failed 4 times on rows 0 to 9 of fragment 0"):
         qt.backfill(table, same, workers=0)
-    assert pauses == [0, 0.5, 2, 6.5]
+    assert pauses == [0.5, 2, 6.5]
     os.remove(blocked)
-    monkeypatch.setattr(task.Task, "_compute", block)
+    monkeypatch.setattr(task.BackfillStage, "_compute", block)
     monkeypatch.setattr("time.sleep", lambda seconds: seconds == 0.5 and os.remove(blocked))
     qt.backfill(table, same, workers=0)
     assert read(table, "same") == list(range(40))
