@@ -38,4 +38,4 @@ wheel: install
 	$(BIN)/python -m build --wheel --outdir jobs
 
 soak: install
-	QUINTAIN_SOAK_KILLS=100 $(BIN)/pytest -s tests/engine/test_faults.py -k random_moments
+	QUINTAIN_SOAK_KILLS=100 $(BIN)/pytest -s tests/engine -k random_moments

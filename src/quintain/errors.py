@@ -1,4 +1,4 @@
-"""Errors that a user can mend, and the pieces their messages share."""
+"""Errors that a user can fix, and the pieces their messages share."""
 
 import difflib
 import re

@@ -1,5 +1,7 @@
 import random
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import lance
@@ -167,6 +169,16 @@ def test_a_hundred_thousand_copies_of_one_page(tmp_path):
     texts = [f"{boilerplate} {number % 1000}" for number in range(100_000)]
     found = near(write(tmp_path / "t", texts, per_fragment=30_000))
     assert found == [None, *[0] * 99_999]
+
+
+@pytest.mark.slow
+def test_a_million_empty_texts_need_under_a_gigabyte(tmp_path):
+    table = write(tmp_path / "t", [""] * 1_000_000, per_fragment=250_000)
+    code = "import sys, quintain; print(quintain.dedup(sys.argv[1], near=True, workers=2).flagged)"
+    code += "; print(next(line for line in open('/proc/self/status') if 'VmHWM' in line).split()[1])"
+    flagged, kilobytes = map(int, subprocess.check_output([sys.executable, "-c", code, table]).split())
+    print(f"{kilobytes / 1e3:.0f} MB")
+    assert flagged == 999_999 and kilobytes * 1024 < 1e9
 
 
 def test_a_bucket_full_of_pages_that_differ_leaves_them_all_and_still_finds_copies():

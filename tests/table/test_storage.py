@@ -34,7 +34,7 @@ def test_no_message_quotes_what_s3_echoes_of_a_request():
 
 
 def test_refused_requests_and_an_outage_change_no_result(s3, tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "_TOKENS_A_TAKE", 100)
+    monkeypatch.setattr(reader, "_TOKENS_PER_TAKE", 100)
     local, far = (make_table(place, 200, 10) for place in (tmp_path / "t", f"{s3}/faltering"))
     shout = qt.udf(pa.string(), name="shout")(lambda text: text.upper())
     with Proxy(refused=0.05) as proxy:

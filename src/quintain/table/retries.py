@@ -1,9 +1,8 @@
 """The one policy for errors of storage and for races with other writers.
 
-| error                                       | what happens                                     |
-| a full disk, a refused write or credentials | a message at once, since no retry would help     |
-| a file that is gone, a commit that is late  | `Conflict`: the driver plans again               |
-| any other failure of storage                | the same call again, after longer and longer pauses |
+- A full disk, a refused write or wrong credentials end the run at once, since no retry would help.
+- A file that is gone, or a commit that comes too late, is a `Conflict`: the driver plans again.
+- After any other failure of storage, the same call is made again, with longer and longer pauses.
 """
 
 import random

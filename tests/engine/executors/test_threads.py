@@ -18,7 +18,7 @@ from quintain.engine.maintenance import compaction
 from quintain.engine.executors import on_threads
 from quintain.files.inputs import pieces
 
-pieces._FILES_A_TASK = 1
+pieces._FILES_PER_TASK = 1
 {setup}
 table = sys.argv[1]
 qt.ingest(table, "in")

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from quintain.engine.executors.executor import Executor
 from quintain.engine.stages.chunks import POSITION, Chunks
@@ -48,8 +49,12 @@ def read_partition(store: Store, spills: Sequence[Spill], partition: int = 0) ->
 
 def encode_keys(keys: pa.ChunkedArray) -> pa.DictionaryArray:
     """Numbers the different keys. Null is a key too."""
-    is_bytes = pa.types.is_fixed_size_binary(keys.type) or keys.type in (pa.binary(), pa.large_binary())
-    return (keys if is_bytes else keys.cast(pa.large_string())).combine_chunks().dictionary_encode("encode")
+    kind = keys.type.value_type if pa.types.is_dictionary(keys.type) else keys.type
+    is_bytes = pa.types.is_fixed_size_binary(kind) or kind in (pa.binary(), pa.large_binary())
+    values = keys.cast(kind).cast(pa.large_binary() if is_bytes else pa.large_string()).combine_chunks()
+    if pa.types.is_floating(kind):
+        values = pc.replace_substring_regex(values, "^-0$", "0")
+    return values.dictionary_encode("encode")
 
 
 def hash_keys(rows: pa.Table, columns: Sequence[str]) -> np.ndarray:

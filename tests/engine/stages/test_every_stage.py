@@ -1,0 +1,254 @@
+"""Kills, races and failing writes, against every kind of stage, in this process and on Ray.
+
+Whatever happens, the step either says what went wrong or gives the undisturbed result, and a rerun finishes it.
+"""
+
+import os
+import random
+import resource
+import shutil
+import subprocess
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import lance
+import pytest
+
+import quintain as qt
+from quintain.engine.maintenance.reclaim import reclaim
+from quintain.table import retries
+from quintain.table.store import Store
+from tests.engine.stages import steps
+from tests.engine.stages.steps import STEPS, after_each_task, outcome, run
+from tests.support import family, kill
+
+every_step = pytest.mark.parametrize("step", STEPS)
+
+
+@pytest.fixture(scope="module")
+def new_folder(tmp_path_factory):
+    steps.set_up(original := tmp_path_factory.mktemp("original"))
+    return lambda place=None: shutil.copytree(original, (place or tmp_path_factory.mktemp("copy")) / "folder")
+
+
+@pytest.fixture(scope="module")
+def undisturbed(new_folder):
+    """Gives a step's outcome and its number of tasks."""
+
+    @cache
+    def of(step):
+        before = outcome(folder := new_folder())
+        with after_each_task(lambda done: None) as tasks:
+            run(step, folder, workers=0)
+        assert len(tasks) >= 6 and (outcome(folder) != before or step == "compact")
+        return outcome(folder), len(tasks)
+
+    return of
+
+
+@pytest.fixture(params=["here", "on_ray"])
+def workers(request):
+    return 2 if request.param == "on_ray" and request.getfixturevalue("ray_address") else 0
+
+
+def start(step, folder, tasks, address=None):
+    command = [sys.executable, "-m", steps.__name__, step, folder, str(tasks), *filter(None, [address])]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, cwd=Path(__file__).parents[3], **pipes)
+
+
+def work_files(folder):
+    places = "t/_quintain/checkpoints", "t/_quintain/ingest", "t/_quintain/scratch", "out/_quintain"
+    return [path for place in places for path in (folder / place).rglob("[!.]*") if path.is_file()]
+
+
+def finish(step, folder, undisturbed):
+    """Runs the step to its end, checks its outcome, and returns the number of tasks that it took."""
+    with after_each_task(lambda done: None) as tasks:
+        run(step, folder, workers=0)
+    assert outcome(folder) == undisturbed(step)[0]
+    return len(tasks)
+
+
+@every_step
+@pytest.mark.parametrize("on_ray", [False, True])
+def test_after_a_kill_no_finished_task_is_redone(step, on_ray, new_folder, undisturbed, request):
+    folder, total = new_folder(), undisturbed(step)[1]
+    done = total * 2 // 3 if on_ray else total // 2
+    process = start(step, folder, done, on_ray and request.getfixturevalue("ray_address"))
+    err = process.communicate()[1]
+    assert process.returncode == -9, err
+    assert finish(step, folder, undisturbed) <= total - done
+    assert on_ray or not work_files(folder)  # Ray's workers may outlive their driver by a moment
+
+
+@pytest.mark.parametrize("step", [step for step in STEPS if step != "export"])
+@pytest.mark.parametrize("committed", [False, True])
+def test_an_interruption_at_each_commit_loses_nothing(step, committed, new_folder, undisturbed, monkeypatch):
+    folder, commit, seen = new_folder(), lance.LanceDataset.commit, set()
+
+    def interrupted(*arguments, **options):
+        if (message := options["commit_message"]) in seen:
+            return commit(*arguments, **options)
+        seen.add(message)
+        if committed:
+            commit(*arguments, **options)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(lance.LanceDataset, "commit", interrupted)
+    with after_each_task(lambda done: None) as tasks:
+        for _ in range(3):
+            with suppress(KeyboardInterrupt):
+                run(step, folder, workers=0)
+    assert seen and len(tasks) == undisturbed(step)[1]
+    assert outcome(folder) == undisturbed(step)[0]
+
+
+@every_step
+def test_the_same_step_twice_at_once_succeeds_twice(step, workers, new_folder, undisturbed):
+    total = undisturbed(step)[1]
+    for moment in [total // 2] if workers else {1, total // 2, total - 2, total}:
+        folder = new_folder()
+        with after_each_task(lambda done: done == moment and run(step, folder, workers=0)):  # noqa: B023
+            run(step, folder, workers=workers)
+        assert outcome(folder) == undisturbed(step)[0]
+        assert finish(step, folder, undisturbed) == 0
+
+
+@pytest.mark.parametrize("step", [step for step in STEPS if step != "export"])
+def test_compacting_and_reclaiming_beside_a_step_changes_no_result(step, workers, new_folder, undisturbed):
+    def maintain(folder):
+        with suppress(qt.QuintainError):  # compact refuses while a backfill has checkpoints
+            run("compact", folder, workers=0)
+        reclaim(folder / "t", 0)
+
+    total = undisturbed(step)[1]
+    for moment in [total // 2] if workers else {1, total // 2, total}:
+        folder = new_folder()
+        with after_each_task(lambda done: done == moment and maintain(folder)):  # noqa: B023
+            run(step, folder, workers=workers)
+        assert outcome(folder) == undisturbed(step)[0]
+
+
+@pytest.mark.parametrize("reader", ["export", "stream"])
+def test_a_reader_whose_version_is_reclaimed_says_so(reader, new_folder):
+    def maintain(done=1):
+        if done == 1:
+            run("compact", folder, workers=0)
+            reclaim(folder / "t", 0)
+
+    folder = new_folder()
+    with pytest.raises(qt.QuintainError, match=r"`quintain reclaim` removed this version.*give it a tag"):
+        if reader == "export":
+            with after_each_task(maintain):
+                run("export", folder, workers=0)
+        else:
+            qt.tokenize(folder / "t", workers=0)
+            stream = qt.Stream(folder / "t", seq_len=16)
+            maintain()
+            list(stream)
+
+
+@pytest.mark.parametrize("step", [step for step in STEPS if step not in ("ingest", "export")])
+def test_rows_added_meanwhile_are_computed_too(step, new_folder, undisturbed):
+    run("ingest", calm := new_folder(), workers=0)
+    run(step, calm, workers=0)
+    for moment in {1, undisturbed(step)[1]}:
+        folder = new_folder()
+        with after_each_task(lambda done: done == moment and run("ingest", folder, workers=0)):  # noqa: B023
+            run(step, folder, workers=0)
+        assert outcome(folder) == outcome(calm)
+
+
+@every_step
+def test_writes_that_fail_now_and_then_are_retried(step, new_folder, undisturbed, monkeypatch, capsys):
+    folder, upload, writes = new_folder(), Store.upload, []
+    undisturbed(step)
+
+    def faltering(store, local, path):
+        writes.append(path)
+        if len(writes) in (1, 4, 7):
+            raise OSError("Connection reset by peer")
+        upload(store, local, path)
+
+    monkeypatch.setattr(retries, "_PAUSES", [0] * 9)
+    monkeypatch.setattr(Store, "upload", faltering)
+    finish(step, folder, undisturbed)
+    assert capsys.readouterr().err.count("Trying again") == 3
+
+
+@pytest.fixture
+def disk(tmp_path):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=20m", "tmpfs", tmp_path], capture_output=True).returncode:
+        pytest.skip("needs the right to mount a small tmpfs")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+@every_step
+def test_a_full_disk_stops_the_step_at_once_and_loses_nothing(step, workers, new_folder, undisturbed, disk, capsys):
+    def fill():
+        with suppress(OSError), open(disk / "filling", "wb", buffering=0) as file:
+            while file.write(bytes(4096)):
+                pass
+
+    folder, total = new_folder(disk), undisturbed(step)[1]
+    with after_each_task(lambda done: done == 2 and fill()), pytest.raises(qt.QuintainError, match="The disk is full"):
+        run(step, folder, workers=workers)
+    assert "Trying again" not in capsys.readouterr().err
+    (disk / "filling").unlink()
+    assert finish(step, folder, undisturbed) <= total - 2
+
+
+def test_a_file_that_is_too_large_is_not_taken_for_an_outage(new_folder):
+    for step in ("ingest", "dedup"):
+        process = start(step, new_folder(), 0)
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (100, 100))
+        err = process.communicate()[1]
+        assert "File too large" in err.splitlines()[-1] and "StorageError" in err and "Trying again" not in err
+
+
+@every_step
+def test_reclaim_removes_the_files_of_a_step_that_was_given_up(step, new_folder, undisturbed):
+    def interrupt(done):
+        if done == undisturbed(step)[1] - 4:
+            raise KeyboardInterrupt
+
+    folder = new_folder()
+    undisturbed(step)
+    with after_each_task(interrupt), pytest.raises(KeyboardInterrupt):
+        run(step, folder, workers=0)
+    kept = work_files(folder)
+    for path in folder.rglob("*"):
+        os.utime(path, (0, 0))
+    reclaim(folder / "t", 0)
+    assert work_files(folder) == kept and kept
+    lance.dataset(folder / "t").delete("n = 0")
+    reclaim(folder / "t", 0)
+    assert not [path for path in work_files(folder) if "scratch" in path.parts]
+
+
+@pytest.mark.slow
+def test_kills_at_random_moments(new_folder, undisturbed, ray_address):
+    """`make soak` runs this with 100 kills."""
+    wanted, chance, kills = int(os.environ.get("QUINTAIN_SOAK_KILLS", 4)), random.Random(0), Counter()
+    while kills.total() < wanted:
+        step, folder = chance.choice(list(STEPS)), new_folder()
+        for _ in range(3):
+            process = start(step, folder, 0, chance.choice([None, ray_address]))
+            everyone, before = family(process.pid), work_files(folder)
+            while process.poll() is None and work_files(folder) == before:
+                time.sleep(0.002)
+            time.sleep(chance.expovariate(10))
+            kill(everyone)
+            err = process.communicate()[1]
+            assert process.returncode in (0, -9), err
+            if not process.returncode:
+                break
+            kills[step] += 1
+        finish(step, folder, undisturbed)
+    print(f"survived {dict(kills)}")
