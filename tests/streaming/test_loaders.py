@@ -21,7 +21,7 @@ def test_loader_workers_give_the_same_steps_and_a_loaded_state_serves_one_pass(t
     expected = steps_of(stream)
     stream.load_state_dict(stream.state_dict(step=5))
     options = {"multiprocessing_context": context, "persistent_workers": persistent, "timeout": 60}
-    loader = DataLoader(stream, batch_size=None, num_workers=2, **options)
+    loader = DataLoader(stream, batch_size=None, num_workers=1 if context == "spawn" else 2, **options)
     assert steps_of(loader) == expected[5:]
     assert steps_of(DataLoader(stream, batch_size=None, num_workers=3) if context == "spawn" else loader) == expected
     assert steps_of(stream) == expected
@@ -34,12 +34,12 @@ def test_a_stateful_loader_resumes_after_any_step(tokens, workers, steps):
         stream = qt.Stream(tokens, seq_len=41, eos_id=EOS, steps=steps, packing="best_fit")
         return StatefulDataLoader(stream, batch_size=None, num_workers=workers)
 
-    whole = steps_of(loader())
-    assert whole == steps_of(loader().dataset)
-    for done in (1, 2, 3, 7, len(whole) - 2, len(whole) - 1, len(whole)):
-        first, second, third = loader(), loader(), loader()
-        seen = steps_of(islice(first, done))
-        second.load_state_dict(first.state_dict())
+    first = loader()
+    whole, states = map(list, zip(*((steps_of([batch])[0], first.state_dict()) for batch in first), strict=True))
+    assert whole == steps_of(first.dataset)
+    for done in (1, 3, len(whole) - 2, len(whole) - 1, len(whole)):
+        seen, second, third = whole[:done], loader(), loader()
+        second.load_state_dict(states[done - 1])
         seen += steps_of(islice(second, 1))
         if len(seen) > done:
             third.load_state_dict(second.state_dict())

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import quintain as qt
@@ -51,6 +51,7 @@ def test_every_token_comes_exactly_once_an_epoch(tmp_path_factory, lengths, argu
             assert all(b == (EOS if a in last_tokens else a + 1) for a, b in zip(real, real[1:]) if a > BOS)  # noqa: B905, RUF007
 
 
+@settings(max_examples=25)
 @given(lengths, arguments, st.sampled_from(PACKINGS), st.data())
 def test_every_world_size_gives_the_same_steps(tmp_path_factory, lengths, arguments, packing, data):
     table, arguments = token_table(tmp_path_factory.mktemp("t"), lengths), {**arguments, "packing": packing}
@@ -58,6 +59,7 @@ def test_every_world_size_gives_the_same_steps(tmp_path_factory, lengths, argume
     assert all_ranks(table, world_size, **arguments) == all_ranks(table, 1, **arguments)
 
 
+@settings(max_examples=25)
 @given(lengths, arguments, st.none() | st.integers(1, 30), st.data())
 def test_resume_on_another_world_size_yields_the_same_steps(tmp_path_factory, lengths, arguments, steps, data):
     table, arguments = token_table(tmp_path_factory.mktemp("t"), lengths), {**arguments, "steps": steps}

@@ -59,10 +59,8 @@ def _without(left: np.ndarray, indices: np.ndarray) -> np.ndarray:
 @njit(cache=True, nogil=True)
 def _candidates(lengths: np.ndarray, left: np.ndarray, room: int) -> np.ndarray:
     """Returns indices into `left`, evenly spread from the longest sample that fits to the shortest."""
-    low, high = 0, len(left) - 1
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if lengths[left[middle]] <= room else (middle + 1, high)
+    too_long = len(lengths) - np.searchsorted(lengths[::-1], room, "right")
+    low = int(np.searchsorted(left, too_long))
     count = min(len(left) - low, _CANDIDATES)
     return low + np.arange(count) * (len(left) - 1 - low) // max(count - 1, 1)
 

@@ -12,7 +12,7 @@ from quintain.streaming.planning.order import ORDER_VERSION
 from quintain.streaming.planning.schedule import Position
 
 STATE_FORMAT = 1
-_MOST_WORKERS = 1024
+_MAX_WORKERS = 1024
 
 
 def write_state(position: Position, version: int | list[int], fingerprint: str) -> dict[str, Any]:
@@ -34,7 +34,7 @@ class ResumePoint:
     """Holds where the next pass starts. `DataLoader` workers have copies, so they mark it used in shared memory."""
 
     def __init__(self, position: Position) -> None:
-        self._position, self._used_by = position, torch.zeros(_MOST_WORKERS, dtype=torch.bool).share_memory_()
+        self._position, self._used_by = position, torch.zeros(_MAX_WORKERS, dtype=torch.bool).share_memory_()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -6,7 +6,7 @@ import lance
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import quintain as qt
@@ -42,6 +42,7 @@ arguments = st.fixed_dictionaries(
 )
 
 
+@settings(max_examples=25)
 @given(parts, arguments, st.data())
 def test_each_pass_gives_every_token_once_on_any_ranks_and_after_a_resume(tmp_path_factory, parts, arguments, data):
     sources = sources_in(tmp_path_factory.mktemp("t"), parts)

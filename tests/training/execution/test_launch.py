@@ -1,11 +1,13 @@
 """Runs under Ray Train: several workers, kills, and the request for GPUs."""
 
+import inspect
 import subprocess
 import sys
 
 import pytest
 
 import quintain as qt
+from quintain.engine.executors import ray_internals
 from quintain.training.execution import placement
 from tests.support import family, kill, quintain, start, wait_until
 from tests.training.runs import FLAGS, SMALL, curve, metrics
@@ -57,6 +59,27 @@ def test_device_gpu_waits_and_never_takes_cpus(counting, tmp_path, ray_address, 
         qt.train(counting, tmp_path / "run", device="gpu", workers=8, wait=1, address=ray_address)
     assert "Waiting up to 1.0 s for 8 GPUs: the cluster has 0." in capsys.readouterr().err
     assert not metrics(tmp_path / "run")
+
+
+def test_rays_private_api_still_lets_a_trainer_work_without_a_dashboard(ray_address, tmp_path, monkeypatch):
+    from ray.train import RunConfig
+    from ray.train.torch import TorchTrainer
+
+    def callbacks(trainer_class):
+        trainer = trainer_class(lambda: None, run_config=RunConfig(storage_path=str(tmp_path)))
+        return {type(each).__name__ for each in trainer._create_default_callbacks()}
+
+    assert callbacks(TorchTrainer) - callbacks(ray_internals.torch_trainer_class()) == {"PlacementGroupCleanerCallback"}
+    monkeypatch.setenv("RAY_OVERRIDE_DASHBOARD_URL", "127.0.0.1:8265")
+    assert ray_internals.torch_trainer_class() is TorchTrainer
+
+
+def test_rays_private_api_still_has_the_options_that_keep_it_on_loopback():
+    from ray._private import ray_constants
+
+    source = inspect.getsource(ray_constants)  # setting an attribute would succeed under any name
+    assert "\nENABLE_RAY_CLUSTER = " in source
+    assert "\nRAY_ENABLE_UV_RUN_RUNTIME_ENV = " in source
 
 
 LOGICAL_GPUS = """

@@ -21,7 +21,7 @@ ORDER_VERSION = 1
 # Arrays over all documents are processed in slices of this size, which bounds its memory and changes no result.
 SLICE_SIZE = 1 << 20
 
-_FEWEST_LANES = 1024
+_MIN_LANES = 1024
 _RUN_TOKENS = 16_384
 # In a small table runs are shorter, so that each lane still passes through this many.
 _RUNS_PER_LANE = 32
@@ -50,7 +50,7 @@ def permutation(count: int, *key: int) -> np.ndarray:
 
 
 def default_lanes(batch_size: int, shuffle: bool | str) -> int:
-    return -(-_FEWEST_LANES // batch_size) * batch_size if shuffle else 1
+    return -(-_MIN_LANES // batch_size) * batch_size if shuffle else 1
 
 
 def index_type(count: int) -> type[np.signedinteger]:
@@ -60,10 +60,8 @@ def index_type(count: int) -> type[np.signedinteger]:
 def running_sum(lengths: np.ndarray) -> np.ndarray:
     """Returns the offset of each item when they are concatenated, followed by the total."""
     bounds = np.zeros(len(lengths) + 1, np.int64)
-    for start in range(0, len(lengths), SLICE_SIZE):
-        stop = start + SLICE_SIZE
-        bounds[start + 1 : stop + 1] = bounds[start] + np.cumsum(lengths[start:stop], dtype=np.int64)
-    return bounds
+    bounds[1:] = lengths
+    return np.cumsum(bounds, out=bounds)  # in place, which saves a copy of eight bytes a document
 
 
 def _groups(starts: np.ndarray, size: int, shift: int = 0) -> np.ndarray:
@@ -72,7 +70,7 @@ def _groups(starts: np.ndarray, size: int, shift: int = 0) -> np.ndarray:
 
 
 def _run_tokens(tokens: int) -> int:
-    return int(np.clip(tokens // (_FEWEST_LANES * _RUNS_PER_LANE), 1, _RUN_TOKENS))
+    return int(np.clip(tokens // (_MIN_LANES * _RUNS_PER_LANE), 1, _RUN_TOKENS))
 
 
 @dataclass(frozen=True, eq=False)

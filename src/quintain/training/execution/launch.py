@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from quintain.engine.executors import cluster, shared_storage
+from quintain.engine.executors import cluster, ray_internals, shared_storage
 from quintain.errors import QuintainError, cause
 from quintain.progress import say
 from quintain.training.execution.loop import Job, run_rank
@@ -20,45 +20,25 @@ from quintain.training.runs.folder import RunFolder
 from quintain.training.runs.options import WorkerOptions
 
 # The restarts allowed in a row without a new checkpoint.
-_MOST_RESTARTS = 3
+_MAX_RESTARTS = 3
 
 
-def _on_worker(config: dict[str, Any]) -> None:
+def _on_worker(job: Job, on_gpu: bool, rendezvous: str | None, probes: shared_storage.Probes) -> None:
     import ray.train.torch
 
-    shared_storage.require_visible(config["signs"])
-    if config["on_gpu"] and not torch.cuda.is_available():
+    shared_storage.require_visible(probes)
+    if on_gpu and not torch.cuda.is_available():
         raise QuintainError(
             "Ray gave a worker a GPU, but torch finds none there. Check its driver and its build of torch."
         )
     context = ray.train.get_context()
     rank, world_size = context.get_world_rank(), context.get_world_size()
-    device = ray.train.torch.get_device() if config["on_gpu"] else torch.device("cpu")
-    if config["on_gpu"]:
+    device = ray.train.torch.get_device() if on_gpu else torch.device("cpu")
+    if on_gpu:
         torch.cuda.set_device(device)
-    if config["rendezvous"] and world_size > 1:
-        backend = "nccl" if config["on_gpu"] else "gloo"
-        dist.init_process_group(backend, f"file://{config['rendezvous']}", rank=rank, world_size=world_size)
-    run_rank(config["job"], rank, world_size, device)
-
-
-def _trainer_classes(private: bool) -> tuple[Any, Any]:
-    """Returns a trainer that works without a dashboard, and a backend that opens no port if Ray is `private`."""
-    from ray._private.worker import get_dashboard_url
-    from ray.train.backend import Backend
-    from ray.train.torch import TorchConfig, TorchTrainer
-
-    class LoopbackConfig(TorchConfig):
-        # torch's usual rendezvous listens on every interface, so the ranks meet through a file instead.
-        backend_cls = Backend
-
-    class PlainTrainer(TorchTrainer):
-        def _create_default_callbacks(self) -> list[Any]:
-            # This callback polls the dashboard to free a dead driver's resources. The job's end frees them anyway.
-            callbacks = super()._create_default_callbacks()  # type: ignore[misc]
-            return [each for each in callbacks if type(each).__name__ != "PlacementGroupCleanerCallback"]
-
-    return TorchTrainer if get_dashboard_url() else PlainTrainer, LoopbackConfig if private else TorchConfig
+    if rendezvous and world_size > 1:
+        dist.init_process_group("nccl" if on_gpu else "gloo", f"file://{rendezvous}", rank=rank, world_size=world_size)
+    run_rank(job, rank, world_size, device)
 
 
 def launch(job: Job, options: WorkerOptions) -> None:
@@ -70,11 +50,11 @@ def launch(job: Job, options: WorkerOptions) -> None:
             return _fit(ray, job, scaling)
         except ray.train.TrainingFailedError as error:
             failures = list(getattr(error, "worker_failures", {}).values())
-            if mistakes := [each for each in failures if isinstance(each, QuintainError)]:
-                raise QuintainError(str(mistakes[0])) from None
+            if user_errors := [each for each in failures if isinstance(each, QuintainError)]:
+                raise QuintainError(str(user_errors[0])) from None
             reason = cause(failures[0] if failures else error)
             before, reached = reached, folder.checkpoints()[-1:]
-            if (restarts := restarts + 1 if reached == before else 1) > _MOST_RESTARTS:
+            if (restarts := restarts + 1 if reached == before else 1) > _MAX_RESTARTS:
                 raise QuintainError(
                     f"Training failed {restarts} times without a new checkpoint: {reason}. Fix that, and the same "
                     "command carries on."
@@ -84,18 +64,22 @@ def launch(job: Job, options: WorkerOptions) -> None:
 
 
 def _fit(ray: Any, job: Job, scaling: Any) -> None:
-    private = cluster.is_private()
-    trainer_class, backend = _trainer_classes(private)
-    interrupt = signal.getsignal(signal.SIGINT)
+    from ray.train.backend import Backend
+    from ray.train.torch import TorchConfig
+
+    class LoopbackConfig(TorchConfig):
+        # torch's usual rendezvous listens on every interface, so on a private Ray the ranks meet through a file.
+        backend_cls = Backend
+
+    private, on_gpu, interrupt = cluster.is_private(), scaling.use_gpu, signal.getsignal(signal.SIGINT)
     tables = [source["table"] for source in job.settings.sources]
-    with tempfile.TemporaryDirectory() as scratch, shared_storage.probes([job.folder], tables) as signs:
+    with tempfile.TemporaryDirectory() as scratch, shared_storage.probes([job.folder], tables) as probes:
         rendezvous = os.path.join(scratch, "rendezvous") if private else None
-        trainer = trainer_class(
-            _on_worker,
-            train_loop_config={"job": job, "on_gpu": scaling.use_gpu, "rendezvous": rendezvous, "signs": signs},
-            torch_config=backend(),
+        trainer = ray_internals.torch_trainer_class()(
+            lambda: _on_worker(job, on_gpu, rendezvous, probes),
+            torch_config=LoopbackConfig() if private else TorchConfig(),
             scaling_config=scaling,
-            # Under a name that it has seen, Ray Train would resume by itself.
+            # The name is new each time, because Ray Train resumes any earlier run of the same name.
             run_config=ray.train.RunConfig(
                 name=uuid.uuid4().hex,
                 storage_path=scratch if private else f"{job.folder}/ray",
@@ -104,7 +88,7 @@ def _fit(ray: Any, job: Job, scaling: Any) -> None:
         )
         try:
             trainer.fit()
-        except SystemExit:  # how Ray Train answers Ctrl-C
+        except SystemExit:  # Ray Train turns Ctrl-C into this
             raise KeyboardInterrupt from None
         finally:
             if threading.current_thread() is threading.main_thread():

@@ -8,7 +8,7 @@ from quintain.training.gpt.model import Architecture
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 # The logits of this many tokens stay in a CPU's cache.
 _CPU_TOKENS = 128
-_MOST_GPU_TOKENS = 65_536
+_MAX_GPU_TOKENS = 65_536
 
 
 def best_device() -> torch.device:
@@ -32,5 +32,5 @@ def rows_that_fit(shape: Architecture, seq_len: int, device: torch.device, compi
         room = 0.75 * torch.cuda.get_device_properties(device).total_memory - 22 * shape.matrix_weights
         lean = compiled and has_bf16(device)
         bytes_per_token = (40 * shape.layers * shape.width + 6 * shape.padded_vocab_size) * (1 if lean else 3)
-        tokens = min(int(room // bytes_per_token), _MOST_GPU_TOKENS)
+        tokens = min(int(room // bytes_per_token), _MAX_GPU_TOKENS)
     return max(tokens // seq_len, 1)
