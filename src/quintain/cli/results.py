@@ -79,9 +79,8 @@ def show_document(document: Any, full: bool) -> None:
         return f"{value:.4g}" if isinstance(value, float) else cell(value, 100)
 
     _console().rule()
-    measurements = [name for name in document.values if re.search(r"(^|_)q_", name) and not full]
     for name, value in document.values.items():
-        if name not in measurements:
+        if full or name not in document.measurements:
             show(f"{name}: {shortened(value)}{' (stale or incomplete)' * (name in document.outdated)}")
     for name, tokens in document.tokens.items():
         show(f"{name} begins: {'|'.join(repr(token)[1:-1] for token in tokens)}")

@@ -2,7 +2,6 @@
 
 import re
 import uuid
-from dataclasses import replace
 
 import lance
 import pyarrow as pa
@@ -26,10 +25,10 @@ class Expression:
         # Lance offers its SQL engine only as a method of a dataset.
         self._engine = lance.write_dataset(pa.table({"unused": [0]}), f"memory://{uuid.uuid4().hex}")
 
-    def __call__(self, first: pa.Array, *rest: pa.Array) -> pa.Array:
-        query = self._engine.sql(self._query).register_arrow("batch", pa.table([first, *rest], self._columns))
+    def __call__(self, *columns: pa.Array | None) -> tuple[pa.Array]:
+        query = self._engine.sql(self._query).register_arrow("batch", pa.table(list(columns), self._columns))
         try:
-            return query.build().to_stream_reader().read_all()[0].cast(self._kind).combine_chunks()
+            return (query.build().to_stream_reader().read_all()[0].cast(self._kind),)
         except (OSError, ValueError) as error:
             raise QuintainError(f"{cause(error)}. Guard the expression with CASE, NULLIF or TRY_CAST.") from None
 
@@ -66,14 +65,8 @@ def derive(
     (kind,) = queries.run(snapshot, f"{_select(expression, 'corpus')} LIMIT 0").schema.types
     if not (columns := filters.mentioned(expression, snapshot.schema.names)) or pa.types.is_null(kind):
         raise QuintainError("The expression reads no column. For a random but repeatable number, hash one: md5(id).")
-    made = replace(
-        udf({name: kind}, name="derive", inputs=columns[:1], version=1)(Expression),
-        several=False,
-        inputs=tuple(columns),
-        nullable=(True,) * len(columns),
-        parameters={"expression": expression, "columns": columns, "kind": kind},
-        identity={"expression": expression.strip()},
-        command=("derive", name, f" {expression}" if expression.startswith("-") else expression),
-        details={"expression": expression},
-    )
-    return backfill(table, made, where=where, timeout=0, workers=workers, address=address)
+    identity, details = {"expression": expression.strip()}, {"expression": expression}
+    declared = udf({name: kind}, name="derive", inputs=columns, version=1, identity=identity, details=details)
+    command = ("derive", name, f" {expression}" if expression.startswith("-") else expression)
+    values = declared(Expression).bind(expression=expression, columns=columns, kind=kind).for_command(command)
+    return backfill(table, values, where=where, timeout=0, workers=workers, address=address)

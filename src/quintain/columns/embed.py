@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import os
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -51,13 +50,13 @@ class Embedder:
         if found != weights:
             raise QuintainError(f"{model} has other weights than the column was made with. Run `quintain embed` again.")
 
-    def __call__(self, texts: pa.Array) -> pa.Array:
+    def __call__(self, texts: pa.Array) -> tuple[pa.Array]:
         present = pc.utf8_slice_codeunits(
             texts.drop_null(), 0, _CHARACTERS_PER_TOKEN * (self._model.max_seq_length or 2**20)
         )
         vectors = self._model.encode_document(present.to_pylist() or [""], normalize_embeddings=True)
         column = pa.FixedSizeListArray.from_arrays(vectors[: len(present)].astype(np.float32).ravel(), vectors.shape[1])
-        return scatter(column, np.flatnonzero(texts.is_valid().to_numpy(zero_copy_only=False)), len(texts))
+        return (scatter(column, np.flatnonzero(texts.is_valid()), len(texts)),)
 
     def query(self, text: str) -> np.ndarray:
         return self._model.encode_query(text, normalize_embeddings=True)
@@ -89,15 +88,15 @@ def embed(
     loaded, weights = _load(name)
     kind = pa.list_(pa.float32(), len(loaded.encode_query("")))
     gpus = int(workers != 0 and cluster.connect(address).cluster_resources().get("GPU", 0) > 0)
-    declared = udf(
-        {f"{prefix}embedding": kind}, name="embed", inputs=[text_column], version=1, batch_size=256, num_gpus=gpus
-    )
-    made = replace(
-        declared(Embedder),
-        several=False,
-        parameters={"model": name, "weights": weights},
+    vectors = udf(
+        {f"{prefix}embedding": kind},
+        name="embed",
+        inputs=[text_column],
+        version=1,
         identity={"weights": weights},
-        command=commands.arguments("embed", model=name, text_column=text_column, prefix=prefix),
         details={"model": name, "weights": weights},
-    )
-    return backfill(table, made, where=where, workers=workers, address=address)
+        batch_size=256,
+        num_gpus=gpus,
+    )(Embedder).bind(model=name, weights=weights)
+    command = commands.arguments("embed", model=name, text_column=text_column, prefix=prefix)
+    return backfill(table, vectors.for_command(command), where=where, workers=workers, address=address)

@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import re
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -88,13 +88,11 @@ def language(
     if not importlib.util.find_spec("py3langid"):
         raise QuintainError(_NO_EXTRA)
     outputs = {f"{prefix}language": pa.string(), f"{prefix}language_score": pa.float32()}
-    made = replace(
-        udf(outputs, name="language", inputs=[text_column], version=1)(identify),
-        command=commands.arguments("language", text_column=text_column, prefix=prefix),
-    )
-    version = backfill(table, made, where=where, timeout=0, workers=workers, address=address).version
+    command = commands.arguments("language", text_column=text_column, prefix=prefix)
+    codes = udf(outputs, name="language", inputs=[text_column], version=1)(identify).for_command(command)
+    version = backfill(table, codes, where=where, timeout=0, workers=workers, address=address).version
     batches = snapshot.at(version).dataset.to_batches(
-        made.columns[:1], filters.checked(snapshot, where), batch_size=65_536
+        codes.columns[:1], filters.checked(snapshot, where), batch_size=65_536
     )
     found = tally((batch[0], pa.repeat(0, len(batch))) for batch in batches)
     return Languages(version, {each.name: each.documents for each in found}, time.monotonic() - began)

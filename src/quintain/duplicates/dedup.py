@@ -154,8 +154,9 @@ def plan_dedup(
     identity = {"threshold": str(rules.threshold), "keep": str(rules.keep), "by": str(rules.by), "where": str(where)}
     if special := [(each.column, each.by) for each in keep if each.by != "value"]:
         identity["keep"] += str(special)
+    roles = {f"{prefix}is_dup": "flag", f"{prefix}dup_of": "duplicate_of"}
     flags = replace(
-        udf(outputs, name="dedup", inputs=[ROW_ADDRESS], version=1)(_Flags),
+        udf(outputs, name="dedup", inputs=[ROW_ADDRESS], version=1, role=roles)(_Flags),
         whole_table=(hashes[-1].columns[0], hashes[0].columns[0], "id", *(each.column for each in keep), *by),
         identity=identity,
         command=rules.command,

@@ -8,7 +8,7 @@ from typing import Any
 
 from quintain.columns.tokens.tokenizer import Tokenizer, stored_path
 from quintain.errors import QuintainError, require_at_least
-from quintain.table import filters
+from quintain.table import filters, roles
 from quintain.table.freshness import Freshness
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
@@ -27,6 +27,8 @@ class Document:
     # Its other columns, and those of them that are stale or incomplete.
     values: dict[str, Any]
     outdated: list[str]
+    # The columns that are shown only on request.
+    measurements: list[str]
     # The first tokens of each token column, as text.
     tokens: dict[str, list[str]]
     # Diffs against its survivor or its cleaned text, by the title to show above them.
@@ -68,23 +70,19 @@ def _document(table: Snapshot, row: dict[str, Any], text_column: str, outdated: 
     for column, provenance in table.provenance.items():
         if row[column] is None:
             continue
-        if "tokenizer_digest" in provenance.details and column == provenance.outputs[0]:
+        source = roles.source_text(table, column)
+        if provenance.role == "tokens" and "tokenizer_digest" in provenance.details:
             tokenizer = Tokenizer.load(table.store, stored_path(provenance.details["tokenizer_digest"]))
             tokens[column] = [tokenizer.spell(token) for token in row[column][:_TOKENS_SHOWN]]
             shown.add(column)
-        elif provenance.built_in == "dedup" and column == provenance.outputs[1]:
-            compared = (
-                table.provenance[provenance.reads[0]].reads[0]
-                if provenance.reads[0] in table.provenance
-                else text_column
-            )
+        elif provenance.role == "duplicate_of" and (compared := source if source in row else text_column) in row:
             survivors = table.dataset.to_table([compared], filters.with_id(table, row[column]), limit=1)[0]
             for survivor in survivors.to_pylist():
                 differences[f"its survivor {row[column]}"] = compare(str(row[compared] or ""), str(survivor or ""))
-        elif provenance.built_in == "clean" and column == provenance.outputs[0] != text_column:
-            differences[column] = compare(row.get(provenance.reads[0]) or "", row[column])
+        elif provenance.role == "edited_text" and column != text_column:
+            differences[column] = compare(str(row.get(source) or ""), row[column])
             shown.add(column)
+    text = None if row.get(text_column) is None else str(row[text_column])
     values = {name: value for name, value in row.items() if name not in shown}
-    return Document(
-        None if row.get(text_column) is None else str(row[text_column]), values, outdated, tokens, differences
-    )
+    measurements = [name for name in values if roles.of(table, name) == "measurement"]
+    return Document(text, values, outdated, measurements, tokens, differences)

@@ -19,8 +19,21 @@ from quintain.errors import require_format
 
 FORMAT = 1
 METADATA_KEY = b"quintain:provenance"
-# Apart from the record above, whose fields are fixed for its version.
-_CALL_KEY = b"quintain:call"
+# The record's fields are fixed for its version, so later ones have metadata keys of their own.
+_LATER_KEYS = {"call": b"quintain:call", "role": b"quintain:role"}
+# The first release stored no roles. These are its built-in UDFs, less any prefix, with the role of each output.
+_FIRST_RELEASE_ROLES: dict[str, list[str | None]] = {
+    "tokenize": ["tokens", "token_count"],
+    "tokenize_chat": ["tokens", "token_count", None, "length"],
+    "text_hash": ["intermediate", "length"],
+    "minhash": ["intermediate"],
+    "media_hash": ["intermediate"],
+    "line_hashes": ["intermediate"],
+    "dedup": ["flag", "duplicate_of"],
+    "quality": [*["verdict"] * 4, *["measurement"] * 28],
+    "decontaminate": ["flag"],
+    "clean": ["edited_text"],
+}
 ROW_ADDRESS = "_rowaddr"
 
 _FILE_NAME = re.compile(r"([0-9a-f]{32})-([0-9a-f]{16})-(\d+)\.q1\.lance")
@@ -52,6 +65,8 @@ class Provenance:
     details: dict[str, Any] = field(default_factory=dict)
     # For a user's UDF: the Python expression for it, with its bound parameters. The first release recorded none.
     call: str | None = None
+    # What readers use the column for: see `roles.py`. Unlike the other fields, it differs among a UDF's outputs.
+    role: str | None = None
 
     @classmethod
     def of(cls, column: pa.Field) -> Self | None:
@@ -61,27 +76,28 @@ class Provenance:
         record = json.loads(stored)
         require_format(record, FORMAT, f'The provenance of column "{column.name}"')
         del record["format"]
-        call = column.metadata.get(_CALL_KEY)
-        return cls(**record, call=call and call.decode())
+        record |= {name: column.metadata[key].decode() for name, key in _LATER_KEYS.items() if key in column.metadata}
+        if "role" not in record and is_built_in(record["command"]):
+            roles = next((each for udf, each in _FIRST_RELEASE_ROLES.items() if record["udf"].endswith(udf)), [])
+            record["role"] = dict(zip(record["outputs"], roles, strict=False)).get(column.name)
+        return cls(**record)
 
     def stamp(self, column: pa.Field) -> pa.Field:
         record = {"format": FORMAT, **asdict(self)}
-        call = {_CALL_KEY: text} if (text := record.pop("call")) else {}
-        return column.with_metadata({**(column.metadata or {}), METADATA_KEY: json.dumps(record), **call})
+        later = {key: text for name, key in _LATER_KEYS.items() if (text := record.pop(name))}
+        return column.with_metadata({**(column.metadata or {}), METADATA_KEY: json.dumps(record), **later})
 
     @property
-    def built_in(self) -> str | None:
-        """The UDF's name if it is one of Quintain's own. A user's UDF may have the same name."""
-        return self.udf if is_built_in(self.command) else None
+    def built_in(self) -> bool:
+        return is_built_in(self.command)
 
-    def key(self, rows: int, identities: Sequence[str], basis: str) -> str:
+    def key(self, rows: int, identities: Sequence[str], other_rows: str) -> str:
         """Names this UDF's result on a fragment whose `reads` lie in the files `identities`."""
-        return digest(self.fingerprint, self.where, rows, identities, basis)
+        return digest(self.fingerprint, self.where, rows, identities, other_rows)
 
     def remedy(self, table: str) -> str:
         """What to run to compute the column again as it was computed."""
-        lenient = self.failed and self.command[:1] in ([], ["backfill"], ["tokenize"])
-        options = {"where": self.where[-1] if self.where else None, "on_error": "null" if lenient else None}
+        options = {"where": self.where[-1] if self.where else None, "on_error": "null" if self.failed else None}
         if self.command:
             return commands.recorded(self.command, table, **options)
         names = [name.removeprefix("parameter ") for name in self.ingredients if name.startswith("parameter ")]

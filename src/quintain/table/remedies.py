@@ -32,10 +32,10 @@ def update(table: Snapshot, column: str, **changes: Any) -> str:
 
 
 def _is_main_output(main: Provenance, provenance: Provenance) -> bool:
-    """Whether `main` is what the command that made the other is run for, as `is_dup` is beside `text_hash`."""
+    """Whether `main` is the result of the command that also made the other, as `is_dup` is beside `text_hash`."""
 
     def prefix(command: list[str]) -> list[str]:
         return command[command.index("--prefix") :][:2] if "--prefix" in command else []
 
-    same_command = provenance.built_in and main.built_in == provenance.command[0]
-    return bool(same_command) and prefix(main.command) == prefix(provenance.command)
+    same_command = main.command[:1] == provenance.command[:1] and prefix(main.command) == prefix(provenance.command)
+    return provenance.built_in and same_command and main.role in ("flag", "duplicate_of", "edited_text")

@@ -12,7 +12,7 @@ from quintain.errors import QuintainError
 from quintain.files.inputs.schemas import without_nulls
 from quintain.progress import counted
 from quintain.table import filters
-from quintain.table.arrow_types import TEXT, is_number
+from quintain.table.arrow_types import TEXT, is_list, is_number
 from quintain.table.snapshot import Snapshot
 
 # In OpenAI's layout. After `place_images`, "content" is a list of texts, with None where an image stands.
@@ -69,12 +69,8 @@ class Conversations:
         return messages, _tools(row[self.tools]) if self.tools else None
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind)
-
-
 def layouts_in(table: Snapshot) -> list[tuple[str, ...]]:
-    names = {each.name for each in table.schema if _is_list(each.type) or each.type in TEXT}
+    names = {each.name for each in table.schema if is_list(each.type) or each.type in TEXT}
     # An answer or an input may be a number.
     others = names | {each.name for each in table.schema if is_number(each.type)}
     return [
@@ -95,7 +91,7 @@ def find_conversations(table: Snapshot, named: str) -> Conversations:
     kinds = {field.name: field.type for field in table.schema}
     layouts: list[tuple[str, ...]] = [(named,)]
     if named != "text":
-        if not (_is_list(kind := table.field(named).type) or kind in TEXT):
+        if not (is_list(kind := table.field(named).type) or kind in TEXT):
             raise QuintainError(f'Column "{named}" holds {kind}, and a conversation is {_FORMS}.')
     elif not (layouts := layouts_in(table)):
         raise QuintainError(

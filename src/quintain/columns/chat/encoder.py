@@ -46,10 +46,10 @@ class ChatEncoder:
         self._special = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)")
         self._closing = re.compile(rf"\s*{self._alias}\d+q")
 
-    def __call__(self, first: pa.Array, *rest: pa.Array) -> tuple[Any, ...]:
+    def __call__(self, *inputs: pa.Array) -> tuple[Any, ...]:
         """Takes the conversations' columns, followed by the column of images if there is one."""
-        columns = [first, *rest]
-        counts = count_images(columns.pop()).tolist() if self._layout.images else [0] * len(first)
+        columns = list(inputs)
+        counts = count_images(columns.pop()).tolist() if self._layout.images else [0] * len(inputs[0])
         rows = []
         for (messages, tools), count in zip(self._layout.read(columns), counts, strict=True):
             ids, mask = self._encode(place_images(messages, count), tools, count) if messages else (None, None)

@@ -77,10 +77,10 @@ class TextInput:
         """Declares a hash of each conversation's images, since the same words about another image are no duplicate."""
         assert self.conversations
         columns = [*self.columns, *filter(None, [self.conversations.images])]
-        declared = udf(pa.string(), name=f"{prefix}media_hash", inputs=columns[:1], version=1)(_hash_each)
-        return declared.reading(columns, self._media)
+        declare = udf(pa.string(), name=f"{prefix}media_hash", inputs=columns, version=1, role="intermediate")
+        return declare(self._media_hashes)
 
-    def _media(self, *arrays: pa.Array) -> list[Any]:
+    def _media_hashes(self, *arrays: pa.Array) -> list[str]:
         assert self.conversations
         count, rows = len(self.columns), []
         images = arrays[count].to_pylist() if len(arrays) > count else [None] * len(arrays[0])
@@ -89,11 +89,7 @@ class TextInput:
             parts = [part for message in messages for part in parts_of(message) if text_of(part) is None]
             # An image's bytes decide, and not the name of the file that they came from.
             rows.append([(isinstance(each, dict) and each.get("bytes")) or each for each in stored] or parts)
-        return rows
-
-
-def _hash_each(rows: pa.Array) -> list[str]:
-    return [hashlib.sha256(_as_json(row).encode()).hexdigest()[:32] for row in rows]
+        return [hashlib.sha256(_as_json(row).encode()).hexdigest()[:32] for row in rows]
 
 
 def _as_json(value: Any) -> str:

@@ -106,12 +106,11 @@ def clean(
 
     def declared(lf_only: bool) -> Udf:
         options = {"repeated_lines": repeated_lines, "text_column": text_column, "prefix": prefix}
-        return replace(
-            udf(outputs, name="clean", inputs=[text_column], version=1)(_Cleaner),
-            parameters={**parts, "crlf": lf_only},
-            identity={**identity, "crlf": "True"} if lf_only else identity,
-            command=commands.arguments("clean", *off, crlf=None if lf_only else False, **options),
-        )
+        stated = {**identity, "crlf": "True"} if lf_only else identity
+        role = {f"{prefix}clean_text": "edited_text"}
+        cleaner = udf(outputs, name="clean", inputs=[text_column], version=1, identity=stated, role=role)(_Cleaner)
+        command = commands.arguments("clean", *off, crlf=None if lf_only else False, **options)
+        return cleaner.bind(**parts, crlf=lf_only).for_command(command)
 
     if crlf is None and has_results(snapshot, declared(False)) and not has_results(snapshot, declared(True)):
         crlf = False
@@ -119,7 +118,9 @@ def clean(
         say(f"Note: {prefix}clean_text was made with CRLF left in, and stays so. To redo it without, run: {redo}")
     udfs = [cleaner := declared(crlf is None or crlf)]
     if repeated_lines:
-        hashing = udf(pa.list_(pa.uint64()), name=f"{prefix}line_hashes", inputs=[text_column], version=1)(line_hashes)
+        hashing = udf(
+            pa.list_(pa.uint64()), name=f"{prefix}line_hashes", inputs=[text_column], version=1, role="intermediate"
+        )(line_hashes)
         counting = CommonLines(hashing.columns[0], where, repeated_lines)
         udfs = [
             replace(hashing, command=cleaner.command),

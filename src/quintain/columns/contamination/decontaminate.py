@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -27,16 +26,17 @@ from quintain.table.store import Location, absolute
 class Matcher:
     """Looks up each text's n-grams among the examples', and names the example that shares the most."""
 
-    def __init__(self, examples: Examples, ngram: int) -> None:
-        self._examples, self._ngram = examples, ngram
+    def __init__(self, examples: Examples, ngram: int, text: TextInput) -> None:
+        self._examples, self._ngram, self._text = examples, ngram, text
         # Most n-grams are ruled out by their first bits, which is much quicker than a search.
         bits = min(len(examples.grams).bit_length() + 4, 27)
         self._shift, self._possible = np.uint64(64 - bits), np.zeros(1 << bits, bool)
         self._possible[examples.grams >> self._shift] = True
 
-    def __call__(self, texts: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    def __call__(self, *columns: pa.Array) -> tuple[np.ndarray, pa.Array]:
         from quintain.columns.hashes.shingles import shingles
 
+        texts = self._text.everything(*columns)
         found, examples = shingles(texts, self._ngram), self._examples
         hits = np.flatnonzero(self._possible[(found.hashes >> self._shift).view(np.int64)])
         places = np.searchsorted(examples.grams, found.hashes[hits])
@@ -110,13 +110,15 @@ def decontaminate(
         text_column=text_column,
         prefix=prefix,
     )
-    declared = udf({flag: pa.bool_(), by: pa.string()}, name="decontaminate", inputs=text.columns[:1], version=1)
-    flags = replace(
-        declared(Matcher).reading(text.columns, text.everything),
-        parameters={"examples": examples, "ngram": ngram},
+    flags = udf(
+        {flag: pa.bool_(), by: pa.string()},
+        name="decontaminate",
+        inputs=text.columns,
+        version=1,
         identity={"examples": examples.digest, "ngram": str(ngram)},
-        command=command,
-    )
+        role={flag: "flag"},
+    )(Matcher)
+    flags = flags.bind(examples=examples, ngram=ngram, text=text).for_command(command)
     snapshot = snapshot.at(backfill(table, flags, where=where, timeout=0, workers=workers, address=address).version)
     where, name = filters.checked(snapshot, where), filters.name(flag)
     batches = snapshot.dataset.to_batches([by, *text.columns], filters.narrowed(where, name), batch_size=256)

@@ -24,5 +24,10 @@ def _hash_and_length(texts: pa.Array) -> tuple[pa.Array, pa.Array]:
 
 def text_hash(text: TextInput, prefix: str) -> Udf:
     outputs = {f"{prefix}text_hash": HASH, f"{prefix}n_chars": pa.int32()}
-    declared = udf(outputs, name="text_hash", inputs=text.columns[:1], version=1)(_hash_and_length)
-    return declared.reading(text.columns, text.exact)
+    roles = {f"{prefix}text_hash": "intermediate", f"{prefix}n_chars": "length"}
+
+    @udf(outputs, name="text_hash", inputs=text.columns, version=1, role=roles)
+    def hash_and_length(*columns: pa.Array) -> tuple[pa.Array, pa.Array]:
+        return _hash_and_length(text.exact(*columns))
+
+    return hash_and_length

@@ -46,5 +46,8 @@ def few_shingles(texts: pa.Array) -> np.ndarray:
 
 
 def signature(text: TextInput, prefix: str) -> Udf:
-    declared = udf(SIGNATURE, name=f"{prefix}minhash", inputs=text.columns[:1], version=1)(sign)
-    return declared.reading(text.columns, text.said)
+    @udf(SIGNATURE, name=f"{prefix}minhash", inputs=text.columns, version=1, role="intermediate")
+    def minhash(*columns: pa.Array) -> pa.Array:
+        return sign(text.said(*columns))
+
+    return minhash

@@ -1,7 +1,6 @@
 """`quality`: four published sets of rules as columns, with the measurements behind them."""
 
 import time
-from dataclasses import replace
 from operator import gt, lt
 from typing import Any
 
@@ -78,8 +77,9 @@ def judge(texts: pa.Array) -> tuple[pa.Array, ...]:
 
 def verdicts(text_column: str, prefix: str) -> Udf:
     outputs = {prefix + name: pa.string() for name in RULES} | {f"{prefix}q_{name}": _TYPES[name] for name in _TYPES}
-    declared = udf(outputs, name="quality", inputs=[text_column], version=1)(judge)
-    return replace(declared, command=commands.arguments("quality", text_column=text_column, prefix=prefix))
+    roles = dict.fromkeys(outputs, "measurement") | {prefix + name: "verdict" for name in RULES}
+    declared = udf(outputs, name="quality", inputs=[text_column], version=1, role=roles)(judge)
+    return declared.for_command(commands.arguments("quality", text_column=text_column, prefix=prefix))
 
 
 def quality(

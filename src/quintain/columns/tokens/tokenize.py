@@ -98,14 +98,18 @@ def _stored(table: Snapshot, found: Tokenizer) -> dict[str, Any]:
 
 def encoding_with(table: Snapshot, found: Tokenizer, text_column: str, prefix: str) -> Udf:
     outputs = {f"{prefix}input_ids": _STORED_IDS, f"{prefix}n_tokens": pa.int32()}
-    return replace(
-        udf(outputs, name="tokenize", inputs=[text_column], version=1)(Encoder),
-        parameters={"tokenizer": found},
+    encoder = udf(
+        outputs,
+        name="tokenize",
+        inputs=[text_column],
+        version=1,
         # Only the ids matter: not the tokenizer's name, and not which library works them out.
         identity={"tokenizer": found.digest},
-        command=commands.arguments("tokenize", tokenizer=found.name, text_column=text_column, prefix=prefix),
+        role={f"{prefix}input_ids": "tokens", f"{prefix}n_tokens": "token_count"},
         details=_stored(table, found),
-    )
+    )(Encoder)
+    command = commands.arguments("tokenize", tokenizer=found.name, text_column=text_column, prefix=prefix)
+    return encoder.bind(tokenizer=found).for_command(command)
 
 
 def _chat_encoding(table: Snapshot, name: str, named: str, prefix: str, chosen: str | None, image_tokens: int) -> Udf:
@@ -127,17 +131,18 @@ def _chat_encoding(table: Snapshot, name: str, named: str, prefix: str, chosen: 
         "assistant_mask": pa.list_(pa.bool_()),
         "n_images": pa.int32(),
     }
-    outputs = {prefix + output: kind for output, kind in outputs.items()}
     options = {"tokenizer": name, "text_column": named, "chat_template": chosen, "image_tokens": image_tokens}
-    made = replace(
-        udf(outputs, name="tokenize_chat", inputs=inputs[:1], version=2)(ChatEncoder).reading(inputs),
-        parameters={"tokenizer": found, "template": template, "image_tokens": image_tokens, "layout": stored},
+    encoder = udf(
+        {prefix + output: kind for output, kind in outputs.items()},
+        name="tokenize_chat",
+        inputs=inputs,
+        version=2,
         identity={
             "tokenizer": found.digest,
             "template": digest(template.text, template.tokens),
             "image_tokens": str(image_tokens),
         },
-        command=commands.arguments("tokenize", "--chat", **options, prefix=prefix),
+        role={f"{prefix}input_ids": "tokens", f"{prefix}n_tokens": "token_count", f"{prefix}n_images": "length"},
         details={
             **_stored(table, found),
             "bos_id": None,  # the template writes its own
@@ -147,12 +152,13 @@ def _chat_encoding(table: Snapshot, name: str, named: str, prefix: str, chosen: 
             "image_token_id": special.get(IMAGE_TOKEN),
             "image_tokens": image_tokens,
         },
-    )
+    )(ChatEncoder).for_command(commands.arguments("tokenize", "--chat", **options, prefix=prefix))
+    encoder = encoder.bind(tokenizer=found, template=template, image_tokens=image_tokens, layout=stored)
     # Version 1 gave the same values for conversations that it read correctly, so its columns of those stay current.
-    released = replace(made, version="1", nullable=(False, True)[: len(inputs)])
+    released = replace(encoder, version="1", nullable=(False, True)[: len(inputs)])
     if len(stored.columns) > 1 or not has_results(table, released):
-        return made
-    return made if _has_misread_rows(table, stored.columns[0]) else released
+        return encoder
+    return encoder if _has_misread_rows(table, stored.columns[0]) else released
 
 
 def _has_misread_rows(table: Snapshot, column: str) -> bool:

@@ -25,7 +25,9 @@ def commit(plan: Plan, targets: list[Target]) -> int | None:
         fresh = {id: each.result for id, each in done.items() if each.result}
         for place, output in enumerate(target.udf.outputs):
             previous = target.previous(table, output.name)
-            if previous and not fresh and (previous.where, previous.details) == (provenance.where, provenance.details):
+            provenance = replace(provenance, role=target.udf.roles.get(output.name))
+            stated = provenance.where, provenance.details, provenance.role
+            if previous and not fresh and (previous.where, previous.details, previous.role) == stated:
                 continue
             changed.append(output.name)
             if previous:

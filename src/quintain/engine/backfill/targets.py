@@ -108,9 +108,10 @@ def require_free_names(table: Snapshot, udfs: Sequence[Udf]) -> None:
                 )
 
 
-def require_own_name(table: Snapshot, column: str, udf: str) -> None:
+def require_own_name(table: Snapshot, column: str, command: str) -> None:
     """For a command whose column the user names: it may replace only what the same command made."""
-    if column in table.schema.names and (column not in table.provenance or table.provenance[column].built_in != udf):
+    provenance = table.provenance.get(column)
+    if column in table.schema.names and not (provenance and provenance.command[:1] == [command]):
         raise QuintainError(f'{table.name} already has a column "{column}". Choose another name, or drop that column.')
 
 

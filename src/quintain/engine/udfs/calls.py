@@ -68,7 +68,7 @@ def in_slices(call: Call, inputs: Sequence[pa.Array], bounds: Sequence[int], sma
 def describe_failure(udf: Udf, error: RowFailed | WrongValue, row: str, table: str, where: str | None) -> QuintainError:
     if udf.built_in:  # which the user did not write, and whose command may have no --on-error
         fix = "Correct that row, or delete it."
-        if udf.command[0] == "tokenize":
+        if "tokens" in udf.roles.values():
             fix = f"To leave such rows null, run: {commands.recorded(udf.command, table, where=where, on_error='null')}"
         return QuintainError(f"{udf.command[0]} failed on {row}:\n{error.message}\nFinished work is kept. {fix}")
     if isinstance(error, WrongValue):

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,8 @@ import pyarrow as pa
 
 from quintain import commands
 from quintain.engine.executors.resources import Resources
-from quintain.errors import QuintainError, choices, require_at_least
+from quintain.errors import QuintainError, choices, require_at_least, require_choice
+from quintain.table import roles
 from quintain.table.provenance import is_built_in
 
 _RESERVED = re.compile(r"_row(id|addr|offset|_last_updated_at_version|_created_at_version)")
@@ -45,8 +47,8 @@ class Udf:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     # The globals that were None when it was declared. One that the code assigns is a cache, not a setting.
     empty_globals: frozenset[str] = frozenset()
-    # For a built-in UDF: what stands in for its parameters in the fingerprint.
-    identity: Mapping[str, str] | None = None
+    # What stands in for the parameters in the fingerprint.
+    identity: Mapping[str, Any] | None = None
     # The function gets all rows that have the same values in these columns.
     by: tuple[str, ...] = ()
     # For a UDF whose values depend on other rows: the columns that it reads in all rows, the filter under which it
@@ -54,11 +56,10 @@ class Udf:
     whole_table: tuple[str, ...] = ()
     reads_where: str | None = None
     prepare: Callable[..., Mapping[str, Any]] | None = None
-    # These two go into the column's `Provenance`.
+    # These go into the column's `Provenance`.
     command: tuple[str, ...] = ()
     details: Mapping[str, Any] = field(default_factory=dict)
-    # Makes the function's one argument from the input columns, where it does not take them as they are.
-    read: Callable[..., Any] | None = None
+    roles: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         vars(self).update(__doc__=self.function.__doc__, __name__=self.name, __wrapped__=self.function)
@@ -92,9 +93,13 @@ class Udf:
         own = getattr(self.function, "__name__", "")
         return commands.bound(own if own in names else next(iter(names), self.name), self.parameters)
 
-    def reading(self, columns: Sequence[str], read: Callable[..., Any] | None = None) -> "Udf":
-        """For a built-in batch UDF: the same, on these columns."""
-        return replace(self, inputs=tuple(columns), nullable=(False,) * len(columns), read=read)
+    def reading(self, columns: Sequence[str]) -> "Udf":
+        """The same batch UDF, on these columns."""
+        return replace(self, inputs=tuple(columns), nullable=(False,) * len(columns))
+
+    def for_command(self, command: tuple[str, ...]) -> "Udf":
+        """The same UDF, with the command that messages will suggest for updating its columns."""
+        return replace(self, command=command)
 
     def bind(self, **parameters: Any) -> "Udf":
         """The same UDF with these values for its parameters, or for its class's `__init__`."""
@@ -106,8 +111,9 @@ class Udf:
         return replace(self, parameters={**self.parameters, **parameters})
 
     def _parameters(self) -> dict[str, inspect.Parameter]:
-        every = list(inspect.signature(self.function).parameters.values())
-        return {each.name: each for each in every[0 if inspect.isclass(self.function) else len(self.inputs) :]}
+        every = enumerate(inspect.signature(self.function).parameters.values())
+        inputs = 0 if inspect.isclass(self.function) else len(self.inputs)
+        return {each.name: each for place, each in every if place >= inputs or each.kind >= each.KEYWORD_ONLY}
 
     def arguments(self) -> dict[str, Any]:
         """The value of every parameter, defaults included."""
@@ -125,12 +131,9 @@ class Udf:
     def set_up(self) -> Callable[..., Any]:
         """What to call with the inputs. For a class, this makes the instance."""
         function: Any = self.function
-        read = self.read
         if inspect.isclass(self.function):
-            function = self.function(**self.parameters)
-        elif self.parameters:
-            function = functools.partial(self.function, **self.parameters)
-        return (lambda *columns: function(read(*columns))) if read else function
+            return function(**self.parameters)
+        return functools.partial(function, **self.parameters) if self.parameters else function
 
 
 def udf(
@@ -140,6 +143,9 @@ def udf(
     inputs: Sequence[str] | None = None,
     by: str | Sequence[str] = (),
     version: str | int | None = None,
+    identity: Mapping[str, Any] | None = None,
+    role: str | Mapping[str, str] | None = None,
+    details: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
     num_cpus: float = 1,
     num_gpus: float = 0,
@@ -153,10 +159,14 @@ def udf(
     Args:
         type: The column's Arrow type, or a dict of names and types for several columns.
         name: The column's name, if not the function's.
-        inputs: The input columns, if not the arguments' names.
+        inputs: The input columns, if not the arguments' names. `*columns` takes any number of them.
         by: A column, or several. Each call gets all rows that have the same values there, as arrays in the table's
             order, and returns one value for each row.
         version: Stands in for the code in the fingerprint: the column is redone only when this changes.
+        identity: Stands in for all parameters in the fingerprint, such as `{"weights": checksum}` for a model's path.
+        role: What reports, `show` and `export` use the column for, such as "flag" or "tokens". For several
+            columns, a dict of names and roles.
+        details: JSON values to store with the column, which `status` shows. They are not part of the fingerprint.
         batch_size: The most rows that a batch UDF gets in one call.
         num_cpus, num_gpus, memory: What each task asks Ray for; memory is in bytes.
     """
@@ -174,6 +184,13 @@ def udf(
     require_at_least(0, num_gpus=num_gpus, memory=memory)
     if not num_cpus > 0:
         raise QuintainError(f"num_cpus must be more than 0, not {num_cpus}.")
+
+    if not isinstance(identity, Mapping | None):
+        raise QuintainError(f'identity must be a dict, such as {{"weights": checksum}}, not {identity!r}.')
+    try:
+        stored = json.loads(json.dumps(dict(details or {}), allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise QuintainError(f"details must be a dict of JSON values: {error}.") from None
 
     def declare(function: Callable[..., Any]) -> Udf:
         if isinstance(function, Udf):
@@ -198,11 +215,23 @@ def udf(
             by=keys,
             batch_size=batch_size,
             version=None if version is None else str(version),
+            identity=identity,
+            roles=_roles(role, list(fields)),
+            details=stored,
             resources=Resources(num_cpus, num_gpus, int(memory)),
             empty_globals=frozenset(key for key, each in getattr(function, "__globals__", {}).items() if each is None),
         )
 
     return declare
+
+
+def _roles(role: str | Mapping[str, str] | None, outputs: list[pa.Field]) -> dict[str, str]:
+    columns = {each.name: each for each in outputs}
+    found = dict(role) if isinstance(role, Mapping) else {} if role is None else dict.fromkeys(columns, role)
+    for column, each in found.items():
+        require_choice("output", column, columns)
+        roles.require_fitting(columns[column], each)
+    return found
 
 
 def _input_arguments(function: Callable[..., Any], title: str, inputs: Sequence[str] | None) -> list[inspect.Parameter]:
@@ -216,12 +245,10 @@ def _input_arguments(function: Callable[..., Any], title: str, inputs: Sequence[
         signature = inspect.signature(called, eval_str=True)
     except NameError:  # annotations that exist only for a type checker
         signature = inspect.signature(called)
-    positional = [
-        each
-        for each in list(signature.parameters.values())[is_class:]
-        if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
-    ]
-    required = positional[:1] + [each for each in positional[1:] if each.default is each.empty]
+    every = list(signature.parameters.values())[is_class:]
+    positional = [each for each in every if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    positional += [each for each in every if each.kind is each.VAR_POSITIONAL] * len(inputs or ())
+    required = positional[:1] + [e for e in positional[1:] if e.default is e.empty and e.kind is not e.VAR_POSITIONAL]
     if not required:
         raise QuintainError(f"The UDF {title} reads no column. Name an argument after each that it reads.")
     if inputs is None:

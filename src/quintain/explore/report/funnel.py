@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from quintain.columns.quality.quality import RULES
-from quintain.table import filters
+from quintain.table import filters, roles
 from quintain.table.freshness import Freshness
 from quintain.table.snapshot import Snapshot
 
@@ -11,11 +10,10 @@ from quintain.table.snapshot import Snapshot
 @dataclass(frozen=True)
 class Rule:
     column: str
-    # The kind of step that made it: "dedup", "quality" or "decontaminate".
-    step: str
-    # The filter as a user writes it, and one that also lets through the rows that were never judged.
+    # The SQL condition for the rows that pass.
     filter: str
-    lenient: str
+    # For a flag on duplicates, the column that names each one's survivor.
+    survivors: str | None
 
 
 @dataclass(frozen=True)
@@ -26,28 +24,28 @@ class Remaining:
     tokens: int | None
 
 
-def made_by(table: Snapshot, *udfs: str) -> list[str]:
-    """The columns of these UDFs that are neither incomplete nor stale, the unprefixed ones first."""
+def _complete(table: Snapshot, role: str) -> list[str]:
+    """Lists the columns with this role that are neither incomplete nor stale, those without a prefix first."""
     gaps = Freshness(table).gaps
-    columns = [name for name, made in table.provenance.items() if made.built_in in udfs and name in made.outputs]
-    return sorted((name for name in columns if not gaps(name)), key=lambda name: len(table.provenance[name].outputs[0]))
+    columns = [name for name, provenance in table.provenance.items() if provenance.role == role and not gaps(name)]
+    return sorted(columns, key=lambda name: len(table.provenance[name].outputs[0]))
 
 
 def token_counts(table: Snapshot) -> str | None:
-    own = [name for name in made_by(table, "tokenize", "tokenize_chat") if name.endswith("n_tokens")]
-    theirs = "n_tokens" in table.schema.names and "n_tokens" not in table.provenance
-    return own[0] if own else "n_tokens" if theirs and "int" in str(table.field("n_tokens").type) else None
+    """Finds the column of token counts. Tokens from another tool have no role, so theirs is known by its name."""
+    imported = "n_tokens" in table.schema.names and "n_tokens" not in table.provenance
+    fallback = "n_tokens" if imported and "int" in str(table.field("n_tokens").type) else None
+    return next(iter(_complete(table, "token_count")), fallback)
 
 
 def rules(table: Snapshot) -> list[Rule]:
-    found = []
-    for step, leading in (("dedup", 1), ("quality", len(RULES)), ("decontaminate", 1)):
-        for column in made_by(table, step):
-            if column in table.provenance[column].outputs[:leading]:
-                name = filters.name(column)
-                strict = f"{name} = 'ok'" if step == "quality" else f"NOT {name}"
-                found.append(Rule(column, step, strict, f"({strict}) IS NOT FALSE"))
-    return found
+    """Lists the flags on duplicates, then the verdicts, then the other flags."""
+    flags = [
+        Rule(column, f"NOT {filters.name(column)}", roles.sibling(table, column, "duplicate_of"))
+        for column in _complete(table, "flag")
+    ]
+    verdicts = [Rule(column, f"{filters.name(column)} = 'ok'", None) for column in _complete(table, "verdict")]
+    return sorted([*verdicts, *flags], key=lambda rule: rule.survivors is None)
 
 
 def remaining(table: Snapshot, after: str, where: str | None, tokens: str | None) -> Remaining:
@@ -59,15 +57,10 @@ def remaining(table: Snapshot, after: str, where: str | None, tokens: str | None
     return Remaining(after, sum(each[0] for each in sums), sum(each[1] for each in sums))
 
 
-def funnel(table: Snapshot, tokens: str | None) -> list[Remaining]:
-    """All rows, and then what is left after each rule and those before it."""
-    applied = rules(table)
-    return [
-        remaining(
-            table,
-            applied[count - 1].filter if count else "all rows",
-            filters.all_of(each.lenient for each in applied[:count]),
-            tokens,
-        )
-        for count in range(len(applied) + 1)
-    ]
+def funnel(table: Snapshot, tokens: str | None, rules: list[Rule]) -> list[Remaining]:
+    """Counts all rows, and then what is left after each rule and those before it. A row that is null passes."""
+    stages, passing = [remaining(table, "all rows", None, tokens)], []
+    for rule in rules:
+        passing.append(f"({rule.filter}) IS NOT FALSE")
+        stages.append(remaining(table, rule.filter, filters.all_of(passing), tokens))
+    return stages

@@ -16,7 +16,7 @@ from quintain.explore.packing import try_packings
 from quintain.explore.packing_picture import draw
 from quintain.explore.report import charts, funnel, samples
 from quintain.progress import inert, scaled
-from quintain.table import filters, queries
+from quintain.table import filters, queries, roles
 from quintain.table.arrow_types import is_number
 from quintain.table.freshness import Freshness
 from quintain.table.numeric_text import is_text
@@ -34,18 +34,18 @@ def report(
     where, training = filters.checked(snapshot, where, repeatable=False), None if run is None else _training(run)
     Freshness(snapshot).require_complete([], where)
     tokens, rules = funnel.token_counts(snapshot), funnel.rules(snapshot)
-    lengths, scores, measurements = _histograms(snapshot)
+    lengths, scores, measurements = _histograms(snapshot, tokens)
     sections = {
         "name": os.path.basename(snapshot.uri),
         "status": status(table, version=snapshot.version),
-        "funnel": funnel.funnel(snapshot, tokens),
+        "funnel": funnel.funnel(snapshot, tokens, rules),
         "chosen": where and funnel.remaining(snapshot, where, filters.all_of([where]), tokens),
         "lengths": lengths,
         "scores": scores,
         "measurements": measurements,
         "sources": _sources(snapshot, tokens),
-        "clusters": [each for rule in rules if rule.step == "dedup" for each in samples.clusters(snapshot, rule)],
-        "rejects": [each for rule in rules if rule.step != "dedup" for each in samples.rejects(snapshot, rule)],
+        "clusters": [each for rule in rules if rule.survivors for each in samples.clusters(snapshot, rule.survivors)],
+        "rejects": [each for rule in rules if not rule.survivors for each in samples.rejects(snapshot, rule.column)],
         "packing": _packing(snapshot, tokens, where),
         "illustrated": samples.illustrated(snapshot),
         "training": training,
@@ -69,24 +69,21 @@ def _share(part: float, total: float) -> str:
     return f"{part / total if total else 0:.1%}"
 
 
-def _histograms(table: Snapshot) -> tuple[list[charts.Histogram], ...]:
+def _histograms(table: Snapshot, tokens: str | None) -> tuple[list[charts.Histogram], ...]:
     """Returns the histograms of lengths, of scores, and of the measurements behind the quality rules."""
     gaps, kinds = Freshness(table).gaps, {field.name: field.type for field in table.schema}
-    numbers = [name for name, kind in kinds.items() if is_number(kind)]
-    numbers = [
-        name for name in numbers if name != "id" and not name.endswith(("dup_of", "text_hash")) and not gaps(name)
-    ][:_SCORES]
+    role = {name: roles.of(table, name) for name in kinds}
+    numbers = [name for name, kind in kinds.items() if is_number(kind) and name != "id" and not gaps(name)]
+    numbers = [name for name in numbers if role[name] not in ("duplicate_of", "intermediate")][:_SCORES]
     integers = [name for name in numbers if pa.types.is_integer(kinds[name])]
     passes = (table.dataset.to_batches(numbers, batch_size=16_384) if numbers else [] for _ in range(2))
     found = charts.histograms(next(passes), next(passes), integers)
-    lengths = [each for each in found if each.title.endswith(("n_tokens", "n_chars", "n_images"))]
+    lengths = [each for each in found if each.title == tokens or role[each.title] in ("token_count", "length")]
     if not lengths and is_text(table, "text"):
         batches = table.dataset.to_batches(["text"], batch_size=256, fragment_readahead=2)
         counted = [pa.record_batch({"characters": pc.utf8_length(batch[0])}) for batch in batches]
         lengths = charts.histograms(counted, counted, ["characters"])
-    behind = [
-        each for each in found if each.title in table.provenance and table.provenance[each.title].built_in == "quality"
-    ]
+    behind = [each for each in found if role[each.title] == "measurement"]
     return lengths, [each for each in found if each not in lengths + behind], behind
 
 
@@ -101,7 +98,8 @@ def _sources(table: Snapshot, tokens: str | None) -> dict[str, Any] | None:
 
 
 def _packing(table: Snapshot, tokens: str | None, where: str | None) -> dict[str, Any] | None:
-    if tokens is None or (column := tokens.removesuffix("n_tokens") + "input_ids") not in table.schema.names:
+    column = roles.sibling(table, tokens, "tokens") if tokens in table.provenance else tokens and "input_ids"
+    if column is None or column not in table.schema.names:
         return None
     only = "concat", "pad", "greedy", "best_fit", "balanced"
     try:

@@ -9,9 +9,8 @@ import numpy as np
 
 from quintain.columns.chat.conversations import Conversations, find_conversations, place_images
 from quintain.errors import QuintainError
-from quintain.explore.report.funnel import Rule
 from quintain.streaming.reading.images import bytes_of, upright
-from quintain.table import filters, queries
+from quintain.table import filters, queries, roles
 from quintain.table.snapshot import Snapshot
 
 _EXCERPT, _CLUSTERS, _REASONS, _ILLUSTRATED, _IMAGES, _TURNS, _THUMBNAIL = 400, 10, 12, 6, 4, 6, 320
@@ -38,12 +37,6 @@ def _excerpt(text: Any) -> str:
     return text[:_EXCERPT].strip() + "..." * (len(text) > _EXCERPT)
 
 
-def _text_behind(table: Snapshot, column: str) -> str:
-    """The column of text that a verdict was made from."""
-    read = table.provenance[column].reads[0]
-    return table.provenance[read].reads[0] if table.provenance[column].built_in == "dedup" else read
-
-
 def _quote(table: Snapshot, text: str, where: str, count: int) -> list[tuple[Any, str]]:
     """Returns the ids and excerpts of a few rows, spread evenly over those that match."""
     if not len(positions := table.positions(where)):
@@ -60,22 +53,20 @@ def commonest(table: Snapshot, column: str, where: str, count: int) -> list[tupl
     return [(row["v"], row["n"]) for row in queries.run(table, f"{query} LIMIT {count}").read_all().to_pylist()]
 
 
-def clusters(table: Snapshot, rule: Rule) -> list[Quoted]:
-    if (survivor := table.provenance[rule.column].outputs[1]) not in table.schema.names:
-        return []
-    largest = commonest(table, survivor, f"{queries.quote(survivor)} IS NOT NULL", _CLUSTERS)
-    text = _text_behind(table, rule.column)
+def clusters(table: Snapshot, survivors: str) -> list[Quoted]:
+    largest = commonest(table, survivors, f"{queries.quote(survivors)} IS NOT NULL", _CLUSTERS)
+    text = roles.source_text(table, survivors)
     return [Quoted(str(id), copies + 1, _quote(table, text, filters.with_id(table, id), 1)) for id, copies in largest]
 
 
-def rejects(table: Snapshot, rule: Rule) -> list[Quoted]:
-    text, name = _text_behind(table, rule.column), filters.quote(rule.column)
-    if rule.step != "quality":
+def rejects(table: Snapshot, column: str) -> list[Quoted]:
+    text, name = roles.source_text(table, column), filters.quote(column)
+    if roles.of(table, column) == "flag":
         count = table.dataset.count_rows(name)
-        return [Quoted(rule.column, count, _quote(table, text, name, 2))] if count else []
+        return [Quoted(column, count, _quote(table, text, name, 2))] if count else []
     return [
-        Quoted(f"{rule.column}: {reason}", count, _quote(table, text, f"{name} = {filters.literal(reason)}", 2))
-        for reason, count in commonest(table, rule.column, f"{queries.quote(rule.column)} <> 'ok'", _REASONS)
+        Quoted(f"{column}: {reason}", count, _quote(table, text, f"{name} = {filters.literal(reason)}", 2))
+        for reason, count in commonest(table, column, f"{queries.quote(column)} <> 'ok'", _REASONS)
     ]
 
 

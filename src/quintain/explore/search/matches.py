@@ -118,7 +118,8 @@ def _vector(table: Snapshot, query: Query) -> tuple[Any, pa.Scalar | None]:
         if not len(row) or row[column].null_count:
             raise QuintainError(f'No row with the id {query.like!r} has a vector in "{column}". Check the id.')
         return row[column][0].values, row[ROW_ADDRESS][0]
-    if "weights" not in (details := table.provenance[column].details if column in table.provenance else {}):
+    details = table.provenance[column].details if column in table.provenance else {}
+    if not details.keys() >= {"model", "weights"}:
         raise QuintainError(f'Column "{column}" does not record its model, so only --like can search it.')
     from quintain.columns.embed import Embedder
 

@@ -80,8 +80,8 @@ def search(
     return pa.table({"id": ids, "score": rows["_score"], "snippet": snippets, "text": texts})
 
 
-def _is_among(address: pa.Array, *, matches: np.ndarray) -> np.ndarray:
-    return np.searchsorted(matches, address, "right") > np.searchsorted(matches, address)
+def _is_among(address: pa.Array, *, matches: np.ndarray) -> tuple[np.ndarray]:
+    return (np.searchsorted(matches, address, "right") > np.searchsorted(matches, address),)
 
 
 def _save(table: Snapshot, query: Query, name: str, limit: int, workers: int | None, address: str | None) -> None:
@@ -94,15 +94,15 @@ def _save(table: Snapshot, query: Query, name: str, limit: int, workers: int | N
     switches = [*[f"--{query.mode}"] * (query.mode != "words"), *["--any"] * query.any_word]
     options = {name: getattr(query, name) for name in ("like", "where", "distance", "text_column", "vector_column")}
     command = commands.arguments("search", *switches, save_as=name, limit=top, **options)
+    identity = {key: str(value) for key, value in {**asdict(query), "limit": top}.items()}
+    details = {"search": query.text if query.like is None else f"like {query.like}"}
+    flag = udf({name: pa.bool_()}, name="search", inputs=[ROW_ADDRESS], version=1, identity=identity, details=details)
     flags = replace(
-        udf({name: pa.bool_()}, name="search", inputs=[ROW_ADDRESS], version=1)(_is_among),
-        several=False,
+        flag(_is_among),
         prepare=find_matches,
         reads_where=query.where,
         whole_table=(*query.columns, *filters.mentioned(query.where, table.schema.names)),
-        identity={key: str(value) for key, value in {**asdict(query), "limit": top}.items()},
         command=(*command, *([] if query.text is None else ["--", query.text])),
-        details={"search": query.text if query.like is None else f"like {query.like}"},
     )
     version = backfill(table.name, flags, timeout=0, workers=workers, address=address).version
     marked = table.at(version).dataset.count_rows(filters.quote(name))

@@ -9,7 +9,7 @@ import pyarrow as pa
 from quintain import commands
 from quintain.errors import QuintainError, require_at_least
 from quintain.files.export.shards import Framing
-from quintain.table import filters
+from quintain.table import filters, roles
 from quintain.table.provenance import ROW_ADDRESS, digest
 from quintain.table.snapshot import Snapshot
 
@@ -18,10 +18,8 @@ _SAMPLED_ROWS, _MOST_SHARDS = 1024, 100_000
 
 
 def default_columns(table: Snapshot) -> list[str]:
-    """All but the hashes and signatures that `dedup` and `clean` make on the way to their own columns."""
-    steps = [made for made in table.provenance.values() if made.command[:1] in (["dedup"], ["clean"])]
-    working = {made.outputs[0] for made in steps if made.udf != made.command[0]}
-    return [name for name in table.schema.names if name not in working]
+    """Leaves out intermediate columns, such as the hashes that `dedup` matches by."""
+    return [name for name in table.schema.names if roles.of(table, name) != "intermediate"]
 
 
 def framing_of(table: Snapshot, columns: Sequence[str], eos_id: int | None) -> Framing:
@@ -47,8 +45,10 @@ def framing_of(table: Snapshot, columns: Sequence[str], eos_id: int | None) -> F
 
 def addresses(table: Snapshot, where: str | None, tokens: str | None, seed: int | None) -> np.ndarray:
     """In the table's order, or with a seed in one that no library's release can change. Null `tokens` are left out."""
+    if tokens and roles.of(table, tokens) == "tokens":  # whose counts are far quicker to read
+        tokens = roles.sibling(table, tokens, "token_count") or tokens
     with filters.translate_errors(table, where):
-        narrowed = filters.all_of([where, tokens and _has_tokens(table, tokens)])
+        narrowed = filters.all_of([where, tokens and f"{filters.quote(tokens)} IS NOT NULL"])
         scanner = table.dataset.scanner([], narrowed, with_row_address=True, fragment_readahead=256, batch_size=65_536)
         found = np.asarray(scanner.to_table()[ROW_ADDRESS])
     if not len(found):
@@ -62,13 +62,6 @@ def addresses(table: Snapshot, where: str | None, tokens: str | None, seed: int 
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):  # SplitMix64, a bijection
         keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
     return found[np.argsort(keys)]
-
-
-def _has_tokens(table: Snapshot, column: str) -> str:
-    """The counts, where there are some, are far quicker to read than the tokens."""
-    made = table.provenance.get(column)
-    twin = table.provenance.get(made.outputs[1]) if made and made.built_in == "tokenize" else None
-    return f"{filters.quote(made.outputs[1] if made and twin == made else column)} IS NOT NULL"
 
 
 def parse_size(size: int | str) -> tuple[int, str]:

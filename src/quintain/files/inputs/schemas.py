@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from quintain.files.inputs.options import MAX_FIELDS, MAX_NESTING, TOO_DEEP, TOO_WIDE
-from quintain.table.arrow_types import BYTES, TEXT, is_number
+from quintain.table.arrow_types import BYTES, TEXT, is_list, is_number
 
 # OpenAI-style messages have either text or a list of parts as content. Where both occur, text becomes a part.
 _TEXT_PARTS = pa.list_(pa.struct({"type": pa.string(), "text": pa.string()}))
@@ -17,10 +17,6 @@ _TEXT_PARTS = pa.list_(pa.struct({"type": pa.string(), "text": pa.string()}))
 
 class SchemaConflict(Exception):
     """Data that the table cannot take. The message says why, and the fix."""
-
-
-def is_list(kind: pa.DataType) -> bool:
-    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
 
 
 def _with_item_type(kind: pa.DataType, item: pa.DataType) -> pa.DataType:

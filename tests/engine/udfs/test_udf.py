@@ -29,6 +29,25 @@ def test_a_udf_takes_rows_or_batches_and_stays_a_function(table):
     assert read(table, "total") == [n + 2 + n % 7 for n in range(40)]
 
 
+def test_inputs_can_be_chosen_at_run_time(table):
+    def joined(first, *rest, between=" "):
+        return between.join(map(str, [first, *rest]))
+
+    one, three = (
+        qt.udf(pa.string(), name=f"of_{len(each)}", inputs=each)(joined) for each in (["n"], ["id", "n", "n"])
+    )
+    qt.backfill(table, one, three.bind(between="/"), workers=0)
+    assert (read(table, "of_1")[7], read(table, "of_3")[7]) == ("7", "r7/7/7")
+
+
+def test_an_identity_stands_in_for_the_parameters(table):
+    def rows_computed(checksum, scale):
+        declared = qt.udf(pa.int32(), identity={"weights": checksum})(size)
+        return qt.backfill(table, declared.bind(scale=scale), workers=0).rows
+
+    assert [rows_computed("a", 1), rows_computed("a", 2), rows_computed("b", 2)] == [40, 0, 40]
+
+
 def test_null_goes_in_only_where_the_annotation_allows_it(tmp_path):
     lance.write_dataset(pa.table({"text": ["a", None], "tags": [[None], None]}), tmp_path / "t")
 
@@ -166,6 +185,12 @@ def size(text, *, scale):
         (lambda: qt.udf(pa.int8())(size).bind(scael=1), 'Did you mean "scale"'),
         (lambda: qt.udf(pa.int8())(size), 'needs a value for "scale"'),
         (lambda: qt.udf(pa.int8(), name="n")(size).bind(scale=1), "did not compute"),
+        (lambda: qt.udf(pa.int8(), name="x", inputs=[])(lambda *columns: 1), "reads no column"),
+        (lambda: qt.udf(pa.int8(), role="flags")(size), 'Did you mean "flag"'),
+        (lambda: qt.udf(pa.int8(), role="flag")(size), "is for booleans"),
+        (lambda: qt.udf({"a": pa.int8()}, role={"b": "length"})(size), 'no output "b"'),
+        (lambda: qt.udf(pa.int8(), identity="abc"), "must be a dict"),
+        (lambda: qt.udf(pa.int8(), details={"a": {1}}), "JSON values"),
         (lambda: size, "is not a UDF"),
         (lambda: [qt.udf(pa.int8())(size), qt.udf(pa.int16())(size)], 'both make "size"'),
         (
@@ -174,7 +199,7 @@ def size(text, *, scale):
         ),
     ],
 )
-def test_a_wrong_declaration_says_how_to_mend_it(table, make, message):
+def test_a_wrong_declaration_says_how_to_fix_it(table, make, message):
     with pytest.raises(qt.QuintainError, match=message):
         qt.backfill(table, make(), workers=0)
 

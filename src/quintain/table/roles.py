@@ -1,0 +1,50 @@
+"""The roles that a UDF can give its columns. Readers such as `report`, `show` and `export` find columns by them."""
+
+from collections.abc import Callable
+
+import pyarrow as pa
+
+from quintain.errors import QuintainError, require_choice
+from quintain.table.arrow_types import TEXT, is_list
+from quintain.table.snapshot import Snapshot
+
+# For each role, what its column must hold, and the test of that.
+_TYPES: dict[str, tuple[str, Callable[[pa.DataType], bool]]] = {
+    "flag": ("booleans", pa.types.is_boolean),
+    "verdict": ("text", lambda kind: kind in TEXT),
+    "duplicate_of": ("ids", lambda kind: True),
+    "tokens": ("lists of integers", lambda kind: is_list(kind) and pa.types.is_integer(kind.value_type)),
+    "token_count": ("integers", pa.types.is_integer),
+    "length": ("integers", pa.types.is_integer),
+    "edited_text": ("text", lambda kind: kind in TEXT),
+    "measurement": ("anything", lambda kind: True),
+    "intermediate": ("anything", lambda kind: True),
+}
+
+
+def require_fitting(column: pa.Field, role: str) -> None:
+    require_choice("role", role, _TYPES)
+    wanted, fits = _TYPES[role]
+    if not fits(column.type):
+        raise QuintainError(f'The role "{role}" is for {wanted}, and "{column.name}" is declared {column.type}.')
+
+
+def of(table: Snapshot, column: str) -> str | None:
+    return table.provenance[column].role if column in table.provenance else None
+
+
+def sibling(table: Snapshot, column: str, role: str) -> str | None:
+    """Finds the column with this role that the same UDF made together with `column`, on the same rows."""
+    if not (own := table.provenance.get(column)):
+        return None
+    wanted = role, own.fingerprint, own.where
+    return next((name for name, it in table.provenance.items() if (it.role, it.fingerprint, it.where) == wanted), None)
+
+
+def source_text(table: Snapshot, column: str) -> str:
+    """Names the text that a column was computed from: its first input, or the text behind a hash or a number."""
+    read = next((name for name in table.provenance[column].reads if name != "id"), "id")
+    if (computed := table.provenance.get(read)) is None:
+        return read
+    is_step = computed.role == "intermediate" or pa.types.is_primitive(table.field(read).type)
+    return computed.reads[0] if is_step else read
