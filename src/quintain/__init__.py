@@ -8,55 +8,31 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from quintain.columns.clean.clean import clean
-    from quintain.columns.contamination.decontaminate import decontaminate
-    from quintain.columns.derive import derive
-    from quintain.columns.embed import embed
-    from quintain.columns.language import language
-    from quintain.columns.quality.quality import quality
-    from quintain.columns.tokens.tokenize import tokenize
-    from quintain.duplicates.dedup import dedup
-    from quintain.engine.backfill.backfill import backfill
-    from quintain.engine.maintenance.status import status
-    from quintain.engine.udfs.udf import udf
-    from quintain.errors import QuintainError
-    from quintain.explore.search.search import search
-    from quintain.explore.sql import sql
-    from quintain.files.export.export import export
-    from quintain.files.ingest.ingest import ingest
-    from quintain.pipelines.prepare import prepare
-    from quintain.streaming.attention import cu_seqlens, document_mask
-    from quintain.streaming.source import Source
-    from quintain.streaming.stream import Stream
-    from quintain.training.train import train
+    from quintain.columns.clean.clean import clean as clean
+    from quintain.columns.contamination.decontaminate import decontaminate as decontaminate
+    from quintain.columns.derive import derive as derive
+    from quintain.columns.embed import embed as embed
+    from quintain.columns.language import language as language
+    from quintain.columns.quality.quality import quality as quality
+    from quintain.columns.tokens.tokenize import tokenize as tokenize
+    from quintain.duplicates.dedup import dedup as dedup
+    from quintain.engine.backfill.backfill import backfill as backfill
+    from quintain.engine.maintenance.status import status as status
+    from quintain.engine.udfs.udf import udf as udf
+    from quintain.errors import QuintainError as QuintainError
+    from quintain.explore.search.search import search as search
+    from quintain.explore.sql import sql as sql
+    from quintain.files.export.export import export as export
+    from quintain.files.ingest.ingest import ingest as ingest
+    from quintain.pipelines.prepare import prepare as prepare
+    from quintain.streaming.attention import cu_seqlens as cu_seqlens
+    from quintain.streaming.attention import document_mask as document_mask
+    from quintain.streaming.source import Source as Source
+    from quintain.streaming.stream import Stream as Stream
+    from quintain.training.train import train as train
 
 # Lance reads this when it is imported, and would otherwise warn of ordinary things in every job's log.
 os.environ.setdefault("LANCE_LOG", "error")
-
-__all__ = [
-    "QuintainError",
-    "Source",
-    "Stream",
-    "backfill",
-    "clean",
-    "cu_seqlens",
-    "decontaminate",
-    "dedup",
-    "derive",
-    "document_mask",
-    "embed",
-    "export",
-    "ingest",
-    "language",
-    "prepare",
-    "quality",
-    "search",
-    "sql",
-    "status",
-    "tokenize",
-    "train",
-    "udf",
-]
 
 _MODULES = {
     "QuintainError": "errors",
@@ -82,6 +58,7 @@ _MODULES = {
     "train": "training.train",
     "udf": "engine.udfs.udf",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

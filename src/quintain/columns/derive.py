@@ -48,9 +48,7 @@ def derive(
         table: A Lance table's path or URI.
         name: The name of the new column.
         expression: As in a `SELECT` of `sql`, without aggregates, windows or subqueries.
-        where: A SQL filter. Other rows stay null.
-        workers: The most tasks to run at once; 0 runs them in this process.
-        address: The Ray cluster to use.
+        where, workers, address: As in `backfill`.
     """
     snapshot = Snapshot(table)
     require_own_name(snapshot, name, "derive")

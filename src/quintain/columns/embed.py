@@ -79,9 +79,7 @@ def embed(
         model: A sentence-transformers model's name or folder. Each task takes a GPU if Ray has any.
         text_column: The column to read.
         prefix: Put before the new column's name.
-        where: A SQL filter. Other rows stay null.
-        workers: The most tasks to run at once; 0 runs them in this process.
-        address: The Ray cluster to use.
+        where, workers, address: As in `backfill`.
     """
     Snapshot(table).require_text(text_column)
     name = os.path.abspath(model) if os.path.isdir(model) else str(model)

@@ -78,9 +78,7 @@ def language(
         table: A Lance table's path or URI.
         text_column: The column to read.
         prefix: Put before the new columns' names.
-        where: A SQL filter. Other rows stay null.
-        workers: The most tasks to run at once; 0 runs them in this process.
-        address: The Ray cluster to use.
+        where, workers, address: As in `backfill`.
     """
     began = time.monotonic()
     snapshot = Snapshot(table)

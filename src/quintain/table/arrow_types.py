@@ -1,5 +1,7 @@
 """The families of Arrow types that Quintain treats alike."""
 
+from collections.abc import Iterator
+
 import pyarrow as pa
 
 TEXT = pa.string(), pa.large_string()
@@ -12,3 +14,10 @@ def is_number(kind: pa.DataType) -> bool:
 
 def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def nested_types(kind: pa.DataType) -> Iterator[pa.DataType]:
+    """Yields the type and every type inside it."""
+    yield (kind := getattr(kind, "storage_type", kind))
+    for index in range(kind.num_fields):
+        yield from nested_types(kind.field(index).type)

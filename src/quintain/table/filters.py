@@ -16,7 +16,6 @@ _TOKEN = re.compile(
 _NESTING = {"(": 1, "[": 1, "CASE": 1, ")": -1, "]": -1, "END": -1}
 _RANDOM = ("random", "rand", "uuid")
 _CLOCKS = ("now", "today", "current_date", "current_time", "current_timestamp")
-_ORDERING = ("<", "<=", ">", ">=")
 
 
 def _without_comments(where: str) -> str:
@@ -142,14 +141,14 @@ def checked(table: Snapshot, where: str | None, repeatable: bool = True) -> str 
             )
     with translate_errors(table, where):
         # Without the parentheses, Lance ignores whatever follows the first complete expression.
-        table.dataset.scanner(columns=[], filter=f"({where})", with_row_address=True).explain_plan()
-    words = [token[0] for token in _TOKEN.finditer(where)]
-    if reason := (repeatable and _unrepeatable(table, where, words)) or _wrong_order(table, words):
+        plan = table.dataset.scanner([], f"({where})", with_row_address=True, use_scalar_index=False).explain_plan()
+    if reason := (repeatable and _unrepeatable(table, where)) or _wrong_order(table, plan):
         raise QuintainError(f'Cannot use the filter "{where}": {reason}')
     return where
 
 
-def _unrepeatable(table: Snapshot, where: str, words: list[str]) -> str | None:
+def _unrepeatable(table: Snapshot, where: str) -> str | None:
+    words = [token[0] for token in _TOKEN.finditer(where)]
     for word, following in zip((each.lower().strip('`"') for each in words), [*words[1:], ""], strict=True):
         if word in _CLOCKS and (following == "(" or (word.startswith("current_") and word not in table.schema.names)):
             return (
@@ -168,33 +167,13 @@ def _unrepeatable(table: Snapshot, where: str, words: list[str]) -> str | None:
     return None
 
 
-def _without_idle_parentheses(words: list[str]) -> list[str]:
-    """`(score)` compares as `score` does."""
-    kept: list[str] = []
-    for word in words:
-        before = kept[-3].upper() if len(kept) > 2 else "("
-        is_call = before.isidentifier() and before not in ("AND", "OR", "NOT", "WHEN")
-        if word == ")" and kept[-2:-1] == ["("] and not is_call:
-            kept[-2:] = kept[-1:]
-        else:
-            kept.append(word)
-    return kept
-
-
-def _wrong_order(table: Snapshot, words: list[str]) -> str | None:
-    """Ids are names, so it is no mistake to compare them as text."""
-    names = [each for each in table.schema.names if each != "id" and numeric_text.is_text(table, each)]
-    words = _without_idle_parentheses(words)
-    for place, word in enumerate(words[:-1]):
-        if word in _ORDERING:
-            sides = [words[place - 1], words[place + 1]]
-        elif word.upper() == "BETWEEN":
-            sides = [words[place - 1 - (words[place - 1].upper() == "NOT")], *words[place + 1 : place + 4 : 2]]
-        else:
-            continue
-        literals = [each[1:-1] for each in sides if each[0] in "'\""]
-        columns = [found[0] for each in sides if each[0] not in "'\"" and (found := mentioned(each, names))]
-        compared_as_text = columns and len(columns) + len(literals) == len(sides)
-        if compared_as_text and numeric_text.sorts_wrongly(table, columns, literals):
-            return numeric_text.advice(columns[0], name(columns[0]))
+def _wrong_order(table: Snapshot, plan: str) -> str | None:
+    """Looks for numbers compared as text. In Lance's plan, letter case, parentheses and BETWEEN are resolved."""
+    if not (texts := numeric_text.candidates(table)):
+        return None
+    column = rf"(?<!\w)(?:CAST\()?({'|'.join(map(re.escape, texts))})(?: AS LargeUtf8\))?(?![\w(])"
+    for found in re.finditer(rf'{column} [<>]=? (?:{column}|\w*Utf8\("([^"]*)"\))', plan):
+        compared = [each for each in texts if each in found.group(1, 2)]
+        if numeric_text.sorts_wrongly(table, compared, [] if found[3] is None else [found[3]]):
+            return numeric_text.advice(compared[0], name(compared[0]))
     return None

@@ -1,5 +1,6 @@
 """A table's versions."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -17,26 +18,13 @@ class Version:
     tags: list[str]
 
 
-def versions(table: Location) -> list[Version]:
-    dataset = Snapshot(table).dataset
-    listed: list[Any] = dataset.versions()
+def versions(table: Location) -> Iterator[Version]:
+    dataset: Any = Snapshot(table).dataset
     tags = dataset.tags.list()
-
-    def change(number: int) -> str:
-        transaction = dataset.read_transaction(number)
-        if transaction is None:
-            return ""
-        message = (transaction.transaction_properties or {}).get("__lance_commit_message")
-        return message or type(transaction.operation).__name__.lower()
-
-    changes = [change(each["version"]) for each in listed]
-    return [
-        Version(
-            each["version"],
-            each["timestamp"],
-            int(each["metadata"]["total_rows"]),
-            what,
-            sorted(name for name, tag in tags.items() if tag["version"] == each["version"]),
-        )
-        for each, what in zip(listed, changes, strict=True)
-    ]
+    for each in dataset.versions():
+        change, number = "", each["version"]
+        if transaction := dataset.read_transaction(number):
+            message = (transaction.transaction_properties or {}).get("__lance_commit_message")
+            change = message or type(transaction.operation).__name__.lower()
+        names = sorted(name for name, tag in tags.items() if tag["version"] == number)
+        yield Version(number, each["timestamp"], int(each["metadata"]["total_rows"]), change, names)

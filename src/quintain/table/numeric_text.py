@@ -10,7 +10,7 @@ from quintain.table.arrow_types import TEXT
 from quintain.table.snapshot import Snapshot
 
 _NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
-# Such numbers sort rightly as text, as long as all have equally many digits before the point.
+# Such numbers sort correctly as text, as long as all have equally many digits before the point.
 _PLAIN = r"^(?P<digits>[0-9]+)(?:\.[0-9]*)?$"
 _ROWS_LOOKED_AT = 4096
 # In place of a count of digits: an empty text, and any other value that is not such a number.
@@ -19,6 +19,11 @@ _BLANK, _OTHER = 0, -1
 
 def is_text(table: Snapshot, column: str) -> bool:
     return column in table.schema.names and table.field(column).type in TEXT
+
+
+def candidates(table: Snapshot) -> list[str]:
+    """Lists the columns that may hold numbers as text. Ids are names, so it is no mistake to compare them as text."""
+    return [field.name for field in table.schema if field.name != "id" and field.type in TEXT]
 
 
 def as_numbers(texts: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -62,11 +67,11 @@ def sorts_wrongly(table: Snapshot, columns: list[str], literals: Iterable[str] =
     return False
 
 
-def advice(column: str, spelt: str) -> str:
-    """`spelt` is the column as the user's SQL must name it."""
+def advice(column: str, quoted: str) -> str:
+    """`quoted` is the column as the user's SQL must name it."""
     return (
-        f'column "{column}" holds numbers as text, in which "10" comes before "9". Write TRY_CAST({spelt} AS double) '
-        f"for it, and numbers without quotes. To compare it as text all the same, write lower({spelt})."
+        f'column "{column}" holds numbers as text, in which "10" comes before "9". Write TRY_CAST({quoted} AS double) '
+        f"for it, and numbers without quotes. To compare it as text all the same, write lower({quoted})."
     )
 
 

@@ -7,12 +7,8 @@ from contextlib import contextmanager
 import pyarrow as pa
 
 from quintain.errors import QuintainError, cause, choices
-from quintain.table import numeric_text
+from quintain.table import filters, numeric_text
 from quintain.table.snapshot import Snapshot
-
-
-def quote(column: str) -> str:
-    return '"' + column.replace('"', '""') + '"'
 
 
 @contextmanager
@@ -33,7 +29,7 @@ def translate_errors(table: Snapshot) -> Iterator[None]:
         raise QuintainError(f"Cannot run the SQL: {reason}") from None
 
 
-def without_views(schema: pa.Schema) -> pa.Schema:
+def _without_views(schema: pa.Schema) -> pa.Schema:
     """The engine gives some text as views, which Parquet's and Lance's writers do not take."""
     plain = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
 
@@ -47,7 +43,7 @@ def run(table: Snapshot, query: str) -> pa.RecordBatchReader:
     """Reads only the columns that the query needs, and gives its answer as it goes."""
     with translate_errors(table):
         reader = table.dataset.sql(query).table_name("corpus").batch_size(2048).build().to_stream_reader()
-    schema = without_views(reader.schema)
+    schema = _without_views(reader.schema)
 
     def batches() -> Iterator[pa.RecordBatch]:
         with translate_errors(table):
@@ -62,14 +58,12 @@ def plan_of(table: Snapshot, query: str) -> str:
 
 
 def require_number_order(table: Snapshot, query: str) -> None:
-    """Refuse a valid query that would sort or compare numbers as text. Ids are names, and may be."""
+    """Refuse a valid query that would sort or compare numbers as text."""
     try:
         plan = plan_of(table, query)
     except QuintainError:  # a statement that has no plan, such as EXPLAIN itself
         return
-    for column in table.schema.names:
-        if column == "id" or not numeric_text.is_text(table, column):
-            continue
+    for column in numeric_text.candidates(table):
         own = rf"\w+\.{re.escape(column)}"
         aliases = [rf"(?:\w+\.)?{alias}" for alias in re.findall(rf"{own} AS (\w+)(?![\w)])", plan)]
         named = rf"(?<![\w.])(?:{'|'.join([own, *aliases])})(?![\w.])"
@@ -79,5 +73,4 @@ def require_number_order(table: Snapshot, query: str) -> None:
         ordered = rf"{named} (?:ASC|DESC)|(?:min|max|greatest|least)\((?:[^()]*, )?{named}[,)]|{named} [<>]=? \w+\."
         literals = re.findall(rf'{named} [<>]=? \w*Utf8\w*\("([^"]*)"\)', plan)
         if (literals or re.search(ordered, plan)) and numeric_text.sorts_wrongly(table, [column], literals):
-            spelt = column if re.fullmatch(r"[a-z_][a-z0-9_]*", column) else quote(column)
-            raise QuintainError(f"Cannot run the SQL: {numeric_text.advice(column, spelt)}")
+            raise QuintainError(f"Cannot run the SQL: {numeric_text.advice(column, filters.name(column))}")

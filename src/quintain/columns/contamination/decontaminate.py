@@ -75,9 +75,7 @@ def decontaminate(
         format, encoding, delimiter, quotes, skip_lines, column_names: How to read the files, as for `ingest`.
         text_column: The table's column of text or of conversations.
         prefix: Put before the new columns' names.
-        where: A SQL filter. Other rows stay null.
-        workers: The most tasks to run at once; 0 runs them in this process.
-        address: The Ray cluster to use.
+        where, workers, address: As in `backfill`.
     """
     began = time.monotonic()
     require_at_least(1, ngram=ngram)

@@ -52,10 +52,8 @@ def tokenize(
         chat_template: "chatml" or a Jinja file, in place of the tokenizer's own template.
         image_tokens: The placeholder tokens that stand for one image.
         prefix: Put before the columns' names.
-        where: A SQL filter. Other rows stay null.
         on_error: "raise", or "null" to record the conversations that cannot be read and go on.
-        workers: The most tasks to run at once; 0 runs them in this process.
-        address: The Ray cluster to use.
+        where, workers, address: As in `backfill`.
     """
     require_at_least(1, image_tokens=image_tokens)
     snapshot = Snapshot(table)

@@ -13,6 +13,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from quintain.engine.udfs.udf import Udf
+from quintain.table.arrow_types import is_list, nested_types
 
 _REFUSALS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
@@ -89,7 +90,7 @@ def _convert(values: Any, declared: pa.DataType) -> pa.Array:
     if not types.is_nested(declared):  # Arrow's inference stops at the first text or bytes
         for example in {type(value): value for value in values}.values():
             _require_kind(pa.infer_type([example]), declared)
-    elif not _has_map(declared):  # whose pairs have no one type to infer
+    elif not any(map(types.is_map, nested_types(declared))):  # a map's pairs have no one type to infer
         _require_kind(pa.infer_type(values), declared)
     return pa.array(values, declared)
 
@@ -112,10 +113,6 @@ def _from_numpy(values: np.ndarray) -> Any:
     return pa.FixedSizeListArray.from_arrays(_from_numpy(values.reshape(-1, *values.shape[2:])), values.shape[1])
 
 
-def _has_map(kind: pa.DataType) -> bool:
-    return types.is_map(kind) or any(_has_map(kind.field(place).type) for place in range(kind.num_fields))
-
-
 def _family(kind: pa.DataType) -> str:
     tests = {
         "an integer": types.is_integer(kind),
@@ -123,7 +120,7 @@ def _family(kind: pa.DataType) -> str:
         "a boolean": types.is_boolean(kind),
         "text": kind in (pa.string(), pa.large_string(), pa.string_view()),
         "bytes": kind in (pa.binary(), pa.large_binary()) or types.is_fixed_size_binary(kind),
-        "a list": types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind),
+        "a list": is_list(kind),
         "a dict": types.is_struct(kind),
     }
     return next((name for name, holds in tests.items() if holds), "something else")

@@ -91,7 +91,7 @@ def _sources(table: Snapshot, tokens: str | None) -> dict[str, Any] | None:
     names = [name for name in ("source", "source_file") if is_text(table, name)]
     if not names:
         return None
-    total = f"sum({queries.quote(tokens)})" if tokens else "NULL"
+    total = f"sum({filters.quote(tokens)})" if tokens else "NULL"
     query = f"SELECT {names[0]} AS name, count(*) AS documents, {total} AS tokens FROM corpus GROUP BY 1"
     rows = queries.run(table, f"{query} ORDER BY 3 DESC NULLS LAST, 2 DESC, 1 LIMIT {_SOURCES}").read_all().to_pylist()
     return {"column": names[0], "rows": rows}

@@ -48,13 +48,13 @@ def _quote(table: Snapshot, text: str, where: str, count: int) -> list[tuple[Any
 
 def commonest(table: Snapshot, column: str, where: str, count: int) -> list[tuple[Any, int]]:
     query = (
-        f"SELECT {queries.quote(column)} AS v, count(*) AS n FROM corpus WHERE {where} GROUP BY 1 ORDER BY 2 DESC, 1"
+        f"SELECT {filters.quote(column)} AS v, count(*) AS n FROM corpus WHERE {where} GROUP BY 1 ORDER BY 2 DESC, 1"
     )
     return [(row["v"], row["n"]) for row in queries.run(table, f"{query} LIMIT {count}").read_all().to_pylist()]
 
 
 def clusters(table: Snapshot, survivors: str) -> list[Quoted]:
-    largest = commonest(table, survivors, f"{queries.quote(survivors)} IS NOT NULL", _CLUSTERS)
+    largest = commonest(table, survivors, f"{filters.quote(survivors)} IS NOT NULL", _CLUSTERS)
     text = roles.source_text(table, survivors)
     return [Quoted(str(id), copies + 1, _quote(table, text, filters.with_id(table, id), 1)) for id, copies in largest]
 
@@ -66,7 +66,7 @@ def rejects(table: Snapshot, column: str) -> list[Quoted]:
         return [Quoted(column, count, _quote(table, text, name, 2))] if count else []
     return [
         Quoted(f"{column}: {reason}", count, _quote(table, text, f"{name} = {filters.literal(reason)}", 2))
-        for reason, count in commonest(table, column, f"{queries.quote(column)} <> 'ok'", _REASONS)
+        for reason, count in commonest(table, column, f"{filters.quote(column)} <> 'ok'", _REASONS)
     ]
 
 

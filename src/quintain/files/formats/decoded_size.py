@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from quintain.files.inputs.options import MAX_DOCUMENT_BYTES, ROW_TOO_LARGE, BadInput
-from quintain.table.arrow_types import BYTES, TEXT
+from quintain.table.arrow_types import BYTES, TEXT, nested_types
 
 
 def _numbers(values: pa.Array) -> np.ndarray:
@@ -40,18 +40,14 @@ def decoded_sizes(values: pa.Array) -> np.ndarray:
     return np.full(len(values), values.nbytes // max(len(values), 1))
 
 
-def shares_values(kind: pa.DataType) -> bool:
-    if isinstance(kind, pa.BaseExtensionType):
-        return shares_values(kind.storage_type)
-    tests = types.is_dictionary, types.is_run_end_encoded, types.is_string_view, types.is_binary_view
-    if any(test(kind) for test in (*tests, types.is_list_view, types.is_large_list_view)):
-        return True
-    return any(shares_values(kind.field(place).type) for place in range(kind.num_fields))
+def _shares_values(kind: pa.DataType) -> bool:
+    views = types.is_string_view, types.is_binary_view, types.is_list_view, types.is_large_list_view
+    return any(test(kind) for test in (types.is_dictionary, types.is_run_end_encoded, *views))
 
 
 def slices(batch: pa.RecordBatch, most_bytes: int) -> Iterator[pa.RecordBatch]:
     """Yields slices of about `most_bytes` once decoded. Refuses a row that decoding would take over the limit."""
-    shared = [column for column in batch.columns if shares_values(column.type)]
+    shared = [column for column in batch.columns if any(map(_shares_values, nested_types(column.type)))]
     if not shared:
         rows = max(1, most_bytes * batch.num_rows // max(batch.get_total_buffer_size(), 1))
         yield from (batch.slice(start, rows) for start in range(0, batch.num_rows, rows))

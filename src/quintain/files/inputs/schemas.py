@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from quintain.files.inputs.options import MAX_FIELDS, MAX_NESTING, TOO_DEEP, TOO_WIDE
-from quintain.table.arrow_types import BYTES, TEXT, is_list, is_number
+from quintain.table.arrow_types import BYTES, TEXT, is_list, is_number, nested_types
 
 # OpenAI-style messages have either text or a list of parts as content. Where both occur, text becomes a part.
 _TEXT_PARTS = pa.list_(pa.struct({"type": pa.string(), "text": pa.string()}))
@@ -108,11 +108,6 @@ def kept_as_text(path: str, found: str) -> str:
     return f'"{path}" is {found}, so it is stored as text, with any lists and objects as JSON.'
 
 
-def _has_bytes(kind: pa.DataType) -> bool:
-    is_bytes = kind in BYTES or types.is_fixed_size_binary(kind)
-    return is_bytes or any(_has_bytes(kind.field(index).type) for index in range(kind.num_fields))
-
-
 def _common_leaf(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
     for family in (TEXT, BYTES):
         if a in family and b in family:
@@ -185,7 +180,7 @@ class SchemaUnion:
             return common
         first, second = (union.first_files.get(path, "another file") for union in (self, other))
         found = f"{a} in {first} and {b} {'further on' if first == second else f'in {second}'}"
-        if _has_bytes(a) or _has_bytes(b):
+        if any(each in BYTES or types.is_fixed_size_binary(each) for each in (*nested_types(a), *nested_types(b))):
             raise SchemaConflict(f'"{path}" is {found}. Give it one type with --types, or leave it out with --columns')
         self.notes.setdefault(path, kept_as_text(path, found))
         return a if a in TEXT else pa.string()
