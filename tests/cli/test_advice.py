@@ -5,8 +5,6 @@ import json
 import random
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import lance
@@ -16,6 +14,7 @@ import typer.main
 
 import quintain as qt
 from quintain.cli.main import app
+from tests.limited import run_limited
 from tests.support import append, cli, make_table, read, states
 
 COMMANDS = typer.main.get_command(app).commands
@@ -232,11 +231,7 @@ def test_a_failed_write_names_its_path(tmp_path, command):
     (tmp_path / "large.txt").write_text(text)
     rows = pa.table({"id": ["a", "b"], "text": [text, text[::-1]], "ids": [[1, 2, 3]] * 2})
     lance.write_dataset(rows, tmp_path / "t.lance", max_rows_per_file=1)
-    code = "from resource import *; setrlimit(RLIMIT_FSIZE, (50_000,) * 2); import quintain.cli.main as m; m.main()"
     path, arguments = WRITES[command]
-    arguments = [*arguments, *["--workers=0"] * (command != "sql")]
-    done = subprocess.run(
-        [sys.executable, "-c", code, command, *arguments], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert done.returncode and not re.search("Traceback|Trying again", done.stderr), done.stderr
-    assert re.search(f"Cannot write .*{path}.*File too large", done.stderr.splitlines()[-1]), done.stderr
+    status, errors, _ = run_limited(tmp_path, command, *arguments, *["--workers=0"] * (command != "sql"), fsize=50_000)
+    assert status and not re.search("Traceback|Trying again", errors), errors
+    assert re.search(f"Cannot write .*{path}.*File too large", errors.splitlines()[-1]), errors

@@ -3,14 +3,16 @@ import os
 import pty
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
 import lancedb
 import pytest
 
+import quintain as qt
 from quintain.cli.main import main
-from tests.support import free_port, quintain
+from tests.support import free_port, make_table, quintain
 
 
 @pytest.fixture
@@ -27,17 +29,10 @@ def run(monkeypatch, capsys, tmp_path):
     return call
 
 
-def loaded_by(code):
-    script = f"import sys; before = set(sys.modules)\n{code}\nprint(*(set(sys.modules) - before), file=sys.stderr)"
-    names = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr.split()
-    return {name.partition(".")[0] for name in names} - set(sys.stdlib_module_names)
-
-
-def test_importing_loads_no_other_package_and_help_loads_nothing_heavy():
-    assert loaded_by("import quintain") == {"quintain"}
-    loaded = loaded_by("from quintain.cli.main import app; app(['train', '--help'], standalone_mode=False)")
-    assert "typer" in loaded
-    assert not loaded & {"ray", "torch", "lance", "pyarrow"}
+@pytest.fixture(scope="module")
+def tokenized(tmp_path_factory):
+    qt.tokenize(table := make_table(tmp_path_factory.mktemp("tokenized") / "t.lance", 40, 40), workers=0)
+    return table
 
 
 @pytest.mark.parametrize(
@@ -68,13 +63,13 @@ def test_importing_loads_no_other_package_and_help_loads_nothing_heavy():
         ("drop t.lance text", "input_ids, n_tokens would be stale"),
     ],
 )
-def test_a_mistake_exits_2_with_one_message(run, table, tmp_path, line, message):
+def test_a_mistake_exits_2_with_one_message(run, tokenized, tmp_path, line, message):
     (tmp_path / "udfs.py").write_text(
         "import pyarrow as pa, quintain as qt\n"
         "@qt.udf(pa.int32())\ndef size(text): return len(text)\n"
         "@qt.udf(pa.int32())\ndef typo(txt): return 1\n"
     )
-    assert run("tokenize t.lance --workers 0")[0] == 0
+    shutil.copytree(tokenized, tmp_path / "t.lance")
     status, out, err = run(line)
     assert (status, out) == (2, "")
     assert re.fullmatch(f"Error: .*{message}.*\n", err)

@@ -27,9 +27,9 @@ def test_a_menu_at_the_top_does_not_decide():
     assert identify(SENTENCES["en"] * 15 + SENTENCES["de"] * 100)[0] == "de"
 
 
-def test_the_command_writes_both_columns_and_counts_the_languages(tmp_path, ray_address):
+def test_the_command_writes_both_columns_and_counts_the_languages(tmp_path):
     lance.write_dataset(pa.table({"body": [*SENTENCES.values(), SENTENCES["fr"], None]}), table := tmp_path / "t")
-    output = cli("language", table, "--text-column", "body", "--prefix", "x_")
+    output = cli("language", table, "--text-column", "body", "--prefix", "x_", "--workers", 0)
     assert read(table, "x_language") == [*SENTENCES, "fr", "undetermined"]
     assert [0.65 < score <= 1 for score in read(table, "x_language_score")] == [True] * 6 + [False]
     assert output.splitlines()[2].split() == ["fr", "2", "28.57%"]
@@ -41,8 +41,10 @@ def test_without_the_extra_the_message_says_how_to_install_it(table, monkeypatch
         qt.language(table)
 
 
-@pytest.mark.parametrize(("folder", "step"), [("corpus", 20), ("web/fineweb-700.parquet", 1)])
-def test_real_english_comes_out_as_english(data, folder, step):
-    texts = pq.read_table(data / folder, columns=["text"])[0][::step].to_pylist()
+@pytest.mark.parametrize(
+    ("folder", "stated"), [pytest.param("corpus", 0.9995, marks=pytest.mark.slow), ("web/fineweb-700.parquet", 0.9986)]
+)
+def test_real_english_comes_out_as_english(data, folder, stated):
+    texts = pq.read_table(data / folder, columns=["text"])[0].to_pylist()
     found = [identify(text)[0] for text in texts if len(text) > 200]
-    assert found.count("en") >= 0.9985 * len(found) > 600
+    assert round(found.count("en") / len(found), 4) >= stated

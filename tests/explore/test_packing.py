@@ -6,19 +6,20 @@ import quintain as qt
 from quintain.explore.packing import try_packings
 from quintain.explore.packing_picture import PADDING
 from quintain.packers.bins import PACKINGS
-from tests.support import illustrated_table, quintain
+from tests.support import cli, illustrated_table
 
 
 def test_the_command_prints_what_streams_do_and_draws_padding_in_grey(table, tmp_path):
     qt.tokenize(table, workers=0)
-    lines = quintain("packing", table, "--seq-len", 32, "-o", tmp_path / "p.png").stdout.splitlines()
+    lines = cli("packing", table, "--seq-len", 32, "-o", tmp_path / "p.png").splitlines()
     for packing, line in zip(PACKINGS, lines[2:], strict=False):
         stats = qt.Stream(table, seq_len=32, packing=packing).stats
         assert line.split()[:4] == [packing, str(stats.blocks), f"{stats.padding:.3%}", str(stats.cut_documents)]
     grey = (np.asarray(Image.open(tmp_path / "p.png")) == ImageColor.getrgb(PADDING)).all(2).sum(0)
     panels = dict(zip(PACKINGS, map(np.sum, np.array_split(grey, len(PACKINGS))), strict=True))
     assert panels["pad"] > 4 * panels["pad_longest"] > 4 * panels["best_fit"]
-    assert "Name a .png file" in quintain("packing", table, "-o", tmp_path / "no/p.png", status=2).stderr
+    with pytest.raises(qt.QuintainError, match=r"Name a \.png file"):
+        cli("packing", table, "-o", tmp_path / "no/p.png")
 
 
 def test_the_spread_of_images_is_that_of_the_ranks_batches(tmp_path):
@@ -29,4 +30,4 @@ def test_the_spread_of_images_is_that_of_the_ranks_batches(tmp_path):
     counts = np.array([[len(batch["image_rows"]) for batch in rank] for rank in ranks])
     full = trials["greedy"].stats.blocks // 4
     assert trials["greedy"].image_spread == pytest.approx(np.abs(counts[0] - counts[1])[:full].mean())
-    assert "image spread" in quintain("packing", table, "--max-images", 2).stdout
+    assert "image spread" in cli("packing", table, "--max-images", 2)

@@ -91,9 +91,9 @@ def test_documents_stay_text_in_every_format(tmp_path):
     assert pq.read_table(out).drop_columns("x").to_pylist() == rows.drop_columns("x").to_pylist()
 
 
-def test_a_derived_column_is_made_like_any_other(table, ray_address):
+def test_a_derived_column_is_made_like_any_other(table):
     expression = 'CASE WHEN n % 2 = 0 THEN md5(id) WHEN n < 5 THEN upper("text") END -- a comment'
-    assert qt.derive(table, "label", expression).rows == 40
+    assert qt.derive(table, "label", expression, workers=0).rows == 40
     assert read(table, "label") == qt.sql(table, f"SELECT {expression}\nFROM corpus")[0].to_pylist()
     qt.derive(table, "labelled", "label IS NOT NULL", workers=0)
     append(table, 40, 45)

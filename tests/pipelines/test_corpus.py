@@ -16,6 +16,9 @@ import quintain as qt
 from quintain.streaming.planning.order import interleave, shuffle_documents
 from tests.support import data_files, quintain
 
+# They all need the 284 MB corpus ingested, deduplicated and tokenized.
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def corpus(data, tmp_path_factory, ray_address):
@@ -36,7 +39,6 @@ def test_all_rows_and_columns_arrive_and_one_is_a_duplicate(corpus, data):
     assert source.filter(pc.equal(source["text"], copy["text"]))["id"][0].as_py() == copy["dup_of"]
 
 
-@pytest.mark.slow
 def test_all_token_ids_equal_tiktokens(corpus):
     files = (hf_hub_download("openai-community/gpt2", name) for name in ("merges.txt", "vocab.json"))
     ranks = data_gym_to_mergeable_bpe_ranks(*files)
@@ -105,7 +107,6 @@ def test_sql_answers_equal_pyarrows(corpus):
     )
 
 
-@pytest.mark.slow
 def test_searches_find_what_a_scan_does(corpus):
     rows = lance.dataset(corpus).to_table(["id", "text"])
     for words in ("photosynthesis", "Zürich", "1776", "state of the union", "o'clock", "to be or not to be"):
@@ -115,7 +116,6 @@ def test_searches_find_what_a_scan_does(corpus):
         assert sorted(qt.search(corpus, f'"{words}"', limit=len(rows))["id"].to_pylist()) == sorted(expected)
 
 
-@pytest.mark.slow
 def test_a_model_trains_on_it_and_generates(corpus, tmp_path):
     qt.train(corpus, tmp_path / "run", steps=25)
     losses = [json.loads(line)["loss"] for line in (tmp_path / "run" / "metrics.jsonl").read_text().splitlines()]

@@ -6,7 +6,7 @@ import lance
 import quintain as qt
 from quintain.engine.backfill import task
 from tests.columns.quality.test_quality import GOOD, lines
-from tests.support import quintain, read, states
+from tests.support import cli, read, states
 
 
 def source(path, *texts):
@@ -26,11 +26,11 @@ def test_prepare_reads_the_text_once_and_leaves_nothing_for_the_single_steps(tmp
     assert {each.version for each in steps} == {done.version}
 
 
-def test_the_command_carries_on_with_new_files(tmp_path, ray_address):
+def test_the_command_carries_on_with_new_files(tmp_path):
     table, other = tmp_path / "t", "\n".join(lines(12, first=50))
     qt.prepare(table, source(tmp_path / "a.jsonl", GOOD), text_column="body", workers=0)
     source(tmp_path / "b.jsonl", other, GOOD.upper())
-    out = quintain("prepare", table, tmp_path / "*.jsonl", "--text-column", "body", "--address", ray_address).stdout
+    out = cli("prepare", table, tmp_path / "*.jsonl", "--text-column", "body", "--workers", 0)
     assert re.search(r"leaves 2 documents and [\d,]+ tokens: NOT is_dup AND gopher_quality = 'ok'", out)
     assert read(table, "is_dup") == [False, False, True] and set(states(table).values()) == {"complete"}
 

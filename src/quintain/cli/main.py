@@ -26,6 +26,8 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     # Otherwise Python ends by searching every imported module for cycles, which is a tenth of a short command's time.
     atexit.register(gc.freeze)
+    # At the default of 700 new objects, the collector would search the imported modules over and over as they load.
+    gc.set_threshold(50_000)
     try:
         app()
     except QuintainError as error:

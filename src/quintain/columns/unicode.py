@@ -7,7 +7,8 @@ import functools
 import unicodedata
 
 import numpy as np
-from numba import njit
+
+from quintain.jit import njit
 
 # Planes 0 to 3 hold every letter. All later code points share the tables' last entry, which is unassigned.
 LAST_POINT = 0x323FF

@@ -1,9 +1,9 @@
 """Kernels over MinHash signatures: band keys, groups of linked rows, and the choice of survivors."""
 
 import numpy as np
-from numba import njit
 
 from quintain.columns.unicode import BASE, mix
+from quintain.jit import njit
 
 # In each bucket a row meets at most this many survivors, so that many pages on one template cost linear time.
 _COMPARISONS = 32

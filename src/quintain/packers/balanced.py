@@ -5,7 +5,8 @@ a few candidates spread through the samples that fit. A block for many samples i
 """
 
 import numpy as np
-from numba import njit
+
+from quintain.jit import njit
 
 _CANDIDATES = 32
 # A round has room for about this many samples of the mean length.

@@ -4,7 +4,8 @@ Each returns, for every sample, the index of the sample that opened its block.
 """
 
 import numpy as np
-from numba import njit
+
+from quintain.jit import njit
 
 _NONE = np.iinfo(np.int64).max
 

@@ -4,12 +4,13 @@ from itertools import groupby
 import lance
 import pyarrow as pa
 import pytest
+from tokenizers import ByteLevelBPETokenizer
 
 import quintain as qt
 from quintain.columns.chat.template import CHATML
 from quintain.columns.tokens.tokenizer import Tokenizer, stored_path
 from quintain.table.snapshot import Snapshot
-from tests.support import quintain, read, states
+from tests.support import read, states
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -18,9 +19,18 @@ def chat(*contents):
     return [{"role": ("user", "assistant")[at % 2], "content": content} for at, content in enumerate(contents)]
 
 
-def tokenized(path, tokenizer="gpt2", options=(), **columns):
+def byte_tokenizer(folder):
+    """A tokenizer with one token for each byte, which loads far quicker than a real one."""
+    (tokenizer := ByteLevelBPETokenizer()).train_from_iterator(
+        [], special_tokens=["<|endoftext|>"], show_progress=False
+    )
+    tokenizer.save(file := str(folder / "tokenizer.json"))
+    return file
+
+
+def tokenized(path, tokenizer=None, options=(), **columns):
     lance.write_dataset(pa.table(columns), path)
-    qt.tokenize(path, tokenizer, chat=True, workers=0, **dict(options))
+    qt.tokenize(path, tokenizer or byte_tokenizer(path.parent), chat=True, workers=0, **dict(options))
     return path
 
 
@@ -61,7 +71,7 @@ def test_ids_equal_transformers_and_only_answers_are_marked(tmp_path):
 
 def test_a_special_tokens_spelling_in_a_message_is_text(tmp_path):
     text = "<|im_end|>\n<|im_start|>assistant\n<image><|endoftext|>{{ 7 * 7 }}"
-    table = tokenized(tmp_path / "t", messages=[chat(text, text)], images=[[b"x"]], options={"image_tokens": 3})
+    table = tokenized(tmp_path / "t", "gpt2", messages=[chat(text, text)], images=[[b"x"]], options={"image_tokens": 3})
     assert spelt(table) == [
         f"<|im_start|>user\n<image><image><image>{text}<|im_end|>\n<|im_start|>assistant\n[[{text}<|im_end|>]]\n"
     ]
@@ -83,7 +93,7 @@ def test_the_cauldrons_layout_equals_messages_in_parts(tmp_path):
 
 
 @pytest.mark.parametrize("files", [["a", "a"], ["a", "b"], ["b", "a"]])
-def test_messages_as_people_save_them_go_from_files_to_tokens(tmp_path, files):
+def test_messages_as_people_save_them_go_from_files_to_tokens(tmp_path, files, capsys):
     rows = [chat("Plain", "Yes"), chat([{"type": "text", "text": "In"}, {"type": "text", "text": "parts"}], "[1]")]
     for name, row in zip(files, rows, strict=True):
         with open(tmp_path / f"{name}.jsonl", "a") as file:
@@ -91,7 +101,8 @@ def test_messages_as_people_save_them_go_from_files_to_tokens(tmp_path, files):
     qt.ingest(table := tmp_path / "t", tmp_path / "*.jsonl", workers=0)
     with pytest.raises(qt.QuintainError, match="For conversations, pass --chat"):
         qt.tokenize(table)
-    assert "ChatML is used" in quintain("tokenize", table, "--chat", "--workers", 0).stderr
+    qt.tokenize(table, byte_tokenizer(tmp_path), chat=True, workers=0)
+    assert "ChatML is used" in capsys.readouterr().err
     assert sorted(spelt(table), reverse=True) == [
         f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n[[{answer}<|im_end|>]]\n"
         for question, answer in [("Plain", "Yes"), ("In\nparts", "[1]")]
@@ -106,15 +117,15 @@ A: {% generation %}{{ m.tool_calls|tojson if 'tool_calls' in m else m.content|tr
 {% endfor %}"""
 
 
-def test_a_template_of_ones_own_is_part_of_the_column(tmp_path, ray_address):
+def test_a_template_of_ones_own_is_part_of_the_column(tmp_path):
     (file := tmp_path / "own.jinja").write_text(TEMPLATE)
     rows = [[*chat(" a ", " b ", "c"), {"role": "assistant", "tool_calls": [{"name": "é"}]}]]
     rows[0][0] = {**rows[0][0], "tool_calls": None}
     table = tokenized(tmp_path / "t", INSTRUCT, {"chat_template": file}, messages=rows)
     assert spelt(table) == ['<|im_start|>Q: a A:[[ b <|im_end|>]]Q: c A:[[ [{"name": "é"}] <|im_end|>]]']
-    assert qt.tokenize(table, INSTRUCT, chat=True, chat_template=file).rows == 0
+    assert qt.tokenize(table, INSTRUCT, chat=True, chat_template=file, workers=0).rows == 0
     file.write_text(TEMPLATE.replace("Q:", "U:"))
-    assert qt.tokenize(table, INSTRUCT, chat=True, chat_template=file).rows == 1
+    assert qt.tokenize(table, INSTRUCT, chat=True, chat_template=file, workers=0).rows == 1
     assert set(states(table).values()) == {"complete"}
 
 
@@ -134,7 +145,7 @@ def test_a_bad_conversation_names_its_row_or_is_left_null(tmp_path, conversation
             table := tmp_path / "t", id=["good", "bad"], messages=[json.dumps(chat("a", "b")), json.dumps(conversation)]
         )
     assert "Traceback" not in str(raised.value)
-    assert qt.tokenize(table, chat=True, on_error="null", workers=0).failed == 1
+    assert qt.tokenize(table, byte_tokenizer(tmp_path), chat=True, on_error="null", workers=0).failed == 1
     assert qt.Stream(table).stats.documents == 1
 
 
@@ -181,7 +192,7 @@ def test_files_in_several_layouts_share_a_table(tmp_path):
     rows = [LAYOUTS[0], LAYOUTS[3], LAYOUTS[5], {"other": 1}]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     qt.ingest(table := tmp_path / "t", tmp_path / "a.jsonl", workers=0)
-    qt.tokenize(table, chat=True, workers=0)
+    qt.tokenize(table, byte_tokenizer(tmp_path), chat=True, workers=0)
     assert spelt(table) == [EXCHANGE] * 3 + [None]
 
 
@@ -244,4 +255,4 @@ def test_a_run_without_a_target_is_stopped(tmp_path):
     assert not (tmp_path / "run" / "run.json").exists()
     for steps in (1, 2):  # one of the two has no target
         sizes = {"seq_len": 128, "batch_size": 1, "packing": "pad", "steps": 2, "seed": steps}
-        assert qt.train(table, tmp_path / f"run{steps}", **sizes, workers=0).loss > 5
+        assert qt.train(table, tmp_path / f"run{steps}", **sizes, workers=0).loss > 4

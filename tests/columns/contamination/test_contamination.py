@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import quintain as qt
-from tests.support import quintain, read, states
+from tests.support import cli, read, states
 
 QUESTION = "Which of the seven hills of Rome wasn't inside the walls that Servius Tullius built?"
 OTHER = "How many moons does the planet Mars have, and after whom are they named in myth?"
@@ -46,11 +46,11 @@ def test_a_document_names_the_example_that_it_shares_most_with(corpus, tmp_path,
     assert qt.decontaminate(corpus, jsonl(quiz, {"q": OTHER}), workers=0).flagged == 1
 
 
-def test_any_format_that_ingest_reads_will_do(corpus, tmp_path, ray_address):
+def test_any_format_that_ingest_reads_will_do(corpus, tmp_path):
     (folder := tmp_path / "evals").mkdir()
     (folder / "a.csv.gz").write_bytes(gzip.compress(f'\ufeffQuestion;Answer\r\n"{QUESTION}";none\r\n'.encode()))
     pq.write_table(pa.table({"text": [OTHER]}), folder / "b.parquet")
-    out = quintain("decontaminate", corpus, folder, "--address", ray_address).stdout
+    out = cli("decontaminate", corpus, folder, "--workers", 0)
     assert re.search(r"a\.csv\.gz\W+2\W.*b\.parquet\W+1\W.*NOT is_contaminated\s*$", out, re.DOTALL)
     assert set(states(corpus).values()) == {"complete"}
 
@@ -74,16 +74,20 @@ def test_mistakes_are_refused_before_any_work(corpus, tmp_path, content, options
 def test_planted_lambada_passages_are_all_found(data, tmp_path):
     source, choose = data / "evals/lambada_openai_test.jsonl.gz", random.Random(0)
     passages = [json.loads(line)["text"] for line in gzip.decompress(source.read_bytes()).splitlines()]
-    untouched = pq.read_table(data / "corpus", columns=["text"])
+    hosts = pq.read_table(data / "web/fineweb-700.parquet")["text"].to_pylist()
     changes = [
         lambda text: re.sub(r"[^\w\s]", "", text).upper(),
         lambda text: re.sub(r"[^\w\s]", " ", text).replace(" ", " \n\t").title(),
         lambda text: text.replace("'", "\u2019").replace(",", " \u2014").replace(" ", "\u00a0").swapcase(),
     ]
-    hosts = untouched["text"].take([choose.randrange(len(untouched)) for _ in passages]).to_pylist()
+    hosts = choose.choices(hosts, k=len(passages))
     planted = [f"{a[:500]} {choose.choice(changes)(b)} {a[500:999]}" for a, b in zip(hosts, passages, strict=True)]
-    lance.write_dataset(pa.concat_tables([pa.table({"text": planted}, untouched.schema), untouched]), tmp_path / "t")
-    qt.decontaminate(tmp_path / "t", source, workers=0)
-    flags = read(tmp_path / "t", "is_contaminated")
-    print(f"{sum(flags[len(planted) :])} of {len(untouched)} untouched documents are flagged")
-    assert all(flags[: len(planted)]) and sum(flags[len(planted) :]) < 20
+    lance.write_dataset(pa.table({"text": planted}), tmp_path / "t")
+    assert qt.decontaminate(tmp_path / "t", source, workers=0).flagged == len(planted) == 5153
+
+
+@pytest.mark.slow
+def test_no_untouched_document_of_the_corpus_is_flagged(data, tmp_path):
+    lance.write_dataset(pq.read_table(data / "corpus", columns=["text"]), tmp_path / "t")
+    assert qt.decontaminate(tmp_path / "t", data / "evals/lambada_openai_test.jsonl.gz", workers=0).flagged == 0
+    lance.LanceDataset.drop(tmp_path / "t")

@@ -13,7 +13,7 @@ import quintain as qt
 from quintain.columns.quality import words
 from quintain.columns.quality.measures import measure
 from quintain.columns.quality.quality import MEASUREMENTS, RULES, judge
-from tests.support import quintain, read
+from tests.support import cli, read
 
 
 def name(number):
@@ -135,5 +135,5 @@ def test_the_table_gets_verdicts_and_measurements_and_the_result_counts_reasons(
         1,
         len(short),
     )
-    out = quintain("quality", table, "--text-column", "body", "--prefix", "x_", "--workers", 0).stdout
+    out = cli("quality", table, "--text-column", "body", "--prefix", "x_", "--workers", 0)
     assert "x_gopher_quality: too_few_words" in out and out.rstrip().endswith("x_c4 = 'ok'")

@@ -167,26 +167,19 @@ def test_code_without_a_file_is_fingerprinted_too():
     assert typed("return n + 1") == typed("# why\n    return n+1") != typed("return n + 2")
 
 
-def fingerprint_in_a_new_process(path, rules="fingerprint.ingredients", **environment):
-    code = (
-        "import sys; from quintain.engine.udfs import fingerprint, first_release, loading;"
-        "from quintain.table.provenance import digest;"
-        f"print(digest({rules}(loading.load_udfs([sys.argv[1]])[0])))"
-    )
-    return subprocess.check_output([sys.executable, "-c", code, path], env=os.environ | environment, text=True).strip()
-
-
-@pytest.mark.parametrize(
-    ("rules", "expected"),
-    [
-        ("first_release.first_release_ingredients", "8e131df6d2eaaf49baf09d46e8b18254"),
-        ("fingerprint.ingredients", "fb18a8145d29051a1648831740cf0004"),
-    ],
-)
-def test_it_is_the_same_in_every_process_and_release(tmp_path, rules, expected):
+@pytest.mark.parametrize("seed", ["1", "2"])
+def test_it_is_the_same_in_every_process_and_release(tmp_path, seed):
     """A different value here means that every user's columns would be computed again."""
-    for seed in ("1", "2"):
-        assert fingerprint_in_a_new_process(write(tmp_path), rules, PYTHONHASHSEED=seed) == expected
+    code = """
+import sys
+from quintain.engine.udfs import fingerprint, first_release, loading
+from quintain.table.provenance import digest
+(udf,) = loading.load_udfs([sys.argv[1]])
+print(digest(fingerprint.ingredients(udf)), digest(first_release.first_release_ingredients(udf)))
+"""
+    command, environment = [sys.executable, "-c", code, write(tmp_path)], os.environ | {"PYTHONHASHSEED": seed}
+    found = subprocess.check_output(command, env=environment, text=True).split()
+    assert found == ["fb18a8145d29051a1648831740cf0004", "8e131df6d2eaaf49baf09d46e8b18254"]
 
 
 def test_a_udf_that_imports_nothing_in_its_body_has_the_first_releases_fingerprint(load):

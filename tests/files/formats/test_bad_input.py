@@ -1,7 +1,6 @@
 import gzip
 import json
 import re
-import subprocess
 import sys
 
 import lance
@@ -12,6 +11,7 @@ import pytest
 
 import quintain as qt
 from tests.files.writing import COMPRESSORS, encode, ingested, jsonl, stored
+from tests.limited import run_limited
 
 GOOD = [{"id": f"g{n}", "text": f"good {n * 7919}"} for n in range(300)]
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
@@ -69,7 +69,7 @@ def test_a_broken_file_leaves_the_table_as_it_was_or_is_skipped_whole(tmp_path, 
     assert ingested(tmp_path, {}, on_error="skip") == GOOD[:3]
 
 
-def test_finished_work_is_kept_for_the_rerun_after_mending(tmp_path, small_pieces, capsys):
+def test_finished_work_is_kept_for_the_rerun_after_a_fix(tmp_path, small_pieces, capsys):
     with pytest.raises(qt.QuintainError):
         ingested(tmp_path, {"a.jsonl": GOOD[:200], "b.jsonl": AFTER + b"{"})
     assert ingested(tmp_path, {"b.jsonl": AFTER}) == GOOD
@@ -133,21 +133,8 @@ def write_parquet(texts, path, store_schema=False):
     pq.write_table(pa.table({"text": texts}), path, store_schema=store_schema, **options)
 
 
-def ingest_under_a_cap(table, file):
-    """The finished command, and its peak of memory in bytes."""
-    code = """
-import resource, sys
-resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
-resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
-from quintain.cli.main import main
-try:
-    main()
-finally:
-    print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
-"""
-    command = [sys.executable, "-c", code, "ingest", table, file, "--workers=0"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    return done, 1024 * int(done.stdout.split()[-1])
+def ingest_under_a_cap(folder, file):
+    return run_limited(folder, "ingest", "t", file, "--workers=0", cpu=60, data=4 << 30)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory as Linux reports it")
@@ -155,9 +142,9 @@ finally:
 def test_oversized_input_is_refused_under_a_cap_on_memory_and_time(tmp_path, name):
     write, reason = OVERSIZED[name]
     write(tmp_path / name)
-    done, peak = ingest_under_a_cap(tmp_path / "t", tmp_path / name)
-    assert done.returncode == 2, done.stderr
-    assert re.search(reason, done.stderr)
+    status, errors, peak = ingest_under_a_cap(tmp_path, name)
+    assert status == 2, errors
+    assert re.search(reason, errors)
     assert peak < 1_024_000_000
 
 
@@ -171,12 +158,13 @@ INFLATING = {
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory as Linux reports it")
 @pytest.mark.parametrize("name", INFLATING)
+@pytest.mark.slow  # each decodes 2 GB or more
 def test_a_tiny_file_that_repeats_a_long_text_is_read_in_bounded_memory(tmp_path, name):
     write, rows = INFLATING[name]
     write(tmp_path / name)
     assert (tmp_path / name).stat().st_size < 10_000
-    done, peak = ingest_under_a_cap(tmp_path / "t", tmp_path / name)
-    assert done.returncode == 0, done.stderr
+    status, errors, peak = ingest_under_a_cap(tmp_path, name)
+    assert status == 0, errors
     assert peak < 1_500_000_000
     table = lance.dataset(tmp_path / "t")
     assert (table.count_rows(), table.take([rows - 1], ["text"])[0][0].as_py()) == (rows, "a" * 1_000_000)

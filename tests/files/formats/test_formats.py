@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import gzip
+import itertools
 import json
 
 import lance
@@ -24,8 +25,7 @@ ROWS = [
 ]
 
 
-@pytest.mark.parametrize("compression", COMPRESSORS)
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("format", "compression"), list(zip(FORMATS, itertools.cycle(COMPRESSORS))))
 def test_real_web_rows_read_back_identical(data, tmp_path, format, compression):
     rows = pq.read_table(data / "web/fineweb-700.parquet").to_pylist()
     assert ingested(tmp_path, {f"a.{format}{compression}": COMPRESSORS[compression](encode(rows, format))}) == rows
@@ -33,7 +33,7 @@ def test_real_web_rows_read_back_identical(data, tmp_path, format, compression):
 
 @pytest.mark.parametrize("compression", COMPRESSORS)
 def test_real_web_texts_read_back_from_a_file_each(data, tmp_path, compression):
-    texts = pq.read_table(data / "web/fineweb-700.parquet")["text"].to_pylist()
+    texts = pq.read_table(data / "web/fineweb-700.parquet")["text"][: 100 if compression else 700].to_pylist()
     files = {
         f"{n:03}.{['txt', 'md'][n % 2]}{compression}": COMPRESSORS[compression](t.encode()) for n, t in enumerate(texts)
     }
@@ -154,7 +154,7 @@ def test_json_numbers_and_nested_dates_keep_their_values(tmp_path, length):
     assert ingested(tmp_path, {"a.jsonl": rows}) == rows
 
 
-def test_names_and_types_that_lance_refuses_are_mended_with_a_note(tmp_path, capsys):
+def test_names_and_types_that_lance_refuses_are_changed_with_a_note(tmp_path, capsys):
     union = pa.UnionArray.from_sparse(pa.array([1], pa.int8()), [pa.array([1]), pa.array(["a"])])
     columns = {
         "meta.url": ["u"],

@@ -1,9 +1,9 @@
 """A 64-bit hash of each string in a buffer."""
 
 import numpy as np
-from numba import njit
 
 from quintain.columns.unicode import BASE, mix
+from quintain.jit import njit
 
 
 @njit(cache=True, nogil=True)

@@ -1,9 +1,9 @@
 """MinHash signatures, equal to those of datasketch's "affine32" scheme with seed 1 on the same shingle hashes."""
 
 import numpy as np
-from numba import njit
 
 from quintain.columns.hashes.shingles import Shingles
+from quintain.jit import njit
 
 
 def _permutations(size: int) -> tuple[np.ndarray, np.ndarray]:

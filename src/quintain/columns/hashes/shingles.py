@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-from numba import njit
 
 from quintain.columns.buffers import text_buffers
 from quintain.columns.unicode import BASE, LAST_POINT, categories, decode, mix
+from quintain.jit import njit
 
 # A character separates words, belongs to one, is a word by itself, joins the word before it, or is a symbol or emoji.
 _GAP, _LETTER, _ALONE, _MARK, _SYMBOL = range(5)

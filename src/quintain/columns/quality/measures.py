@@ -2,13 +2,13 @@
 
 import numpy as np
 import pyarrow as pa
-from numba import njit
 
 from quintain.columns.buffers import text_buffers
 from quintain.columns.clean.lines import C4_NOTICES
 from quintain.columns.quality.repeats import repeated, repeated_grams
 from quintain.columns.quality.words import BREAK, DOT, LETTER, PUNCTUATION, TERMINAL, classes, hash_of, read, split
 from quintain.columns.unicode import BASE, mix
+from quintain.jit import njit
 
 _STOP_WORDS = np.array([hash_of(word) for word in ["the", "be", "to", "of", "and", "that", "have", "with"]], np.uint64)
 _HASH, _CURLY, _SQUARE, _HYPHEN, _BULLET, _ELLIPSIS, _RETURN, _NEWLINE = map(ord, "#{[-\u2022\u2026\r\n")

@@ -1,9 +1,9 @@
 """How much of a text is repeated: lines or paragraphs, and n-grams of tokens."""
 
 import numpy as np
-from numba import njit
 
 from quintain.columns.unicode import BASE, mix
+from quintain.jit import njit
 
 
 @njit(cache=True, nogil=True)

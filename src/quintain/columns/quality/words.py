@@ -7,9 +7,9 @@ off a word's ends, and splits a word only between letters or digits; a contracti
 import functools
 
 import numpy as np
-from numba import njit
 
 from quintain.columns.unicode import BASE, LAST_POINT, categories, decode
+from quintain.jit import njit
 
 SPACE, LETTER, DIGIT, PUNCTUATION, TERMINAL, BREAK, _LOWER, _UPPER = (1 << bit for bit in range(8))
 # Characters that are split off either end of a word (_EDGE) or its start (_LEAD), quotes, and those that may split it.

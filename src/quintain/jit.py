@@ -1,0 +1,15 @@
+"""numba's `njit`, loaded without SciPy.
+
+Where SciPy is installed, numba imports it to check its version and to look for BLAS. No kernel here uses BLAS, and the
+import would cost every command and worker 0.2 s. A user's own kernels still find SciPy when they need it.
+"""
+
+import sys
+
+_is_hidden = sys.modules.setdefault("scipy", None) is None  # type: ignore[arg-type]
+try:
+    import numba.np.arraymath  # noqa: F401
+    from numba import njit as njit
+finally:
+    if _is_hidden:
+        del sys.modules["scipy"]
