@@ -45,7 +45,7 @@ def flags(**options: Any) -> str:
 
 
 def shell(command: str, *operands: object, **options: Any) -> str:
-    """A command line for a POSIX shell."""
+    """Returns a command line for a POSIX shell."""
     names, rest = list(map(str, operands)), arguments(**options)
     if any(name.startswith("-") for name in names):  # which would be taken for a flag
         return shlex.join(["quintain", command, *rest, "--", *names])
@@ -53,14 +53,14 @@ def shell(command: str, *operands: object, **options: Any) -> str:
 
 
 def recorded(command: Sequence[str], table: str, **options: Any) -> str:
-    """The command line for a column's `Provenance.command`, with further options."""
+    """Returns the command line for a column's `Provenance.command`, with further options."""
     cut = command.index("--") if "--" in command else len(command)
     place = f"./{table}" if table.startswith("-") else table
     return shlex.join(["quintain", command[0], place, *command[1:cut], *arguments(**options), *command[cut:]])
 
 
 def bound(udf: str, parameters: Mapping[str, Any]) -> str:
-    """The Python expression for a UDF with these parameters.
+    """Returns the Python expression for a UDF with these parameters.
 
     A value that is secret, long or no literal is left for the user to fill in. Until then the line is a syntax error,
     so it can never run with another value.
@@ -81,13 +81,13 @@ def _literal(name: str, value: Any) -> str | None:
 
 
 def backfill_call(table: str, udf: str, **options: Any) -> str:
-    """A line of Python. `udf` is the expression for the UDF."""
+    """Returns a line of Python that runs a backfill. `udf` is the expression for the UDF."""
     rest = "".join(f", {name}={value!r}" for name, value in options.items() if value is not None)
     return f"quintain.backfill({table!r}, {udf}{rest})"
 
 
 def delete_rows(table: str, where: str) -> str:
-    """A line of Python."""
+    """Returns a line of Python that deletes rows."""
     return f"lance.dataset({table!r}).delete({where!r})"
 
 
@@ -98,7 +98,7 @@ def in_order(steps: Sequence[str]) -> str:
 
 
 def only_flags(message: str, known: Sequence[str]) -> str:
-    """A message from code that several commands share, less its sentences about flags that this one lacks."""
+    """Removes a message's sentences about flags that the running command does not have."""
     sentences = re.split(r"(?<=\.) ", message)
     kept = [each for each in sentences[1:] if set(re.findall(r"(?<!\S)--[a-z-]+", each)) <= set(known)]
     return " ".join([sentences[0], *kept])

@@ -12,7 +12,7 @@ class QuintainError(Exception):
 
 
 def choices(name: str, known: Iterable[str]) -> str:
-    """A sentence that points from a wrong name to the right ones."""
+    """Returns a sentence that points from a wrong name to the right ones."""
     names = {candidate.lower(): candidate for candidate in known}
     if close := difflib.get_close_matches(name.lower(), names, n=1):
         return f'Did you mean "{names[close[0]]}"?'
@@ -40,7 +40,7 @@ def require_format(record: Mapping[str, Any], supported: int, what: str) -> None
 
 
 def cause(error: BaseException) -> str:
-    """A library's message, without the places in its own source that Lance appends."""
+    """Returns a library's message, without the places in its own source that Lance appends."""
     text = re.sub(r",? (location: )?\S+\.rs:\d+:\d+", "", str(error))
     # S3's answers may quote the key and the session's token, so only their code is kept.
     text = re.sub(r"(?s)(<\?xml.*?)?<Error>.*?<Code>(\w+)</Code>.*?(</Error>|$)", r"\2", text)

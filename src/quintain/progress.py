@@ -23,7 +23,7 @@ def say(message: str) -> None:
 
 
 def scaled(value: float, unit: str) -> str:
-    """For example `1.2 MB` or `35 k rows`."""
+    """Formats an amount, such as `1.2 MB` or `35 k rows`."""
     prefix = ""
     for larger in "kMGT":
         if value < 999.5:

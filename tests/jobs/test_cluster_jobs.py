@@ -48,6 +48,7 @@ def checkpoints(table):
     return len(Store(table).list("_quintain/checkpoints"))
 
 
+@pytest.mark.slow
 def test_a_table_made_through_a_lost_node_and_a_stopped_job_equals_a_local_one_and_trains(cluster, s3, tmp_path):
     random, table, local = np.random.default_rng(0), f"{s3}/jobs/corpus.lance", tmp_path / "local.lance"
     texts = [" ".join(f"word{n}" for n in random.integers(50, size=30)) for _ in range(590)]

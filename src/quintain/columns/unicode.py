@@ -18,13 +18,13 @@ BASE = np.uint64(0x9E3779B97F4A7C15)
 
 @functools.cache
 def categories() -> np.ndarray:
-    """Each code point's Unicode category, such as "Lu"."""
+    """Returns each code point's Unicode category, such as "Lu"."""
     return np.array([unicodedata.category(chr(point)) for point in range(LAST_POINT + 1)])
 
 
 @njit(forceinline=True)
 def decode(data: np.ndarray, at: int) -> tuple[int, int]:
-    """The code point that starts at a byte, and where the next starts."""
+    """Returns the code point that starts at a byte, and where the next starts."""
     lead = np.int64(data[at])
     if lead < 0x80:
         return int(lead), at + 1

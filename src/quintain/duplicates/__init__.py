@@ -1,1 +1,1 @@
-"""What needs all rows at once: repeated documents."""
+"""Finds exact and near duplicates."""

@@ -26,7 +26,7 @@ from quintain.engine.stages.shuffle import Lookup, Shuffle, Spill, read_partitio
 from quintain.engine.udfs.udf import Udf, udf
 from quintain.errors import QuintainError
 from quintain.progress import say
-from quintain.table import filters, numeric_text
+from quintain.table import filters, numeric_text, roles
 from quintain.table.freshness import Freshness
 from quintain.table.provenance import ROW_ADDRESS, digest
 from quintain.table.snapshot import Snapshot
@@ -38,7 +38,7 @@ _SHORT_TEXTS_CHECKED = {"short_texts": "checked"}
 
 @dataclass(frozen=True)
 class Dedup:
-    """One dedup of one table."""
+    """The plan for one `dedup` of one table."""
 
     rules: Rules
     where: str | None
@@ -86,15 +86,8 @@ def dedup(
     where = filters.checked(snapshot, where)
     planned = plan_dedup(snapshot, rules, where)
     planned.text.note_unread(snapshot)
-    provenance = snapshot.provenance.get("is_dup")
-    if (
-        near
-        and not where
-        and not prefix
-        and text_column == "text"
-        and provenance
-        and "gopher_quality" in provenance.reads
-    ):
+    provenance = snapshot.provenance.get(planned.flags.columns[0])
+    if near and provenance and any(roles.of(snapshot, column) == "verdict" for column in provenance.reads):
         # Flags that `prepare` made go on preferring the copies that pass the quality rules.
         as_prepared = plan_dedup(snapshot, rules, where, prefer_quality=True)
         if has_results(snapshot, as_prepared.flags) and has_results(snapshot, as_prepared.inputs[-1]):
@@ -133,7 +126,7 @@ class _Flags(Lookup):
 def plan_dedup(
     table: Snapshot, rules: Rules, where: str | None, prefer_quality: bool = False, pending: Sequence[pa.Field] = ()
 ) -> Dedup:
-    """With `prefer_quality`, a copy that passes the quality rules survives one that fails them, whatever `keep` says.
+    """Plans a dedup. With `prefer_quality`, a copy that passes the quality rules always beats one that fails them.
 
     `pending` are columns that the table will have by the time that this runs.
     """
@@ -154,9 +147,9 @@ def plan_dedup(
     identity = {"threshold": str(rules.threshold), "keep": str(rules.keep), "by": str(rules.by), "where": str(where)}
     if special := [(each.column, each.by) for each in keep if each.by != "value"]:
         identity["keep"] += str(special)
-    roles = {f"{prefix}is_dup": "flag", f"{prefix}dup_of": "duplicate_of"}
+    role = {f"{prefix}is_dup": "flag", f"{prefix}dup_of": "duplicate_of"}
     flags = replace(
-        udf(outputs, name="dedup", inputs=[ROW_ADDRESS], version=1, role=roles)(_Flags),
+        udf(outputs, name="dedup", inputs=[ROW_ADDRESS], version=1, role=role)(_Flags),
         whole_table=(hashes[-1].columns[0], hashes[0].columns[0], "id", *(each.column for each in keep), *by),
         identity=identity,
         command=rules.command,

@@ -46,7 +46,7 @@ def roots(parents: np.ndarray, rows: np.ndarray) -> np.ndarray:
 def survivors(
     signatures: np.ndarray, groups: np.ndarray, bands: int, width: int, least: int, shingles: np.ndarray | None = None
 ) -> np.ndarray:
-    """For rows in order of preference, the first survivor that agrees with each on `least` values, or itself.
+    """Finds for each row, in order of preference, the first survivor that shares `least` values with it, or itself.
 
     A row is compared with survivors only, so a chain of edits never joins two texts that differ. Two rows that
     both have `shingles`, as `few_shingles` gives them, must be as similar by those too.
@@ -60,7 +60,7 @@ def survivors(
 
 @njit(forceinline=True)
 def _similarity(first: np.ndarray, second: np.ndarray) -> float:
-    """The Jaccard similarity of two sets that are padded with 0s; 1 if either is unknown."""
+    """Returns the Jaccard similarity of two sets that are padded with 0s; 1 if either is unknown."""
     if not first[0] or not second[0]:
         return 1.0
     shared = 0

@@ -23,7 +23,7 @@ from quintain.table.snapshot import Snapshot
 SURVIVOR = "survivor"
 # No user's column has these names.
 _GROUP, _SHINGLES, _COPIES = "_rowid", "_rowaddr", "_row_created_at_version"
-_TEXTS_A_TAKE = 8192
+_TEXTS_PER_TAKE = 8192
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Bands:
 
     @classmethod
     def at(cls, threshold: float) -> "Bands":
-        """The bands that datasketch's `MinHashLSH` picks, without the second that it takes to import SciPy.
+        """Picks the same bands as datasketch's `MinHashLSH`, without the second that it takes to import SciPy.
 
         A false candidate costs one comparison, and a missed one is a duplicate left in, so that weighs 19 times more.
         """
@@ -44,7 +44,7 @@ class Bands:
         nodes, weights = np.polynomial.legendre.leggauss(SIGNATURE_SIZE // 2 + 1)  # exact for these polynomials
 
         def missed(low: float, high: float) -> np.ndarray:
-            """The chance that a pair shares no band, integrated over these similarities."""
+            """Returns the chance that a pair shares no band, integrated over these similarities."""
             return (1 - (low + (high - low) * (nodes + 1) / 2) ** widths) ** counts @ weights * (high - low) / 2
 
         cut = min(threshold, 0.95)  # beyond which there would be a single band
@@ -103,7 +103,7 @@ class Matching:
         return pa.table({"a": positions[same], "b": positions[same + 1]}), np.zeros(len(same))
 
     def _groups(self, links: list[Spill], table: Snapshot, _: int) -> Partitioned:
-        """The one task that sees the whole table, at 9 bytes a row and some 40 a linked one."""
+        """Finds the groups of linked rows. This one task sees all rows, at 9 bytes a row and about 40 a linked one."""
         from quintain.duplicates.lsh import roots, unite
 
         parents, linked = np.arange(self.chunks.rows), np.zeros(self.chunks.rows, bool)
@@ -156,8 +156,8 @@ class Matching:
         short = np.flatnonzero(count_shingles(as_matrix(rows[self.column])) <= FEW_SHINGLES)
         positions = table.positions_of(self.chunks.addresses(rows[POSITION].to_numpy()[short]))
         matrix = np.zeros((len(rows), FEW_SHINGLES), np.uint64)
-        for start in range(0, len(short), _TEXTS_A_TAKE):
-            some = slice(start, start + _TEXTS_A_TAKE)
+        for start in range(0, len(short), _TEXTS_PER_TAKE):
+            some = slice(start, start + _TEXTS_PER_TAKE)
             taken = table.dataset.take(positions[some], self.text.columns)
             matrix[short[some]] = few_shingles(self.text.said(*(each.combine_chunks() for each in taken.columns)))
         return pa.FixedSizeListArray.from_arrays(matrix.ravel(), FEW_SHINGLES)
@@ -187,6 +187,6 @@ def _halves(hashes: pa.ChunkedArray) -> np.ndarray:
 
 
 def _first_equal(keys: np.ndarray) -> np.ndarray:
-    """For each row of `keys`, the place of the first that equals it."""
+    """Returns, for each row of `keys`, the index of the first row that equals it."""
     _, firsts, which = np.unique(keys.view("V16").ravel(), return_index=True, return_inverse=True)
     return firsts[which]

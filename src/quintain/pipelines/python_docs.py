@@ -16,7 +16,7 @@ def _tidy(text: str) -> str:
 
 
 def documents() -> Iterator[dict[str, str]]:
-    """The language reference's topics, and the standard library cut at its classes and functions."""
+    """Yields the language reference's topics, and the standard library cut at its classes and functions."""
     from pydoc_data.topics import topics
 
     for name, text in sorted(topics.items()):

@@ -9,9 +9,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from quintain import commands
 from quintain.errors import QuintainError
 from quintain.table import filters
+from quintain.table.arrow_types import is_list
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
@@ -86,27 +86,19 @@ class TokenColumn:
         return f"the row of {self.table_name} with id {table.dataset.take([position], ['id'])[0][0].as_py()!r}"
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-
-
 def _companion(table: Snapshot, column: str, suffix: str) -> str | None:
     """Finds the column with the prefix of `column` and this suffix, provided that one UDF computed both."""
     name = column.removesuffix("input_ids") + suffix
     if not column.endswith("input_ids") or name not in table.schema.names:
         return None
     ours, theirs, kind = table.provenance.get(column), table.provenance.get(name), table.field(name).type
-    fitting = _is_list(kind) if suffix == "assistant_mask" else pa.types.is_integer(kind)
+    fitting = is_list(kind) if suffix == "assistant_mask" else pa.types.is_integer(kind)
     return name if fitting and (ours and ours.fingerprint) == (theirs and theirs.fingerprint) else None
 
 
 def find_token_column(table: Snapshot, column: str, *wheres: str | None) -> TokenColumn:
-    fix = f"To make tokens, run: {commands.shell('tokenize', table.name)}"
-    kind = table.field(column, fix).type
-    if not (_is_list(kind) and pa.types.is_integer(kind.value_type)):
-        raise QuintainError(f'Column "{column}" holds {kind}, not lists of token ids. {fix}')
-    provenance = table.provenance.get(column)
-    details = provenance.details if provenance and "tokenizer_digest" in provenance.details else {}
+    table.require_tokens(column)
+    details = table.details(column) if "tokenizer_digest" in table.details(column) else {}
     n_tokens, mask, n_images = (_companion(table, column, each) for each in ("n_tokens", "assistant_mask", "n_images"))
     images = details.get("images") if details else "images" if n_images and "images" in table.schema.names else None
     if details.get("chat") and not (mask and n_images):

@@ -149,7 +149,7 @@ class Stream(IterableDataset[Batch]):
         return schedule.steps_left_in_epoch(position) if self._steps is None else max(self._steps - position.step, 0)
 
     def __len__(self) -> int:
-        """The number of steps in a full pass, the same on every rank."""
+        """Returns the number of steps in a full pass, the same on every rank."""
         return self._steps_left(self._beginning)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -180,7 +180,7 @@ class Stream(IterableDataset[Batch]):
         return digest([source.identity for source in schedule.sources], weights, *order)
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
-        """The state after the batches handed out so far, which is the same on every rank.
+        """Returns the state after the batches handed out so far, which is the same on every rank.
 
         Behind a `DataLoader` with workers, give `step`: the steps done since the stream's very beginning.
         """

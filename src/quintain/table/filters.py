@@ -27,7 +27,7 @@ def quote(column: str) -> str:
 
 
 def name(column: str) -> str:
-    """The column for a filter that people read: quoted only if it must be."""
+    """Returns the column for a filter that people read: quoted only if it must be."""
     return column if re.fullmatch(r"[a-z_][a-z0-9_]*", column) else quote(column)
 
 
@@ -36,7 +36,7 @@ def literal(value: object) -> str:
 
 
 def with_id(table: Snapshot, id: object) -> str:
-    """The filter for the rows with this id, which may be a number that was typed as text."""
+    """Returns the filter for the rows with this id, which may be a number that was typed as text."""
     kind = table.field("id", "Rows are named by it, and `quintain ingest` adds it.").type
     if not pa.types.is_integer(kind):
         return f"CAST(id AS string) = {literal(str(id))}" if kind != pa.string() else f"id = {literal(str(id))}"
@@ -60,7 +60,7 @@ def any_of(filters: Iterable[str]) -> str | None:
 
 
 def mentioned(where: str | None, columns: Iterable[str]) -> list[str]:
-    """The columns that `where` may read. Like Lance, it ignores letter case."""
+    """Returns the columns that `where` may read. Like Lance, it ignores letter case."""
     tokens = (token[0].lower() for token in _TOKEN.finditer(where or ""))
     words = {each[1:-1].replace(each[0] * 2, each[0]) if each[0] in '`"' else each for each in tokens}
     return [column for column in columns if column.lower() in words]
@@ -73,7 +73,7 @@ def tests_for_null(where: str | None, column: str) -> bool:
 
 
 def conditions(where: str | None) -> list[str]:
-    """Filters whose AND is `where`, cut as finely as its text allows."""
+    """Splits a filter at every top-level AND."""
     if not where:
         return []
     tokens = list(_TOKEN.finditer(where))
@@ -145,6 +145,12 @@ def checked(table: Snapshot, where: str | None, repeatable: bool = True) -> str 
     if reason := (repeatable and _unrepeatable(table, where)) or _wrong_order(table, plan):
         raise QuintainError(f'Cannot use the filter "{where}": {reason}')
     return where
+
+
+def require_matches(table: Snapshot, where: str | None) -> None:
+    with translate_errors(table, where):
+        if where and not table.dataset.to_table([], where, limit=1, with_row_address=True).num_rows:
+            raise QuintainError(f'The filter "{where}" matches no row of {table.name}. Loosen it.')
 
 
 def _unrepeatable(table: Snapshot, where: str) -> str | None:

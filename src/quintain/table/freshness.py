@@ -90,7 +90,7 @@ class Freshness:
         return {column: whole_table_key(self.table, each, self.table.fragments) for column, each in whole.items()}
 
     def gaps(self, column: str) -> dict[int, Gap]:
-        """The fragments in which a column is not current, by id. Others' columns are taken as they are."""
+        """Returns the fragments in which a column is not current, by id. A column without provenance has none."""
         if column not in self._gaps:
             # Renames can make provenance circular, and a column that waits on itself proves nothing.
             self._gaps[column] = {each.id: "stale" for each in self.table.fragments}
@@ -122,7 +122,7 @@ class Freshness:
         return not self._proofs.isdisjoint(marks)
 
     def unmerged(self, column: str) -> list[int]:
-        """The fragments that were appended after such a column was added, and read as null in it."""
+        """Returns the fragments that were appended after such a column was added, and read as null in it."""
         lacking = [each.id for each in self.table.fragments if not self.table.identity(each, column)]
         return lacking if lacking and self.is_merged(column) else []
 
@@ -130,7 +130,7 @@ class Freshness:
         return [read for read in self.table.provenance[column].reads if read not in self.table.field_ids]
 
     def lineage(self, columns: Iterable[str]) -> list[str]:
-        """Those of `columns` that Quintain made, and all that they were made from, inputs first."""
+        """Returns those of `columns` that Quintain made, and all that they were made from, inputs first."""
         seen, order = set(), []
 
         def visit(column: str) -> None:

@@ -40,7 +40,7 @@ _FILE_NAME = re.compile(r"([0-9a-f]{32})-([0-9a-f]{16})-(\d+)\.q1\.lance")
 
 
 def digest(*values: Any) -> str:
-    """A 128-bit hash of JSON values. It is part of the stored formats and must never change."""
+    """Returns a 128-bit hash of JSON values. It is part of the stored formats and must never change."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -96,7 +96,7 @@ class Provenance:
         return digest(self.fingerprint, self.where, rows, identities, other_rows)
 
     def remedy(self, table: str) -> str:
-        """What to run to compute the column again as it was computed."""
+        """Returns the command that computes the column again with the same options."""
         options = {"where": self.where[-1] if self.where else None, "on_error": "null" if self.failed else None}
         if self.command:
             return commands.recorded(self.command, table, **options)

@@ -30,7 +30,7 @@ def translate_errors(table: Snapshot) -> Iterator[None]:
 
 
 def _without_views(schema: pa.Schema) -> pa.Schema:
-    """The engine gives some text as views, which Parquet's and Lance's writers do not take."""
+    """Replaces the view types that DataFusion returns, which Parquet's and Lance's writers do not take."""
     plain = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
 
     def change(kind: pa.DataType) -> pa.DataType:
@@ -53,7 +53,7 @@ def run(table: Snapshot, query: str) -> pa.RecordBatchReader:
 
 
 def plan_of(table: Snapshot, query: str) -> str:
-    """The engine's logical plan, as text."""
+    """Returns the engine's logical plan, as text."""
     return run(table, f"EXPLAIN {query}").read_all()["plan"][0].as_py()
 
 

@@ -9,14 +9,15 @@ from quintain.table.snapshot import Snapshot
 
 
 def update_all(table: Snapshot, columns: list[str]) -> str:
-    """A command is given at the last place where it is needed, when all of its inputs are ready."""
+    """Returns the commands that update these columns. A command that is needed twice is given only the last time."""
     return commands.in_order(list(reversed(dict.fromkeys(update(table, name) for name in reversed(columns)))))
 
 
 def update(table: Snapshot, column: str, **changes: Any) -> str:
-    """One command may make several columns, which each remember the options of the run that last wrote them.
+    """Returns the command that updates a column, with the latest options of the command that made it.
 
-    Only the latest options are safe to repeat. A column that they no longer make can only be dropped.
+    One command may make several columns in different runs. A column that its latest options no longer make can only be
+    dropped.
     """
     provenance, others = table.provenance[column], table.provenance.values()
     main = next(

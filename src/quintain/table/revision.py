@@ -24,7 +24,7 @@ NEW_TABLE_VERSION = "2.2"
 
 
 def storage_version(table: Snapshot) -> str:
-    """The file format in which to add to a table."""
+    """Returns the file format in which to add to a table."""
     version = table.dataset.data_storage_version
     if version.startswith("0."):
         raise QuintainError(
@@ -35,7 +35,7 @@ def storage_version(table: Snapshot) -> str:
 
 
 def _stored_ids(field: Any, version: str) -> list[int]:
-    """The fields that get a column in a file: all of them in format 2.0, the innermost ones since."""
+    """Returns the fields that get a column in a file: all of them in format 2.0, the innermost ones since."""
     if version == "2.0" or not field.children():
         return list(field_ids(field))
     return [id for child in field.children() for id in _stored_ids(child, version)]
@@ -98,7 +98,7 @@ class Revision:
         fragment.files = [*_without(fragment.files, replaced), file]
 
     def commit(self, message: str) -> int | None:
-        """The new version's number, or None if another writer came first."""
+        """Commits, and returns the new version's number, or None if another writer came first."""
         fragments = [*self._fragments.values(), *self._added]
         for fragment in fragments:
             fragment.files = _without(fragment.files, self._retired)

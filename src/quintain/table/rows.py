@@ -15,7 +15,7 @@ BATCH_BYTES = 8_000_000
 def read_span(
     table: Snapshot, fragment_id: int, start: int, stop: int, columns: Sequence[str], files: Mapping[str, str]
 ) -> Iterator[tuple[np.ndarray, dict[str, pa.Array]]]:
-    """The live rows from `start` to `stop`: their physical positions, and their values by column.
+    """Yields the live rows from `start` to `stop`: their physical positions, and their values by column.
 
     A column in `files` is read from that checkpointed file instead of the table.
     """
@@ -50,7 +50,7 @@ def read_span(
 
 
 def scatter(values: pa.Array, places: np.ndarray, rows: int, rest: pa.Array | None = None) -> pa.Array:
-    """An array of `rows` with `values` at `places`, and elsewhere nulls, or what `rest` has there."""
+    """Returns an array of `rows` with `values` at `places`, and elsewhere nulls, or what `rest` has there."""
     if len(places) == rows:
         return values
     if rest is None:

@@ -12,7 +12,7 @@ from lance.fragment import FragmentMetadata
 
 from quintain import commands
 from quintain.errors import QuintainError, cause, choices
-from quintain.table.arrow_types import TEXT
+from quintain.table.arrow_types import TEXT, is_list
 from quintain.table.provenance import ROW_ADDRESS, ColumnFile, Provenance
 from quintain.table.retries import Conflict
 from quintain.table.store import Location, Store, absolute, in_threads, translate_storage_errors
@@ -23,14 +23,14 @@ class NoTable(QuintainError):
 
 
 def field_ids(field: Any) -> Iterator[int]:
-    """The ids of a Lance field and of everything nested in it, parents first."""
+    """Yields the ids of a Lance field and of everything nested in it, parents first."""
     yield field.id()
     for child in field.children():
         yield from field_ids(child)
 
 
 def offsets_of(addresses: pa.Array | pa.ChunkedArray | np.ndarray) -> np.ndarray:
-    """The physical positions within their fragments that row addresses name."""
+    """Returns the physical positions within their fragments that row addresses name."""
     return (np.asarray(addresses) & np.uint64(0xFFFFFFFF)).astype(np.int64)
 
 
@@ -50,7 +50,7 @@ class Snapshot:
                     + commands.shell("ingest", self.name, "FILES")
                 ) from None
             raise Conflict(
-                f"{self.name} has no version {version}; a clean-up may have removed it. "
+                f"{self.name} has no version {version}. A clean-up may have removed it, and only a tag prevents that. "
                 f"List those it has with: {commands.shell('versions', Snapshot(table).name)}"
             ) from None
         self.version: int = self.dataset.version
@@ -95,23 +95,32 @@ class Snapshot:
             raise QuintainError(f'{self.name} has no column "{column}". {advice}')
         return self.schema.field(column)
 
+    def details(self, column: str) -> dict[str, Any]:
+        """Returns what a column's UDF recorded for its readers, which for any other column is nothing."""
+        return self.provenance[column].details if column in self.provenance else {}
+
     def require_text(self, column: str) -> None:
         kind = self.field(column, "Name the text with --text-column.").type
         if kind not in TEXT:
             raise QuintainError(f'Column "{column}" holds {kind}, not text. Choose one with --text-column.')
+
+    def require_tokens(self, column: str) -> None:
+        fix = f"To make tokens, run: {commands.shell('tokenize', self.name)}"
+        if not (is_list(kind := self.field(column, fix).type) and pa.types.is_integer(kind.value_type)):
+            raise QuintainError(f'Column "{column}" holds {kind}, not lists of token ids. {fix}')
 
     def identity(self, fragment: FragmentMetadata, column: str) -> str:
         """Names the stored values of a column in a fragment; empty if no file holds any."""
         return identity(self.paths(fragment), self.field_ids.get(column, []))
 
     def paths(self, fragment: FragmentMetadata) -> dict[int, str]:
-        """The file that holds each field of a fragment, by the field's id."""
+        """Returns the file that holds each field of a fragment, by the field's id."""
         if fragment.id not in self._paths:
             self._paths[fragment.id] = paths_by_field(fragment)
         return self._paths[fragment.id]
 
     def offsets(self, fragment_id: int, where: str | None = None) -> np.ndarray:
-        """The physical positions of a fragment's live rows that match `where`, in order."""
+        """Returns the physical positions of a fragment's live rows that match `where`, in order."""
         fragment = self.dataset.get_fragment(fragment_id)
         assert fragment is not None
         if where is None and not fragment.num_deletions:
@@ -120,7 +129,7 @@ class Snapshot:
         return np.sort(offsets_of(scanner.to_table()[ROW_ADDRESS]))
 
     def positions(self, where: str) -> np.ndarray:
-        """Where the rows that match a filter stand among all live rows, as `take` counts them."""
+        """Returns where the rows that match a filter stand among all live rows, as `take` counts them."""
         matches = self.dataset.to_table([], where, with_row_address=True, fragment_readahead=256)
         return np.sort(self.positions_of(np.asarray(matches[ROW_ADDRESS])))
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+import pyarrow as pa
 from lance.file import LanceFileSession
 
 from quintain.errors import QuintainError, writing
@@ -20,7 +21,7 @@ R = TypeVar("R")
 
 
 def absolute(location: Location) -> str:
-    """A URI that means the same in every process, whatever its working folder."""
+    """Returns a URI that means the same in every process, whatever its working folder."""
     text = os.fspath(location)
     return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
 
@@ -31,8 +32,13 @@ def in_threads(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return list(threads.map(function, items))
 
 
-def _is_missing(error: Exception) -> bool:
-    return "not found" in str(error).lower()
+@contextmanager
+def _unless_missing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if "not found" not in str(error).lower():
+            raise
 
 
 @contextmanager
@@ -76,7 +82,7 @@ class Store:
 
     @contextmanager
     def staged(self, path: str) -> Iterator[IO[bytes]]:
-        """A local temporary file, which becomes `path` once it is written."""
+        """Opens a local temporary file, which becomes `path` once it is written."""
         with writing(f"a copy of {self.root}/{path} in {tempfile.gettempdir()}"), tempfile.NamedTemporaryFile() as file:
             yield file
             file.flush()
@@ -86,39 +92,48 @@ class Store:
         self.write(path, json.dumps(record).encode())
 
     def read(self, path: str) -> bytes | None:
-        """The file's bytes, or None if there is no such file."""
-        with tempfile.TemporaryDirectory() as folder:
-            try:
-                with translate_storage_errors(self.root):
-                    self.session.download_file(path, scratch := Path(folder, "file"))
-            except OSError as error:
-                if _is_missing(error):
-                    return None
-                raise
+        """Returns the file's bytes, or None if there is no such file."""
+        with tempfile.TemporaryDirectory() as folder, _unless_missing(), translate_storage_errors(self.root):
+            self.session.download_file(path, scratch := Path(folder, "file"))
             return scratch.read_bytes()
+        return None
 
     def read_json(self, path: str) -> Any:
         data = self.read(path)
         return None if data is None else json.loads(data)
 
     def size(self, path: str) -> int | None:
-        try:
+        with _unless_missing():
             return self.session.size(path)
-        except OSError as error:
-            if _is_missing(error):
-                return None
-            raise
+        return None
 
     def list(self, folder: str | None = None) -> list[str]:
         with translate_storage_errors(self.root):
             return sorted(self.session.list(folder))
 
     def delete(self, path: str) -> None:
-        try:
+        with _unless_missing():
             self.session.delete_file(path)
-        except OSError as error:
-            if not _is_missing(error):
-                raise
 
     def delete_all(self, paths: Iterable[str]) -> None:
         in_threads(self.delete, paths)
+
+
+class FileWriter:
+    """Writes one Lance file."""
+
+    def __init__(self, store: Store, path: str, schema: pa.Schema, version: str) -> None:
+        self._store, self._path = store, path
+        with store.writing(path):
+            self._writer = store.session.open_writer(path, schema=schema, version=version)
+
+    def write(self, rows: pa.Table | pa.RecordBatch) -> None:
+        with self._store.writing(self._path):
+            self._writer.write_batch(rows)
+
+    def close(self, rows: int) -> int:
+        """Returns the file's size. Lance's commit does not check the number of rows, and a wrong one breaks reads."""
+        with self._store.writing(self._path):
+            if (written := self._writer.close()) != rows:
+                raise RuntimeError(f"Wrote {written} rows to {self._path} in place of {rows}.")
+        return self._writer.size_bytes or 0

@@ -56,9 +56,7 @@ def _trainable_column(table: Snapshot, name: str, where: str | None, validation:
     if validation:
         table.field("id", "Validation documents are chosen by it; --validation 0 holds out none.")
     Freshness(table).require_complete([name], where)
-    with filters.translate_errors(table, where):
-        if where and not table.dataset.count_rows(where):
-            raise QuintainError(f'The filter "{where}" matches no row of {table.name}. Loosen it.')
+    filters.require_matches(table, where)
     mask = column.assistant_mask
     if mask and not any(each[0].flatten().cast("bool").true_count for each in table.dataset.to_batches([mask], where)):
         provenance = table.provenance.get(mask)

@@ -254,5 +254,5 @@ def test_a_run_without_a_target_is_stopped(tmp_path):
         qt.train(table, tmp_path / "run", too_long="truncate", steps=3, workers=0)
     assert not (tmp_path / "run" / "run.json").exists()
     for steps in (1, 2):  # one of the two has no target
-        sizes = {"seq_len": 128, "batch_size": 1, "packing": "pad", "steps": 2, "seed": steps}
+        sizes = {"seq_len": 512, "batch_size": 1, "packing": "pad", "steps": 2, "seed": steps}
         assert qt.train(table, tmp_path / f"run{steps}", **sizes, workers=0).loss > 4

@@ -45,7 +45,7 @@ def test_our_compaction_keeps_columns_current(tmp_path, stable, ray_address):
     assert (read(table, "size"), states(table)["twice"]) == (read(table, "id"), "stale")
 
 
-def test_compaction_does_not_vouch_for_stale_values_or_waste_finished_ones(table):
+def test_compaction_keeps_stale_values_stale_and_does_not_waste_finished_ones(table):
     qt.backfill(table, size, twice, workers=0)
     qt.backfill(table, qt.udf(pa.int64(), name="size")(lambda n: n), workers=0)
     assert compact(table, workers=0).fragments_after == 1

@@ -142,7 +142,7 @@ def test_a_reader_whose_version_is_reclaimed_says_so(reader, new_folder):
             reclaim(folder / "t", 0)
 
     folder = new_folder()
-    with pytest.raises(qt.QuintainError, match=r"`quintain reclaim` removed this version.*give it a tag"):
+    with pytest.raises(qt.QuintainError, match=r"(`quintain reclaim`|clean-up may have) removed .* a tag"):
         if reader == "export":
             with after_each_task(maintain):
                 run("export", folder, workers=0)
@@ -151,6 +151,9 @@ def test_a_reader_whose_version_is_reclaimed_says_so(reader, new_folder):
             stream = qt.Stream(folder / "t", seq_len=16)
             maintain()
             list(stream)
+    if reader == "export":
+        with pytest.raises(qt.QuintainError, match="Name a new or empty folder"):
+            run("export", folder, workers=0)
 
 
 @pytest.mark.parametrize("step", [step for step in STEPS if step not in ("ingest", "export")])
@@ -232,6 +235,22 @@ def test_reclaim_removes_the_files_of_a_step_that_was_given_up(step, new_folder,
     assert not [path for path in work_files(folder) if "scratch" in path.parts]
 
 
+def test_a_task_that_ends_after_the_commit_leaves_nothing_unfinished(new_folder, undisturbed):
+    def interrupt(done):
+        raise KeyboardInterrupt
+
+    with after_each_task(interrupt), pytest.raises(KeyboardInterrupt):
+        run("backfill", folder := new_folder(), workers=0)
+    (late,) = work_files(folder)
+    late.rename(folder / "aside")
+    run("backfill", folder, workers=0)
+    (folder / "aside").rename(late)
+    assert outcome(folder) == undisturbed("backfill")[0]
+    os.utime(late, (0, 0))
+    reclaim(folder / "t", 0)
+    assert not work_files(folder)
+
+
 @pytest.mark.slow
 def test_kills_at_random_moments(new_folder, undisturbed, ray_address):
     """`make soak` runs this with 100 kills."""
@@ -252,3 +271,17 @@ def test_kills_at_random_moments(new_folder, undisturbed, ray_address):
             kills[step] += 1
         finish(step, folder, undisturbed)
     print(f"survived {dict(kills)}")
+
+
+@pytest.mark.parametrize("name", ["*.json", "inputs"])
+def test_a_checkpoint_or_scratch_record_from_a_later_release_is_refused(name, new_folder):
+    def interrupt(done):
+        if done == 14:
+            raise KeyboardInterrupt
+
+    folder = new_folder()
+    with after_each_task(interrupt), pytest.raises(KeyboardInterrupt):
+        run("dedup", folder, workers=0)
+    next((folder / "t/_quintain/scratch").rglob(name)).write_text('{"format": 99}')
+    with pytest.raises(qt.QuintainError, match=r"format version 99.*Upgrade"):
+        reclaim(folder / "t", 0)

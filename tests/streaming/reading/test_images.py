@@ -10,7 +10,7 @@ from PIL import Image
 
 import quintain as qt
 from quintain.streaming.reading import images
-from quintain.streaming.reading.images import decode
+from quintain.streaming.reading.decoding import decode
 from tests.support import encoded, illustrated_table
 
 ARGUMENTS = {"seq_len": 96, "max_images": 4, "image_size": 4}

@@ -18,7 +18,7 @@ from quintain.table.store import Store
 
 
 def _distinct(lines: np.ndarray, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The different pairs, sorted by line."""
+    """Returns the different pairs, sorted by line."""
     order = np.lexsort((documents, lines))
     lines, documents, first = lines[order], documents[order], np.ones(len(order), bool)
     first[1:] = (lines[1:] != lines[:-1]) | (documents[1:] != documents[:-1])
@@ -62,5 +62,5 @@ class CommonLines:
 
 
 def load_common(uri: str, spills: list[Spill]) -> np.ndarray:
-    """The common lines' hashes, sorted."""
+    """Returns the common lines' hashes, sorted."""
     return np.sort(read_partition(Store(uri), spills)["line"].to_numpy())

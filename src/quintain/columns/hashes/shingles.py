@@ -34,7 +34,7 @@ class Shingles:
 
 @functools.cache
 def _tables() -> tuple[np.ndarray, np.ndarray]:
-    """Each character's kind, and the factor and the term that add its folded spelling to a word's hash."""
+    """Returns each character's kind, and the factor and the term that add its folded spelling to a word's hash."""
     major = categories().astype("U1")
     kinds = np.select([(major == "L") | (major == "N"), major == "M", major == "S"], [_LETTER, _MARK, _SYMBOL], _GAP)
     for first, stop in _WITHOUT_SPACES:

@@ -41,7 +41,7 @@ def _phrases_ending_at(points: np.ndarray, last: int) -> int:
 
 @njit(cache=True, nogil=True)
 def _line(points: np.ndarray, flags: np.ndarray, start: int) -> tuple[int, int, int, int]:
-    """Where a line ends, what C4 finds in it, and its numbers of # and of ellipses."""
+    """Returns where a line ends, what C4 finds in it, and its numbers of # and of ellipses."""
     at, found, ending, hashes, ellipses, dots = start, 0, 0, 0, 0, 0
     while not flags[at] & BREAK:
         point = points[at]
@@ -103,12 +103,12 @@ def _text(data: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
     # The hash and the length of each line that is not blank, and of each paragraph.
     line_hashes, line_lengths = np.empty(len(tokens), np.uint64), np.empty(len(tokens), np.int64)
     hashes, lengths = np.empty(len(tokens), np.uint64), np.empty(len(tokens), np.int64)
-    lines = paragraphs = breaks = bullets = trailing = closed = short = signs = ellipses = sentences = faults = 0
+    lines = paragraphs = breaks = bullets = trailing = closed = short = hash_marks = ellipses = sentences = faults = 0
     at = token = 0
     after_blank = True
     while at <= size:
-        end, found, own_signs, own_ellipses = _line(points, flags, at)
-        signs, ellipses, first, line = signs + own_signs, ellipses + own_ellipses, token, np.uint64(0)
+        end, found, own_hash_marks, own_ellipses = _line(points, flags, at)
+        hash_marks, ellipses, first, line = hash_marks + own_hash_marks, ellipses + own_ellipses, token, np.uint64(0)
         while token < len(tokens) and starts[token] < end:
             line = line * BASE * BASE + mix(tokens[token])
             token += 1
@@ -132,7 +132,7 @@ def _text(data: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
         at = end + (2 if points[end] == _RETURN and points[end + 1] == _NEWLINE else 1)
 
     words, letters, lettered, stop_words = _by_token(starts, stops, tokens, kinds)
-    out[1], out[2], out[3], out[4] = words, letters / max(words, 1), signs / len(tokens), ellipses / len(tokens)
+    out[1], out[2], out[3], out[4] = words, letters / max(words, 1), hash_marks / len(tokens), ellipses / len(tokens)
     out[5], out[6], out[7], out[8] = bullets / lines, trailing / lines, lettered / len(tokens), stop_words
     count, length = repeated(hashes[:paragraphs], lengths)
     out[9], out[10] = count / paragraphs, length / size

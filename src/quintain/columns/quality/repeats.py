@@ -8,7 +8,7 @@ from quintain.jit import njit
 
 @njit(cache=True, nogil=True)
 def _firsts(hashes: np.ndarray) -> np.ndarray:
-    """For each hash, the place of the first one that equals it."""
+    """Returns, for each hash, the index of the first one that equals it."""
     size = 4
     while size < 2 * len(hashes):
         size *= 2

@@ -44,7 +44,7 @@ _BY_CATEGORY = {
 
 
 def hash_of(word: str) -> int:
-    """The hash that `split` gives a token."""
+    """Returns the hash that `split` gives a token."""
     return functools.reduce(lambda total, each: (total * int(BASE) + ord(each)) % 2**64, word, 1)
 
 
@@ -60,7 +60,7 @@ DOT, _COMMA, _COLON, _SLASH, _PLUS, _MINUS, _STAR, _PERCENT, _N, _T = map(ord, "
 
 @functools.cache
 def classes() -> np.ndarray:
-    """The flags of each code point."""
+    """Returns the flags of each code point."""
     names, which = np.unique(categories(), return_inverse=True)
     flags = [sum(flag for flag, wanted in _BY_CATEGORY.items() if name in wanted) for name in names]
     table = np.array(flags, np.uint16)[which]
@@ -79,7 +79,7 @@ def _is_among(known: np.ndarray, points: np.ndarray, start: int, stop: int) -> b
 
 @njit(forceinline=True)
 def _suffix(points: np.ndarray, flags: np.ndarray, start: int, stop: int) -> int:
-    """How many characters come off the end of a word of two or more."""
+    """Returns how many characters come off the end of a word of two or more."""
     last, before = stop - 1, flags[stop - 2]
     if flags[last] & _EDGE or (before & DIGIT and flags[last] & _LEAD):
         return 1
@@ -111,7 +111,7 @@ def _suffix(points: np.ndarray, flags: np.ndarray, start: int, stop: int) -> int
 
 @njit(forceinline=True)
 def _infix(points: np.ndarray, flags: np.ndarray, at: int, stop: int) -> int:
-    """How many characters from `at`, within a word, are a token of their own."""
+    """Returns how many characters from `at`, within a word, are a token of their own."""
     point, before, size = points[at], flags[at - 1], 1
     if flags[at] & _ICON:
         return 1
@@ -158,7 +158,7 @@ def _cut(points: np.ndarray, flags: np.ndarray, start: int, stop: int) -> None:
 
 @njit(cache=True, nogil=True)
 def read(data: np.ndarray, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A text's code points and their flags, with a line break added at the end."""
+    """Returns a text's code points and their flags, with a line break added at the end."""
     points, flags = np.empty(len(data) + 1, np.int32), np.empty(len(data) + 1, np.uint16)
     count = at = 0
     while at < len(data):
@@ -171,7 +171,7 @@ def read(data: np.ndarray, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @njit(cache=True, nogil=True)
 def split(points: np.ndarray, flags: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Each token's start, end and hash, and whether it has a `LETTER` and is all `PUNCTUATION`."""
+    """Returns each token's start, end and hash, and whether it has a `LETTER` and is all `PUNCTUATION`."""
     starts, stops = np.empty(len(points), np.int32), np.empty(len(points), np.int32)
     hashes, kinds = np.empty(len(points), np.uint64), np.empty(len(points), np.uint8)
     count = at = 0

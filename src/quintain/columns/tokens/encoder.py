@@ -92,7 +92,7 @@ def _sample(offsets: np.ndarray) -> np.ndarray:
 
 
 def _with_new_characters(offsets: np.ndarray, data: np.ndarray) -> np.ndarray:
-    """The texts with a character too new for this Python's Unicode tables.
+    """Returns the texts with a character too new for this Python's Unicode tables.
 
     Libraries disagree on whether such a character is a letter, and so on where words end. These texts are
     too rare for a sample to catch. All recent characters take three or four bytes.

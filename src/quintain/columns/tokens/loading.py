@@ -42,7 +42,7 @@ def find_tokenizer(name: str, for_chat: bool = False) -> Tokenizer:
 
 
 def tokenizer_file(name: str, file: str) -> Path | None:
-    """One of a Hugging Face tokenizer's files, local or from the Hub, or None if it has none."""
+    """Returns one of a Hugging Face tokenizer's files, local or from the Hub, or None if it has none."""
     path = Path(name).expanduser()
     if name in _GPT2_NAMES or not (path.exists() or name.endswith(".json")):
         return _from_hub(_GPT2_REPOSITORY if name in _GPT2_NAMES else name, file)
@@ -70,7 +70,7 @@ def _in_hub_cache(repository: str, file: str) -> Path | None:
 
 
 def _from_hub(repository: str, file: str) -> Path | None:
-    """A file of a model repository, or None if it has none. A cached copy costs no request."""
+    """Returns a file of a model repository, or None if it has none. A cached copy costs no request."""
     if cached := _in_hub_cache(repository, file):
         return cached
     import huggingface_hub
@@ -135,6 +135,6 @@ def _from_definition(name: str, definition: str, eos_token: str | None) -> Token
 
 
 def _start_id(tokenizer: Any) -> int | None:
-    """The token that the tokenizer's template puts before a text, if it puts one."""
+    """Returns the token that the tokenizer's template puts before a text, if it puts one."""
     wrapped = tokenizer.encode("a", add_special_tokens=True)
     return wrapped.ids[0] if wrapped.ids and wrapped.sequence_ids[0] is None else None

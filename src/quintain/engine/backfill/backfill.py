@@ -13,7 +13,7 @@ from quintain.engine.backfill.targets import columns_of, targets_for
 from quintain.engine.executors.executor import Executor
 from quintain.engine.udfs.loading import load_udfs
 from quintain.engine.udfs.udf import Udf
-from quintain.errors import QuintainError, require_at_least, require_choice
+from quintain.errors import require_at_least, require_choice
 from quintain.table import filters
 from quintain.table.retries import with_restarts
 from quintain.table.snapshot import Snapshot
@@ -66,9 +66,7 @@ def backfill(
     snapshot, loaded = Snapshot(table), load_udfs(udfs)
     targets = targets_for(snapshot, loaded, where)
     where = filters.checked(snapshot, where)
-    with filters.translate_errors(snapshot, where):
-        if where and not snapshot.dataset.to_table([], where, limit=1, with_row_address=True).num_rows:
-            raise QuintainError(f'The filter "{where}" matches no row of {snapshot.name}. Loosen it.')
+    filters.require_matches(snapshot, where)
     executor = Executor(workers, address, wait=wait, written=(snapshot.uri,), read=(snapshot.uri,))
     driver = Driver(executor, where, on_error == "null", None if workers == 0 else timeout)
     if dry_run or sample:

@@ -8,7 +8,7 @@ from quintain.table.revision import Revision, storage_version
 
 
 def commit(plan: Plan, targets: list[Target]) -> int | None:
-    """The version that has all of `plan.done`, or None if another writer came first."""
+    """Commits `plan.done` and returns the new version, or None if another writer came first."""
     table = plan.table
     require_free_names(table, [target.udf for target in targets])
     revision = Revision(table.uri, table, storage_version(table))

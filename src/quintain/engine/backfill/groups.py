@@ -13,10 +13,10 @@ from quintain.engine.executors.resources import Resources
 from quintain.engine.stages.chunks import POSITION, Chunks
 from quintain.engine.stages.scratch import Scratch
 from quintain.engine.stages.shuffle import Lookup, Partitioned, Shuffle, Spill, encode_keys, hash_keys, read_partition
-from quintain.engine.udfs.calls import BatchResult, Caller, RowFailed, describe_failure, nulls
+from quintain.engine.udfs.calls import BatchResult, Caller, describe_failure, nulls
 from quintain.engine.udfs.isolation import IsolatedCaller
 from quintain.engine.udfs.udf import Udf
-from quintain.engine.udfs.values import WrongValue
+from quintain.engine.udfs.values import RowFailed
 from quintain.errors import QuintainError
 from quintain.table.provenance import ROW_ADDRESS, digest
 from quintain.table.snapshot import Snapshot
@@ -43,7 +43,7 @@ class Groups:
     def as_lookup(self) -> Udf:
         """Returns the UDF that a backfill runs in this one's place, which looks up what the stages computed."""
         lookup = replace(self.udf, function=_GroupValues, by=(), parameters={}, resources=Resources())
-        return replace(lookup.reading([ROW_ADDRESS]), prepare=self._run)
+        return replace(lookup, inputs=(ROW_ADDRESS,), nullable=(False,), prepare=self._run)
 
     def _run(self, scratch: Scratch, executor: Executor) -> dict[str, Any]:
         table, columns = scratch.table, list(dict.fromkeys([*self.udf.inputs, *self.udf.by]))
@@ -79,7 +79,7 @@ class Groups:
             ) from None
         try:
             result = self._results(inputs, isolated) if len(rows) else BatchResult(nulls(self.udf, 0))
-        except (RowFailed, WrongValue) as error:
+        except RowFailed as error:
             key = " and ".join(f"{column} = {rows[column][error.row or 0].as_py()!r}" for column in self.udf.by)
             raise describe_failure(self.udf, error, f"the group with {key}", table.uri, None) from error.__cause__
         errors = pa.array(map(result.errors.get, range(len(rows))), pa.large_string())

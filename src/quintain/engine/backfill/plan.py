@@ -66,7 +66,7 @@ class Plan:
 
 
 def make_plan(table: Snapshot, targets: list[Target], checkpoints: Iterable[SpanResult], retry: bool) -> Plan:
-    """With `retry`, rows on which a UDF failed count as work to do."""
+    """Plans the work that is left. With `retry`, that includes the rows on which a UDF failed."""
     return _Planner(table, targets, checkpoints, retry).plan()
 
 

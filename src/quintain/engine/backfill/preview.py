@@ -13,9 +13,9 @@ from quintain.engine.backfill.spans import chain
 from quintain.engine.backfill.targets import Target
 from quintain.engine.executors import cluster
 from quintain.engine.executors.executor import Executor
-from quintain.engine.udfs.calls import Caller, RowFailed, describe_failure
+from quintain.engine.udfs.calls import Caller, describe_failure
 from quintain.engine.udfs.udf import Udf
-from quintain.engine.udfs.values import WrongValue
+from quintain.engine.udfs.values import RowFailed
 from quintain.errors import QuintainError
 from quintain.progress import counted, duration, listed, say
 from quintain.table.snapshot import Snapshot
@@ -24,7 +24,7 @@ _LARGEST_SAMPLE = 100_000
 
 
 def reasons(plan: Plan, targets: list[Target]) -> Iterator[str]:
-    """Why the plan computes values that the table already has, or skips some that it lacks."""
+    """Explains why the plan computes values that the table already has, or skips some that it lacks."""
     table, redone = plan.table, set()
     for place, target in enumerate(targets):
         columns = listed(list(target.udf.columns))
@@ -76,7 +76,7 @@ class _Trial:
     lenient: bool
 
     def __call__(self, positions: list[int], after_loss: bool) -> tuple[pa.Table, float]:
-        """The rows at these positions with the UDFs' columns, and the seconds that the calls took."""
+        """Runs the UDFs on the rows at these positions. Returns the rows, and the seconds that the calls took."""
         table, udfs = Snapshot(self.uri, self.version), self.udfs
         computed = {column for udf in udfs for column in udf.columns}
         read = ["id"] * ("id" in table.schema.names) + [c for udf in udfs for c in udf.inputs if c not in computed]
@@ -88,7 +88,7 @@ class _Trial:
             began = time.perf_counter()
             try:
                 values.update(zip(udf.columns, caller([values[c] for c in udf.inputs]).arrays, strict=True))
-            except (RowFailed, WrongValue) as error:
+            except RowFailed as error:
                 row = error.row or 0
                 name = f"the row with id {values['id'][row].as_py()!r}" if "id" in values else f"row {positions[row]:,}"
                 raise describe_failure(udf, error, name, table.uri, None) from error.__cause__

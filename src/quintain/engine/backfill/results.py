@@ -61,6 +61,18 @@ class SpanResult:
     def columns(self) -> set[str]:
         return {column for result in self.results for column in result.columns}
 
+    def is_superseded(self, table: Snapshot) -> bool:
+        """Whether the table already has the same results. A task may end after another run has committed them."""
+        if (fragment := table.dataset.get_fragment(self.fragment)) is None:
+            return False
+
+        def is_stored(result: UdfResult) -> bool:
+            file = ColumnFile.parse(table.identity(fragment.metadata, column := result.columns[0]))
+            provenance = table.provenance.get(column)
+            return bool(file and provenance and file.key == result.key and file.nonce not in provenance.failed)
+
+        return all(map(is_stored, self.results))
+
     def covers(self, table: Snapshot, fragment: FragmentMetadata) -> bool:
         """Whether it has a value for every live row. Restoring a version can bring deleted rows back."""
         if self.deletions in ("", deletions(fragment)):

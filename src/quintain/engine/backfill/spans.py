@@ -27,7 +27,7 @@ class Span:
 
 
 def chain(work: Work, parts: list[SpanResult]) -> tuple[list[SpanResult], list[tuple[int, int]]]:
-    """Parts that do not overlap, in order, and the ranges of rows that they leave out."""
+    """Picks parts that do not overlap. Returns them in order, with the ranges of rows that they leave out."""
     kept, gaps, reached = [], [], 0
     for part in sorted(parts, key=lambda each: (each.start, -each.stop, each.checkpoint.path)):
         if part.start >= reached:
@@ -38,13 +38,13 @@ def chain(work: Work, parts: list[SpanResult]) -> tuple[list[SpanResult], list[t
 
 
 def large_first(works: list[Work]) -> list[Work]:
-    """The table's order, but for fragments well over the usual size, which would leave workers idle at the end."""
+    """Moves unusually large fragments to the front, since at the end they would leave other workers idle."""
     rows, size = (sum(getattr(work, name) for work in works) / len(works) or 1 for name in ("rows", "bytes"))
     return sorted(works, key=lambda work: -max(work.rows / rows, work.bytes / size, 1.25))
 
 
 def task_rows(work: Work, share: int) -> int:
-    """The most rows to give one task, where each worker's `share` of all the rows is that many."""
+    """Returns the most rows to give one task. `share` is the number of rows for each worker."""
     by_bytes = math.ceil(work.rows * TASK_BYTES / max(work.bytes, 1))
     # A fragment somewhat over its share is left whole: joining would cost more than waiting.
     by_share = max(share // 2, _FEWEST_ROWS) if work.rows > 1.25 * share else work.rows
@@ -52,7 +52,7 @@ def task_rows(work: Work, share: int) -> int:
 
 
 def cut(work: Work, start: int, stop: int, most: int) -> Iterator[Span]:
-    """Even spans of at most `most` rows."""
+    """Cuts a range of rows into even spans of at most `most` rows."""
     count = math.ceil((stop - start) / most)
     for place in range(count):
         yield Span(work, start + (stop - start) * place // count, start + (stop - start) * (place + 1) // count)

@@ -27,12 +27,12 @@ class Target:
     provenance: Provenance
 
     def previous(self, table: Snapshot, column: str) -> Provenance | None:
-        """The column's provenance in the table, if this same UDF made it."""
+        """Returns the column's provenance in the table, if this same UDF made it."""
         found = table.provenance.get(column)
         return found if found and found.fingerprint == self.provenance.fingerprint else None
 
     def reason(self, table: Snapshot) -> str | None:
-        """Why columns that the table already has will be made anew, if they will."""
+        """Says why columns that the table already has will be computed again, or returns None if they will not."""
         for column in self.udf.columns:
             if (found := table.provenance.get(column)) and not self.previous(table, column):
                 if found.udf != self.udf.name:
@@ -109,14 +109,14 @@ def require_free_names(table: Snapshot, udfs: Sequence[Udf]) -> None:
 
 
 def require_own_name(table: Snapshot, column: str, command: str) -> None:
-    """For a command whose column the user names: it may replace only what the same command made."""
+    """Refuses a column name that the user chose, if the table has that column from anything but the same command."""
     provenance = table.provenance.get(column)
     if column in table.schema.names and not (provenance and provenance.command[:1] == [command]):
         raise QuintainError(f'{table.name} already has a column "{column}". Choose another name, or drop that column.')
 
 
 def _fingerprints_in(table: Snapshot, column: str) -> set[str]:
-    """Those of the UDF that made the column, and of any that has begun to."""
+    """Returns the fingerprints of the UDF that made the column, and of any UDF with checkpoints for it."""
     pending = (result for each in results.load(table.store) for result in each.results)
     provenance = table.provenance.get(column)
     return {
@@ -131,7 +131,7 @@ def has_results(table: Snapshot, udf: Udf) -> bool:
 
 
 def _identify(table: Snapshot, udf: Udf, where: str | None) -> tuple[dict[str, str], str | None]:
-    """The UDF's ingredients and its `Provenance.call`. Work that the first release began keeps its fingerprint."""
+    """Returns the UDF's ingredients and its `Provenance.call`. Work that 0.1 began keeps the fingerprint it had."""
     parts, provenance = ingredients(udf), table.provenance.get(udf.columns[0])
     if udf.by:  # other rows would make other groups, so here a new filter cannot just add to the old
         parts |= {"by": digest(udf.by), "filter": digest(where)}

@@ -1,4 +1,4 @@
-"""What a worker does: read a span once, run every UDF on each batch, write the files, for the checkpoint to name."""
+"""A backfill's task: reads a span of rows once, runs every UDF on each batch, and writes a file for each column."""
 
 import secrets
 import time
@@ -16,58 +16,43 @@ from quintain.engine.backfill.results import UdfResult
 from quintain.engine.backfill.spans import Span
 from quintain.engine.backfill.targets import Target
 from quintain.engine.stages.stage import Output, Stage
-from quintain.engine.udfs.calls import BatchResult, Call, Caller, RowFailed, describe_failure, nulls
+from quintain.engine.udfs.calls import BatchResult, Call, Caller, describe_failure, nulls
 from quintain.engine.udfs.isolation import IsolatedCaller
 from quintain.engine.udfs.udf import StartOver, Udf
-from quintain.engine.udfs.values import WrongValue
+from quintain.engine.udfs.values import RowFailed
 from quintain.table import filters
 from quintain.table.provenance import ColumnFile
 from quintain.table.revision import storage_version
 from quintain.table.rows import BATCH_ROWS, read_span, scatter
 from quintain.table.snapshot import Snapshot
+from quintain.table.store import FileWriter
 
 # A slower task checkpoints the rows that it has done, so that a kill never costs much more than this.
 CHECKPOINT_SECONDS = 120.0
 
 
-class _Output:
-    """The files that one UDF writes in one task."""
+class _UdfFiles:
+    """The files that one UDF writes in one task, one for each of its columns."""
 
     def __init__(self, table: Snapshot, target: Target, key: str) -> None:
         self._store, self._target, self._key, self._nonce = table.store, target, key, secrets.token_hex(8)
-        self.files = [ColumnFile(key, self._nonce, place).name for place in range(len(target.udf.outputs))]
+        self.names = [ColumnFile(key, self._nonce, place).name for place in range(len(target.udf.outputs))]
         self._schemas = [pa.schema([output]) for output in target.udf.outputs]
-        self._writers = []
-        for file, schema in zip(self.files, self._schemas, strict=True):
-            with self._store.writing(path := f"data/{file}"):
-                self._writers.append(
-                    table.store.session.open_writer(path, schema=schema, version=storage_version(table))
-                )
+        self._writers = [
+            FileWriter(table.store, f"data/{name}", schema, storage_version(table))
+            for name, schema in zip(self.names, self._schemas, strict=True)
+        ]
         self.failures: list[dict[str, Any]] = []
 
     def write(self, place: int, values: pa.Array) -> None:
-        with self._store.writing(f"data/{self.files[place]}"):
-            self._writers[place].write_batch(pa.RecordBatch.from_arrays([values], schema=self._schemas[place]))
+        self._writers[place].write(pa.RecordBatch.from_arrays([values], schema=self._schemas[place]))
 
     def close(self, rows: int) -> UdfResult:
-        for file, writer in zip(self.files, self._writers, strict=True):
-            with self._store.writing(f"data/{file}"):
-                written = writer.close()
-            # Lance does not check this at the commit, and a wrong count would break every read.
-            if written != rows:
-                raise RuntimeError(f"Wrote {written} rows of {self._target.udf.name} in place of {rows}.")
+        sizes = [writer.close(rows) for writer in self._writers]
         if self.failures:
             results.save_failures(self._store, self._nonce, self.failures)
-        udf, sizes = self._target.udf, [writer.size_bytes or 0 for writer in self._writers]
-        return UdfResult(
-            udf.name,
-            self._target.provenance.fingerprint,
-            udf.columns,
-            self._key,
-            self._nonce,
-            sizes,
-            len(self.failures),
-        )
+        udf, fingerprint = self._target.udf, self._target.provenance.fingerprint
+        return UdfResult(udf.name, fingerprint, udf.columns, self._key, self._nonce, sizes, len(self.failures))
 
 
 @dataclass
@@ -82,7 +67,7 @@ class BackfillStage(Stage[Span]):
     unit = "rows"
 
     def name(self, item: Span) -> str:
-        """A new name each time. A rerun may cut its spans elsewhere, so the planner finds results by their keys."""
+        """Gives a random name. A rerun may cut its spans elsewhere, so the planner finds results by their keys."""
         return uuid.uuid4().hex
 
     def size(self, item: Span, result: dict[str, Any] | None = None) -> int:
@@ -104,18 +89,18 @@ class BackfillStage(Stage[Span]):
             "written": time.time(),
         }
 
-    def _open(self, work: Work) -> list[_Output]:
+    def _open(self, work: Work) -> list[_UdfFiles]:
         identities, outputs = dict(work.identities), []
         for computation, other_rows in zip(work.computations, work.other_rows, strict=True):
             target = self.targets[computation.target]
             key = target.provenance.key(
                 work.rows, [identities[column] for column in target.provenance.reads], other_rows
             )
-            outputs.append(_Output(self.table, target, key))
-            identities.update(zip(target.udf.columns, outputs[-1].files, strict=True))
+            outputs.append(_UdfFiles(self.table, target, key))
+            identities.update(zip(target.udf.columns, outputs[-1].names, strict=True))
         return outputs
 
-    def _join(self, span: Span) -> list[_Output]:
+    def _join(self, span: Span) -> list[_UdfFiles]:
         outputs = self._open(span.work)
         for computation, output in zip(span.work.computations, outputs, strict=True):
             fingerprint = self.targets[computation.target].provenance.fingerprint
@@ -130,7 +115,7 @@ class BackfillStage(Stage[Span]):
                         output.write(place, batch.column(0))
         return outputs
 
-    def _compute(self, span: Span, isolated: bool) -> tuple[list[_Output], int]:
+    def _compute(self, span: Span, isolated: bool) -> tuple[list[_UdfFiles], int]:
         changed: dict[int, Udf] = {}
         while True:
             with ExitStack() as children:
@@ -157,25 +142,20 @@ class BackfillStage(Stage[Span]):
 
 
 class _Pass:
-    """One reading of a span."""
+    """Reads a span once, and writes the UDFs' values for it."""
 
     def __init__(
-        self, table: Snapshot, span: Span, targets: list[Target], calls: list[Call], outputs: list[_Output]
+        self, table: Snapshot, span: Span, targets: list[Target], calls: list[Call], outputs: list[_UdfFiles]
     ) -> None:
-        self._table, self._span, self._work, self._calls, self.outputs = (
-            table,
-            span,
-            span.work,
-            calls,
-            outputs,
-        )
+        self._table, self._span, self._work = table, span, span.work
+        self._calls, self.outputs = calls, outputs
         self._targets = [targets[computation.target] for computation in span.work.computations]
         self.running = 0
         self._wanted = [self._matching(target.provenance.where) for target in self._targets]
         self._known = [self._settled(computation) for computation in span.work.computations]
 
     def _matching(self, where: list[str]) -> np.ndarray:
-        """Which of the fragment's physical rows match any of these filters."""
+        """Marks the fragment's physical rows that match any of these filters."""
         mask = np.full(self._work.rows, not where)
         if where:
             with filters.translate_errors(self._table, where[-1]):
@@ -183,7 +163,7 @@ class _Pass:
         return mask
 
     def _settled(self, computation: Computation) -> np.ndarray:
-        """Which physical rows have a value in the computation's prior."""
+        """Marks the physical rows that already have a value from an earlier run."""
         if computation.prior is None:
             return np.zeros(self._work.rows, bool)
         mask = self._matching(computation.prior.where)
@@ -232,7 +212,7 @@ class _Pass:
             inputs = [values[column] if needed.all() else values[column].take(rows) for column in udf.inputs]
             try:
                 result = self._calls[place](inputs) if len(rows) else BatchResult(nulls(udf, 0))
-            except (RowFailed, WrongValue) as error:
+            except RowFailed as error:
                 name, where = self._name(offsets[rows], error.row), next(reversed(target.provenance.where), None)
                 raise describe_failure(udf, error, name, self._table.uri, where) from error.__cause__
             failed = offsets[rows[sorted(result.errors)]]

@@ -25,7 +25,7 @@ _private_session: str | None = None
 
 
 def quiet_home() -> str:
-    """A folder to be `HOME` while a Ray head starts.
+    """Makes a folder to be `HOME` while a Ray head starts.
 
     Even with usage statistics off, a head asks the cloud metadata addresses where it runs, unless it
     finds a cluster launcher's configuration in its home.
@@ -72,7 +72,7 @@ def is_private(address: str | None = None) -> bool:
 
 
 def connect(address: str | None = None) -> Any:
-    """The `ray` module, connected. A private Ray serves later calls too, and ends with this process."""
+    """Connects to Ray and returns its module. A private Ray serves later calls too, and ends with this process."""
     if not _running():
         if address := _address(address):
             _join(address)

@@ -34,7 +34,15 @@ _unpacked: dict[str, Callable[[Any, bool], Any]] = {}
 
 
 def _run(token: str, packed: bytes, item: Any, after_loss: bool) -> Any:
-    """Runs on a worker. The function is unpacked once, so what it sets up serves all its tasks there."""
+    """Runs on a worker. A user's error is returned, since Ray would log it if the driver had stopped at another."""
+    try:
+        return _function(token, packed)(item, after_loss)
+    except QuintainError as error:
+        return error
+
+
+def _function(token: str, packed: bytes) -> Callable[[Any, bool], Any]:
+    """Unpacks the function once on each worker, so that what it sets up serves all its tasks there."""
     if token not in _unpacked:
         _unpacked.clear()
         try:
@@ -46,7 +54,7 @@ def _run(token: str, packed: bytes, item: Any, after_loss: bool) -> Any:
             ) from error
         shared_storage.require_visible(probes)
         _unpacked[token] = function
-    return _unpacked[token](item, after_loss)
+    return _unpacked[token]
 
 
 class _GpuSlot:
@@ -89,14 +97,14 @@ def run(capacity: Capacity, function: bytes, queue: deque[Any], limit: int | Non
                 try:
                     result = ray.get(reference)
                 except ray.exceptions.RayError as error:
-                    if isinstance(getattr(error, "cause", None), QuintainError):
-                        raise error.cause from None
                     if isinstance(error, ray.exceptions.RayTaskError) or not finished:
                         raise
                     idle = [other for other in idle if other is not actor]
                     finished.worker_lost(error)
                     retries.append(finished)
                 else:
+                    if isinstance(result, QuintainError):
+                        raise result
                     if finished:
                         yield finished.item, result
     finally:

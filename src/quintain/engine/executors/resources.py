@@ -23,7 +23,7 @@ class Resources:
         return {"num_cpus": self.cpus, "num_gpus": self.gpus, "memory": self.memory}
 
     def fits(self, node: Mapping[str, float]) -> int:
-        """How many such tasks a node with these resources runs at once."""
+        """Returns how many such tasks a node with these resources runs at once."""
         wanted = {"CPU": self.cpus, "GPU": self.gpus, "memory": self.memory}
         return min(math.floor(node.get(name, 0) / amount + 1e-9) for name, amount in wanted.items() if amount)
 

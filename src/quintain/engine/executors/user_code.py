@@ -40,7 +40,7 @@ def is_outside_environment(path: str) -> bool:
 
 @functools.cache
 def _installed_into(folder: Path) -> frozenset[Path]:
-    """The files that `pip install --target` put into a folder, and the folders that hold them."""
+    """Returns the files that `pip install --target` put into a folder, and the folders that hold them."""
     rows = (row for record in folder.glob("*.dist-info/RECORD") for row in csv.reader(record.read_text().splitlines()))
     files = {Path(row[0]) for row in rows if row}
     return frozenset(files.union(*(file.parents[:-1] for file in files)))
@@ -56,7 +56,7 @@ def is_own_file(path: str) -> bool:
 
 
 def namespace(module: ModuleType) -> dict[str, Any]:
-    """Not through `getattr` or `vars`, which a lazy module answers by importing."""
+    """Returns a module's globals. It avoids `getattr` and `vars`, which make a lazy module import itself."""
     return object.__getattribute__(module, "__dict__")
 
 
@@ -115,7 +115,7 @@ def _unpack(folders: list[str], data: bytes) -> Any:
 
 
 def pack(value: Any) -> bytes:
-    """A pickle that carries the user's own code by value, so that workers run what was fingerprinted."""
+    """Pickles a value with the user's own code included, so that workers run what was fingerprinted."""
     from ray import cloudpickle
 
     class Packer(cloudpickle.CloudPickler):

@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from typing import Any
 
+from quintain.engine.backfill.results import SpanResult
 from quintain.engine.stages import checkpoints, scratch
 from quintain.errors import require_at_least
 from quintain.table import layout
@@ -44,6 +45,9 @@ def _reclaim(first: Snapshot, older_than_days: float, dry_run: bool) -> Reclaime
     snapshot = first.at(None)
     committed = {f"data/{file.path}" for each in snapshot.fragments for file in each.files}
     live = [each for each in saved if not (each.files and committed.issuperset(each.files))]
+    backfills = (SpanResult.of(each) for each in live if each.path.startswith(layout.BACKFILL_CHECKPOINTS))
+    superseded = {each.checkpoint.path for each in backfills if each.is_superseded(snapshot)}
+    live = [each for each in live if each.path not in superseded]
     needed = {path for each in live for path in (each.path, *each.files)}
 
     dataset, cutoff = snapshot.dataset, now - timedelta(days=older_than_days)

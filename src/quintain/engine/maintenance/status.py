@@ -35,7 +35,7 @@ def status(table: Location, *, version: int | str | None = None) -> dict[str, An
 
 
 def _own_files(table: Snapshot, column: str) -> int:
-    """The size of a column that lies wholly in files of its own, headers included; otherwise 0."""
+    """Returns the size of a column that lies wholly in files of its own, headers included; otherwise 0."""
     ids = set(table.field_ids[column])
     files = [file for each in table.fragments for file in each.files if not ids.isdisjoint(file.fields)]
     return sum(file.file_size_bytes or 0 for file in files) if all(ColumnFile.parse(f.path) for f in files) else 0
@@ -72,13 +72,14 @@ def _origin(freshness: Freshness, column: str) -> dict[str, Any]:
 
 
 def unfinished(table: Snapshot) -> list[dict[str, Any]]:
-    """The backfills, running or interrupted, that have checkpoints which the table does not yet hold."""
+    """Returns the backfills, running or interrupted, that have checkpoints which the table does not yet hold."""
     rows = {fragment.id: fragment.physical_rows for fragment in table.fragments}
     held = {path for fragment in table.fragments for path in table.paths(fragment).values()}
     freshness = Freshness(table)
     ranges: dict[str, dict[int, set[tuple[int, int]]]] = defaultdict(lambda: defaultdict(set))
     found: dict[str, dict[str, Any]] = {}
-    for checkpoint in sorted(results.load(table.store), key=lambda each: each.written):
+    pending = (each for each in results.load(table.store) if not each.is_superseded(table))
+    for checkpoint in sorted(pending, key=lambda each: each.written):
         for result in checkpoint.results:
             if checkpoint.fragment in rows and result.files[0] not in held:
                 ranges[result.fingerprint][checkpoint.fragment].add((checkpoint.start, checkpoint.stop))

@@ -15,7 +15,7 @@ from quintain.engine.stages.stage import Output, Stage
 from quintain.table.retries import with_retries
 from quintain.table.rows import scatter
 from quintain.table.snapshot import Snapshot, offsets_of
-from quintain.table.store import Store, in_threads
+from quintain.table.store import FileWriter, Store, in_threads
 
 # What a task gives: rows, and the partition of each.
 Partitioned = tuple[pa.Table, np.ndarray]
@@ -81,14 +81,11 @@ class _ShuffleStage(Stage[int]):
         partitions = partitions.astype(np.min_scalar_type(self.partitions))  # which NumPy sorts by radix
         order = np.argsort(partitions, kind="stable")
         path = f"{self.folder}/{item}-{secrets.token_hex(8)}.lance"
-        with (
-            self.store.writing(path),
-            self.store.session.open_writer(path, schema=rows.schema, version="2.2") as writer,
-        ):
-            for start in range(0, max(len(order), 1), 65_536):
-                writer.write_batch(rows.take(order[start : start + 65_536]))
+        writer = FileWriter(self.store, path, rows.schema, "2.2")
+        for start in range(0, max(len(order), 1), 65_536):
+            writer.write(rows.take(order[start : start + 65_536]))
         bounds = np.cumsum([0, *np.bincount(partitions, minlength=self.partitions)]).tolist()
-        spill = Spill(path, writer.size_bytes or 0, bounds)
+        spill = Spill(path, writer.close(len(order)), bounds)
         return {path: spill.size}, asdict(spill)
 
 

@@ -58,7 +58,7 @@ class Stage(ABC, Generic[Item]):
 
     @cached_property
     def store(self) -> Store:
-        """Where tasks write."""
+        """The place where tasks write their files and checkpoints."""
         return Store(self.uri)
 
     def path(self, item: Item) -> str:

@@ -15,19 +15,11 @@ import pyarrow as pa
 from quintain import commands
 from quintain.engine.udfs import values
 from quintain.engine.udfs.udf import StartOver, Udf
-from quintain.engine.udfs.values import WrongValue
+from quintain.engine.udfs.values import RowFailed, WrongValue
 from quintain.errors import QuintainError
 from quintain.table.retries import StorageError
 
 _ENGINE = os.path.dirname(os.path.dirname(__file__))
-
-
-class RowFailed(Exception):
-    """Stops a task. `row` is a place in the batch, or None if only the batch as a whole fails."""
-
-    def __init__(self, message: str, row: int | None) -> None:
-        super().__init__(message, row)
-        self.message, self.row = message, row
 
 
 @dataclass
@@ -57,7 +49,7 @@ def in_slices(call: Call, inputs: Sequence[pa.Array], bounds: Sequence[int], sma
     for start, stop in pairwise(bounds):
         try:
             results.append(call([column.slice(start, stop - start) for column in inputs]))
-        except (RowFailed, WrongValue) as error:
+        except RowFailed as error:
             row = start + (error.row or 0) if smallest or error.row is not None else None
             raise type(error)(error.message, row) from error.__cause__
         errors.update({start + row: message for row, message in results[-1].errors.items()})
@@ -65,7 +57,7 @@ def in_slices(call: Call, inputs: Sequence[pa.Array], bounds: Sequence[int], sma
     return BatchResult([pa.concat_arrays(list(column)) for column in columns], errors)
 
 
-def describe_failure(udf: Udf, error: RowFailed | WrongValue, row: str, table: str, where: str | None) -> QuintainError:
+def describe_failure(udf: Udf, error: RowFailed, row: str, table: str, where: str | None) -> QuintainError:
     if udf.built_in:  # which the user did not write, and whose command may have no --on-error
         fix = "Correct that row, or delete it."
         if "tokens" in udf.roles.values():

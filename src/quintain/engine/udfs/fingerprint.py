@@ -42,7 +42,7 @@ Import = tuple[str, tuple[str, ...], int]
 
 
 def ingredients(udf: Udf, rules: "type[Walk] | None" = None) -> dict[str, str]:
-    """A hash for each thing that decides the UDF's values, by a name that the user would know."""
+    """Hashes each thing that decides the UDF's values, under a name that the user would know."""
     walk = (rules or Walk)(udf.empty_globals)
     found: dict[str, Any] = {
         "inputs": [udf.inputs, udf.nullable, udf.batched],
@@ -119,7 +119,7 @@ class Walk:
         return {}
 
     def definition(self, value: Any) -> Any:
-        """The UDF's own function or class, wherever it is installed."""
+        """Describes the UDF's own function or class by its code, even if it is part of an installed package."""
         self._definitions[id(value)] = (value, -1)
         if isinstance(value, types.FunctionType):
             return self._function(value)
@@ -260,7 +260,7 @@ def _is_generated(member: Any) -> bool:
 
 
 def _numba_source(value: Any) -> list[Any] | None:
-    """The Python function and the options behind a numba function, whose pickle has a random id."""
+    """Returns the Python function and the options behind a numba function, whose pickle has a random id."""
     if not type(value).__module__.startswith("numba."):
         return None
     dispatcher = getattr(value, "_dispatcher", None) or getattr(value, "gufunc_builder", value)  # of a ufunc
@@ -270,7 +270,7 @@ def _numba_source(value: Any) -> list[Any] | None:
 
 
 def _globals_of(function: Any) -> dict[str, Any]:
-    """Those of the module that defines a UDF's function or class."""
+    """Returns the globals of the module that defines a UDF's function or class."""
     return getattr(function if inspect.isfunction(function) else function.__call__, "__globals__", {})
 
 

@@ -35,7 +35,7 @@ class _FirstReleaseWalk(Walk):
 
 
 def first_release_ingredients(udf: Udf) -> dict[str, str] | None:
-    """None if that release could not have run this UDF."""
+    """Returns the ingredients as 0.1 worked them out, or None if that release could not have run this UDF."""
     try:
         return ingredients(udf, _FirstReleaseWalk)
     except (Exception, SystemExit):  # whatever importing the user's modules raises

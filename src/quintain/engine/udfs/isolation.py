@@ -14,8 +14,9 @@ from multiprocessing.process import BaseProcess
 import pyarrow as pa
 
 from quintain.engine.executors.user_code import pack
-from quintain.engine.udfs.calls import BatchResult, Caller, RowFailed, in_slices, nulls, smallest_calls
+from quintain.engine.udfs.calls import BatchResult, Caller, in_slices, nulls, smallest_calls
 from quintain.engine.udfs.udf import Udf
+from quintain.engine.udfs.values import RowFailed
 from quintain.errors import QuintainError
 
 _STARTS = 3

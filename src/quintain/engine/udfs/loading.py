@@ -15,7 +15,7 @@ from quintain.errors import QuintainError, choices
 
 
 def load_udfs(wanted: Iterable[Any]) -> list[Udf]:
-    """The UDFs among `wanted`, or named there as FILE.py, FILE.py:NAME, MODULE or MODULE:NAME."""
+    """Returns the UDFs among `wanted`, or named there as FILE.py, FILE.py:NAME, MODULE or MODULE:NAME."""
     modules: dict[str, ModuleType] = {}
     found: dict[int, Udf] = {}
     for each in wanted:

@@ -32,7 +32,7 @@ class SourceFile:
 
 
 def _top_level(name: str) -> tuple[str | None, list[str]]:
-    """A top-level module's file, and the folders of its submodules."""
+    """Returns a top-level module's file, and the folders of its submodules."""
     if is_module(loaded := sys.modules.get(name)):
         return namespace(loaded).get("__file__"), list(namespace(loaded).get("__path__") or ())  # type: ignore[arg-type]
     spec = importlib.util.find_spec(name)  # which imports nothing for a name without dots
@@ -44,7 +44,7 @@ def _top_level(name: str) -> tuple[str | None, list[str]]:
 
 
 def _own_files(name: str) -> Iterator[tuple[str, str]]:
-    """The user's files that importing this name would run, each with its module's name."""
+    """Yields the user's files that importing this name would run, each with its module's name."""
     module, *parts = name.split(".")
     file, folders = _top_level(module)
     while True:
@@ -59,7 +59,7 @@ def _own_files(name: str) -> Iterator[tuple[str, str]]:
 
 
 def imported_names(module: str, members: Iterable[str], level: int, package: str | None) -> list[str]:
-    """The modules that one import statement may load. A member may be a submodule."""
+    """Returns the modules that one import statement may load. A member may be a submodule."""
     try:
         name = importlib.util.resolve_name("." * level + module, package)
     except ImportError:
@@ -83,7 +83,7 @@ def _read_new(names: Iterable[str], files: dict[str, SourceFile]) -> list[Source
 
 
 def _defines(statement: ast.stmt) -> list[str]:
-    """The names that a statement is there to define. None for one that may have other effects."""
+    """Returns the names that a statement is there to define. None for one that may have other effects."""
     if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return [] if statement.decorator_list else [statement.name]  # a decorator may register it somewhere
     if isinstance(statement, ast.Import | ast.ImportFrom):
@@ -106,7 +106,7 @@ def _never_runs(statement: ast.stmt) -> bool:
 
 
 def reached_code(modules: Iterable[str], names: Iterable[str]) -> Iterator[tuple[str, Any]]:
-    """The statements of these modules, and of those that they import, which these names lead to.
+    """Yields the statements of these modules, and of those that they import, which these names lead to.
 
     Each is given as JSON, with a name that the user would know it by. Installed packages are left out.
     """
@@ -141,7 +141,7 @@ def reached_code(modules: Iterable[str], names: Iterable[str]) -> Iterator[tuple
 
 
 def _changed_value(module: str, statement: Any) -> str | None:
-    """A plain setting that the program has given another value since it imported the module."""
+    """Returns a plain setting that the program has given another value since it imported the module."""
     loaded = sys.modules.get(module)
     if not is_module(loaded) or not isinstance(statement.value, ast.Constant) or statement.value.value is None:
         return None
@@ -159,7 +159,7 @@ class Home:
 
     @classmethod
     def of(cls, attributes: dict[str, Any]) -> "Home | None":
-        """For the module with these globals."""
+        """Returns the home of the module with these globals, or None if its code never uses `__file__`."""
         if not isinstance(path := attributes.get("__file__"), str) or not is_own_file(path):
             return None
         files = {"": SourceFile.read(path, attributes.get("__package__") or "")}
@@ -171,7 +171,7 @@ class Home:
         return cls(os.path.dirname(os.path.abspath(path)), text) if "__file__" in text else None
 
     def relative(self, path: str) -> str | None:
-        """The path from this folder, if it lies in or near it and the code does not spell that place out."""
+        """Returns the path from this folder, if it lies in or near it and the code does not spell that place out."""
         if not os.path.isabs(path):
             return None
         shared, folder = max(

@@ -28,7 +28,7 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def syntax_of(function: types.FunctionType) -> Any:
-    """The function's syntax tree as JSON, which is the same in every version of Python.
+    """Returns the function's syntax tree as JSON, which is the same in every version of Python.
 
     The source counts only if it compiles to the code that will run: the file may have been edited since
     it was imported, and a prompt keeps no source at all. Then the bytecode stands in.
@@ -45,7 +45,7 @@ def syntax_of(function: types.FunctionType) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def _parsed(source: str) -> tuple[dict[tuple[str, int], list[Any]], list[types.CodeType]]:
-    """A file's functions by name and first line, and all the code that it compiles to."""
+    """Returns a file's functions by name and first line, and all the code that it compiles to."""
     try:
         tree = parse(source)
         compiled = list(nested_code(compile(source, "<source>", "exec", dont_inherit=True)))
@@ -66,7 +66,7 @@ def _body(node: Any) -> Any:
 
 
 def as_json(node: Any) -> Any:
-    """A part of a syntax tree, without what cannot change its meaning."""
+    """Returns a part of a syntax tree, without what cannot change its meaning."""
     if isinstance(node, list):
         return [as_json(each) for each in node if not _is_prose(each)]
     if isinstance(node, ast.Constant):
@@ -79,7 +79,7 @@ def as_json(node: Any) -> Any:
 
 
 def _is_prose(node: Any) -> bool:
-    """A docstring, or any other constant that stands alone."""
+    """Whether the node is a docstring, or any other constant that stands alone."""
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 

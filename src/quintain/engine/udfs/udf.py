@@ -93,16 +93,12 @@ class Udf:
         own = getattr(self.function, "__name__", "")
         return commands.bound(own if own in names else next(iter(names), self.name), self.parameters)
 
-    def reading(self, columns: Sequence[str]) -> "Udf":
-        """The same batch UDF, on these columns."""
-        return replace(self, inputs=tuple(columns), nullable=(False,) * len(columns))
-
     def for_command(self, command: tuple[str, ...]) -> "Udf":
-        """The same UDF, with the command that messages will suggest for updating its columns."""
+        """Returns the same UDF, with the command that messages will suggest for updating its columns."""
         return replace(self, command=command)
 
     def bind(self, **parameters: Any) -> "Udf":
-        """The same UDF with these values for its parameters, or for its class's `__init__`."""
+        """Returns the same UDF with these values for its parameters, or for its class's `__init__`."""
         known = self._parameters()
         if not any(each.kind is each.VAR_KEYWORD for each in known.values()):
             for name in parameters.keys() - known.keys():
@@ -116,7 +112,7 @@ class Udf:
         return {each.name: each for place, each in every if place >= inputs or each.kind >= each.KEYWORD_ONLY}
 
     def arguments(self) -> dict[str, Any]:
-        """The value of every parameter, defaults included."""
+        """Returns the value of every parameter, defaults included."""
         values = {}
         for name, each in self._parameters().items():
             if each.default is not each.empty:
@@ -129,7 +125,7 @@ class Udf:
         return {**values, **self.parameters}
 
     def set_up(self) -> Callable[..., Any]:
-        """What to call with the inputs. For a class, this makes the instance."""
+        """Returns the function to call with the inputs. For a class, this makes the instance."""
         function: Any = self.function
         if inspect.isclass(self.function):
             return function(**self.parameters)
@@ -259,7 +255,7 @@ def _input_arguments(function: Callable[..., Any], title: str, inputs: Sequence[
 
 
 def _outermost(annotation: Any) -> str:
-    """An annotation as text, less what is nested: `list[int | None]` does not admit None."""
+    """Returns an annotation as text, less what is nested: `list[int | None]` does not admit None."""
     text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
     text = re.sub(r"^(?:typing\.)?(Optional|Union)\[(.*)\]$", r"\1 \2", text).replace("NoneType", "None")
     while (shorter := re.sub(r"\[[^\[\]]*\]", "", text)) != text:

@@ -18,16 +18,20 @@ from quintain.table.arrow_types import is_list, nested_types
 _REFUSALS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
-class WrongValue(Exception):
-    """A result does not fit the declaration. `row` is its place among the rows of the call, if known."""
+class RowFailed(Exception):
+    """Stops a task. `row` is the failed row's place in the batch, or None if only the batch as a whole fails."""
 
     def __init__(self, message: str, row: int | None = None) -> None:
         super().__init__(message, row)
         self.message, self.row = message, row
 
 
+class WrongValue(RowFailed):
+    """A result does not fit the declared type."""
+
+
 def from_rows(udf: Udf, results: list[Any]) -> list[pa.Array]:
-    """One array for each output, from one result for each row."""
+    """Returns one array for each output, from one result for each row."""
     if not udf.several:
         return [_array(results, udf.outputs[0])]
     nulls = (None,) * len(udf.outputs)
@@ -36,7 +40,7 @@ def from_rows(udf: Udf, results: list[Any]) -> list[pa.Array]:
 
 
 def from_batch(udf: Udf, result: Any, rows: int) -> list[pa.Array]:
-    """One array for each output, from the result for a whole batch."""
+    """Returns one array for each output, from the result for a whole batch."""
     arrays = []
     for values, output in zip(_each_output(udf, result) if udf.several else [result], udf.outputs, strict=True):
         if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):

@@ -9,7 +9,7 @@ import numpy as np
 
 from quintain.columns.chat.conversations import Conversations, find_conversations, place_images
 from quintain.errors import QuintainError
-from quintain.streaming.reading.images import bytes_of, upright
+from quintain.streaming.reading.decoding import bytes_of, upright
 from quintain.table import filters, queries, roles
 from quintain.table.snapshot import Snapshot
 

@@ -1,6 +1,5 @@
 """Finds the rows that match a search: by words, by vector, or by both."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +14,8 @@ from quintain.table.freshness import Freshness
 from quintain.table.provenance import ROW_ADDRESS
 from quintain.table.snapshot import Snapshot
 
-# Reciprocal rank fusion's usual constant, and how deep in each list it looks.
-_FUSION, _FUSED_ROWS = 60, 50
+# How deep reciprocal rank fusion looks into each list.
+_FUSED_ROWS = 50
 
 
 @dataclass(frozen=True)
@@ -61,13 +60,10 @@ def find(table: Snapshot, query: Query, columns: list[str], limit: int | None, e
             return _by_vector(table, query, columns, limit, exact)
         depth = max(limit or 0, _FUSED_ROWS)
         both = [_by_words(table, query, columns, depth, True), _by_vector(table, query, columns, depth, exact)]
-    scores: dict[int, float] = defaultdict(float)
-    for rows in both:
-        for rank, address in enumerate(rows[ROW_ADDRESS].to_pylist(), 1):
-            scores[address] += 1 / (_FUSION + rank)
-    best, rows = sorted(scores, key=lambda address: -scores[address])[:limit], pa.concat_tables(both)
-    rows = rows.take(pc.index_in(pa.array(best, pa.uint64()), rows[ROW_ADDRESS].combine_chunks()))
-    return _scored(rows, columns, pa.array([scores[address] for address in best], pa.float32()))
+    from lancedb.rerankers import RRFReranker  # which takes over a second to import
+
+    fused = RRFReranker().rerank_hybrid("", *(rows.append_column("_rowid", rows[ROW_ADDRESS]) for rows in both))[:limit]
+    return _scored(fused, columns, fused["_relevance_score"])
 
 
 def _scored(rows: pa.Table, columns: list[str], scores: pa.Array) -> pa.Table:
@@ -118,7 +114,7 @@ def _vector(table: Snapshot, query: Query) -> tuple[Any, pa.Scalar | None]:
         if not len(row) or row[column].null_count:
             raise QuintainError(f'No row with the id {query.like!r} has a vector in "{column}". Check the id.')
         return row[column][0].values, row[ROW_ADDRESS][0]
-    details = table.provenance[column].details if column in table.provenance else {}
+    details = table.details(column)
     if not details.keys() >= {"model", "weights"}:
         raise QuintainError(f'Column "{column}" does not record its model, so only --like can search it.')
     from quintain.columns.embed import Embedder

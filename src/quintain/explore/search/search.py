@@ -85,7 +85,7 @@ def _is_among(address: pa.Array, *, matches: np.ndarray) -> tuple[np.ndarray]:
 
 
 def _save(table: Snapshot, query: Query, name: str, limit: int, workers: int | None, address: str | None) -> None:
-    """The column depends on all rows: the index answers for the whole table, and so do the best few."""
+    """Writes the matches as a column. It depends on all rows, since any new row can change the best few."""
     top = limit if query.mode != "words" and query.distance is None else None
 
     def find_matches(scratch: Scratch, executor: Executor) -> dict[str, Any]:

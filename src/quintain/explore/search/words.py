@@ -34,7 +34,7 @@ def pattern(text: str) -> re.Pattern[str]:
 
 
 def snippet(text: str, words: re.Pattern[str] | None) -> str:
-    """A line from around the first match, or from the beginning."""
+    """Returns a line from around the first match, or from the beginning."""
     first = words.search(text) if words else None
     start = max(first.start() - _BEFORE, 0) if first else 0
     stop = max(start + _SNIPPET, first.end() if first else 0)

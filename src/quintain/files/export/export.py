@@ -16,7 +16,7 @@ from quintain.progress import say
 from quintain.table import filters
 from quintain.table.freshness import Freshness, IncompleteColumnError
 from quintain.table.provenance import digest
-from quintain.table.retries import with_retries
+from quintain.table.retries import Conflict, with_retries
 from quintain.table.snapshot import Snapshot, deletions
 from quintain.table.store import Location, absolute
 
@@ -87,22 +87,18 @@ def export(
     framing = selection.framing_of(snapshot, names, eos_id) if format == "megatron" else None
     schema = _schema(snapshot, names, where, shuffle)
     rows = selection.addresses(snapshot, where, names[0] if framing else None, asked["seed"])
+    step = folder.plan["rows_a_shard"] if folder.plan else selection.rows_per_shard(snapshot, names, rows, size)
     plan: dict[str, Any] = {
         "table": snapshot.uri,
         "version": snapshot.version,
         "asked": asked,
         "columns": names,
         "tokens": asdict(framing) if framing else None,
-        "tokenizer": snapshot.provenance[names[0]].details.get("tokenizer")
-        if names[0] in snapshot.provenance
-        else None,
-        "rows_a_shard": folder.plan["rows_a_shard"]
-        if folder.plan
-        else selection.rows_a_shard(snapshot, names, rows, size),
+        "tokenizer": snapshot.details(names[0]).get("tokenizer"),
+        "rows_a_shard": step,
         "data": _data(snapshot),
     }
     if (shards := folder.shards()) is None:
-        step = plan["rows_a_shard"]
         cuts = [ShardRows(number, rows[start : start + step]) for number, start in enumerate(range(0, len(rows), step))]
         stage = ExportStage(
             snapshot.uri, snapshot.version, WORK, folder.uri, format, schema, framing, shuffle, len(cuts)
@@ -122,7 +118,7 @@ def _data(table: Snapshot) -> str:
 
 
 def _as_before(table: Snapshot, folder: Folder, asked: dict[str, Any], pinned: bool) -> Snapshot:
-    """The version that the folder's export was begun from, if this is the same export."""
+    """Checks that the folder holds the same export, and returns the table version that it began from."""
     assert folder.plan is not None
     before, fix = folder.plan["asked"], "Name a new or empty folder"
     if changed := [f"{name}={before[name]!r}, not {value!r}" for name, value in asked.items() if value != before[name]]:
@@ -130,7 +126,10 @@ def _as_before(table: Snapshot, folder: Folder, asked: dict[str, Any], pinned: b
     version = folder.plan["version"]
     if version != table.version and not pinned and not folder.is_complete and table.uri == folder.plan["table"]:
         say(f"Carrying on from version {version}, where this export began. The table is now at {table.version}.")
-        table = table.at(version)
+        try:
+            table = table.at(version)
+        except Conflict:
+            raise QuintainError(f"A clean-up has removed version {version} of {table.name}. {fix}.") from None
     if _data(table) != folder.plan["data"]:
         raise QuintainError(
             f"{folder.name} holds an export of other data: version {version} of {folder.plan['table']}, as it was "
@@ -140,7 +139,7 @@ def _as_before(table: Snapshot, folder: Folder, asked: dict[str, Any], pinned: b
 
 
 def _schema(table: Snapshot, columns: list[str], where: str | None, shuffle: bool) -> pa.Schema:
-    """Without Quintain's metadata, which would be false anywhere else."""
+    """Checks the columns, and returns their schema without the provenance, which holds only in the table."""
     fields = [table.field(name) for name in columns]
     Freshness(table).require_complete([], where)
     try:

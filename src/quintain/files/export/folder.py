@@ -33,7 +33,7 @@ def _is_temporary(path: str) -> bool:
 
 
 def _identify(plan: dict[str, Any]) -> str:
-    """The same for two exports that write the same shards, wherever their table lies."""
+    """Hashes a plan. Two exports that write the same shards get the same hash, wherever their table lies."""
     return digest(plan["asked"], plan["columns"], plan["rows_a_shard"], plan["data"])
 
 

@@ -4,9 +4,7 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
 
-from quintain import commands
 from quintain.errors import QuintainError, require_at_least
 from quintain.files.export.shards import Framing
 from quintain.table import filters, roles
@@ -23,13 +21,10 @@ def default_columns(table: Snapshot) -> list[str]:
 
 
 def framing_of(table: Snapshot, columns: Sequence[str], eos_id: int | None) -> Framing:
-    fix = f"To make tokens, run: {commands.shell('tokenize', table.name)}"
     if len(columns) != 1:
         raise QuintainError("Megatron's files hold one column of tokens. Name just that with --columns.")
-    kind = table.field(column := columns[0], fix).type
-    if not (isinstance(kind, pa.ListType | pa.LargeListType) and pa.types.is_integer(kind.value_type)):
-        raise QuintainError(f'Column "{column}" holds {kind}, not lists of token ids. {fix}')
-    details = table.provenance[column].details if column in table.provenance else {}
+    table.require_tokens(column := columns[0])
+    details = table.details(column)
     if details.get("chat"):
         raise QuintainError(
             f'Column "{column}" holds conversations, and Megatron\'s files have no place for their masks or images. '
@@ -44,7 +39,7 @@ def framing_of(table: Snapshot, columns: Sequence[str], eos_id: int | None) -> F
 
 
 def addresses(table: Snapshot, where: str | None, tokens: str | None, seed: int | None) -> np.ndarray:
-    """In the table's order, or with a seed in one that no library's release can change. Null `tokens` are left out."""
+    """Returns the addresses of the rows to write, shuffled if there is a seed. Null `tokens` are left out."""
     if tokens and roles.of(table, tokens) == "tokens":  # whose counts are far quicker to read
         tokens = roles.sibling(table, tokens, "token_count") or tokens
     with filters.translate_errors(table, where):
@@ -65,12 +60,10 @@ def addresses(table: Snapshot, where: str | None, tokens: str | None, seed: int 
 
 
 def parse_size(size: int | str) -> tuple[int, str]:
-    """An amount, and "rows" or "bytes"."""
+    """Parses a shard size into an amount, and "rows" or "bytes"."""
     if found := _SIZE.fullmatch(text := str(size).strip()):
-        amount, unit = (
-            int(float(found[1]) * (1024 if found[3] else 1000) ** ("kmg".index(found[2].lower()) + 1)),
-            "bytes",
-        )
+        factor = (1024 if found[3] else 1000) ** ("kmg".index(found[2].lower()) + 1)
+        amount, unit = int(float(found[1]) * factor), "bytes"
     elif text.isdecimal():
         amount, unit = int(text), "rows"
     else:
@@ -79,7 +72,7 @@ def parse_size(size: int | str) -> tuple[int, str]:
     return amount, unit
 
 
-def rows_a_shard(table: Snapshot, columns: list[str], rows: np.ndarray, size: tuple[int, str]) -> int:
+def rows_per_shard(table: Snapshot, columns: list[str], rows: np.ndarray, size: tuple[int, str]) -> int:
     amount, unit = size
     if unit == "bytes":
         sample = table.positions_of(np.sort(rows[:: -(-len(rows) // _SAMPLED_ROWS)]))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from quintain.errors import QuintainError
@@ -46,11 +47,11 @@ class Framing:
 
 
 def write_megatron(stem: Path, batches: Iterable[pa.RecordBatch], framing: Framing) -> int:
-    """One sequence a document. Returns the number of tokens."""
+    """Writes each document as one sequence, and returns the number of tokens."""
     sizes, dtype = [], np.dtype(framing.dtype).newbyteorder("<")
     with open(f"{stem}.bin", "wb") as file:
         for batch in batches:
-            ids, lengths = batch[0].flatten(), batch[0].value_lengths().to_numpy()
+            ids, lengths = batch[0].flatten(), pc.list_value_length(batch[0]).to_numpy()
             try:
                 tokens = ids.cast(framing.dtype).to_numpy()
             except pa.ArrowInvalid:

@@ -18,7 +18,7 @@ from quintain.table.rows import BATCH_BYTES, read_span
 from quintain.table.snapshot import Snapshot, offsets_of
 from quintain.table.store import Store
 
-_MOST_ROWS_A_TAKE = 65_536
+_MAX_ROWS_PER_TAKE = 65_536
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,4 +92,4 @@ class ExportStage(Stage[ShardRows]):
             rows = table.dataset.take(positions[start : start + count], self.schema.names)
             yield from (pa.record_batch(each.columns, self.schema) for each in rows.to_batches() if len(each))
             fitting = 2 * BATCH_BYTES * len(rows) // max(rows.nbytes, 1)
-            start, count = start + count, max(1, min(fitting, 4 * count, _MOST_ROWS_A_TAKE))
+            start, count = start + count, max(1, min(fitting, 4 * count, _MAX_ROWS_PER_TAKE))

@@ -58,7 +58,7 @@ class CellReader:
         return number, cells
 
     def _lines_of_row(self, first: str) -> Iterator[str]:
-        """The reader asks for another line only within quotes."""
+        """Yields the lines of one row. Python's reader asks for another line only within quotes."""
         yield first
         size, cells, guessing, self._tabs = len(first), 0, self._guessing, {first.count("\t")}
         for number, line in self._lines:

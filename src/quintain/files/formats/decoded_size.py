@@ -16,7 +16,7 @@ def _numbers(values: pa.Array) -> np.ndarray:
 
 
 def decoded_sizes(values: pa.Array) -> np.ndarray:
-    """About how many bytes each value takes, without decoding any."""
+    """Returns about how many bytes each value takes, without decoding any."""
     kind = values.type
     if isinstance(kind, pa.BaseExtensionType):
         return decoded_sizes(values.storage)

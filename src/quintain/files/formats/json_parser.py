@@ -142,7 +142,7 @@ class ChunkParser:
 
 
 def _middle_line(chunk: bytes) -> int:
-    """Where a line near the middle of the chunk begins; 0 if it has only one."""
+    """Returns where a line near the middle of the chunk begins; 0 if it has only one."""
     middle, last = len(chunk) // 2, len(chunk) - 1
     return chunk.find(b"\n", middle, last) + 1 or chunk.rfind(b"\n", 0, middle) + 1
 
@@ -165,7 +165,7 @@ def _timestamp_as_text(leaf: pa.DataType) -> pa.DataType:
 
 
 def _huge_floats(values: pa.Array, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    """The paths of the fields with a float too large to hold an integer exactly."""
+    """Yields the paths of the fields with a float too large to hold an integer exactly."""
     if pa.types.is_struct(values.type):
         for name, member in zip(values.type.names, values.flatten(), strict=True):
             yield from _huge_floats(member, (*path, name))

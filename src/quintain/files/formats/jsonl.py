@@ -136,7 +136,7 @@ class _LineCounter:
         self._position, self._line = 0, 1
 
     def at(self, position: int) -> Callable[[int], int]:
-        """The line numbers in a chunk that starts at `position`. Chunks must be asked about in order."""
+        """Returns the line numbers in a chunk that starts at `position`. Chunks must be asked about in order."""
 
         def number(index: int) -> int:
             self._file = self._file or self._open()

@@ -77,7 +77,7 @@ def append(
 
 
 def _settle(base: Snapshot | None, placed: list[Placed]) -> SchemaUnion:
-    """The columns that the table will have."""
+    """Returns the columns that the table will have."""
     union = SchemaUnion.of(base.schema, f"the table {base.name}") if base else SchemaUnion()
     if not base and not all("id" in each.fragment.union.columns for each in placed):
         union.add(SchemaUnion.of(pa.schema({"id": pa.null()}), ""))  # to stand first

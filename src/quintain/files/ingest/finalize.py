@@ -43,7 +43,7 @@ class Placed:
         return self.rows != sum(rows for _, rows in self.fragment.runs)
 
     def to_rewrite(self, schema: pa.Schema) -> list[str]:
-        """The table's columns for which the staged file will not do as it is."""
+        """Lists the table's columns that must be written again, because the staged file's do not fit."""
         have = self.fragment.union.columns
         return [
             wanted.name

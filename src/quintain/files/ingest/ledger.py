@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from quintain.errors import QuintainError, require_format
-from quintain.files.inputs.column_mapping import SOURCE_FILE
 from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.pieces import checksum
 from quintain.table.layout import LEDGERS
@@ -59,12 +58,8 @@ def save(store: Store, entries: dict[str, Entry]) -> str:
     return path
 
 
-def rows_filter(uri: str) -> str:
-    return f"""{SOURCE_FILE} = '{uri.replace("'", "''")}'"""
-
-
 def label_for(uri: str, taken: set[str]) -> str:
-    """The file's name, with as many of its folders as it takes to tell it from the others."""
+    """Returns the file's name, with as many of its folders as it takes to tell it from the others."""
     parts = uri.split("/")
     labels = ("/".join(parts[-count:]) for count in range(1, len(parts) + 1))
     taken.add(label := next((each for each in labels if each not in taken), uri))

@@ -16,7 +16,7 @@ from quintain.progress import say
 
 
 def _storable(column: Any) -> Any:
-    """A pandas column as text, if Arrow has no type for its values or they have half a surrogate pair."""
+    """Returns a pandas column as text, if Arrow has no type for its values or they have half a surrogate pair."""
     try:
         pa.array(column)
     except UnicodeError:
@@ -49,7 +49,7 @@ def _batches(data: Any) -> pa.RecordBatchReader:
 
 
 def spool(data: Any, folder: str) -> InputFile:
-    """The source is named after its bytes, so the same data is not added twice."""
+    """Writes the data to a file. The file is named after its bytes, so the same data is not added twice."""
     with writing(f"a copy of the data in {folder}"), tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
         try:
             reader = _batches(data)

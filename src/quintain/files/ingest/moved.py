@@ -33,7 +33,7 @@ def _clues(uri: str, size: int, stamp: str) -> list[tuple[Any, ...]]:
 
 
 def find_moved(sources: list[InputFile], entries: dict[str, Entry]) -> dict[str, InputFile]:
-    """By its URI, each source that the ledger has under another URI, as the ledger would name it."""
+    """Finds the sources that the ledger has under another URI. Maps each one's URI to it under the ledger's URI."""
     given = {source.uri for source in sources}
     free = {uri: entry for uri, entry in entries.items() if uri not in given and not uri.startswith("memory://")}
     new = [source for source in sources if source.uri not in entries and not source.spooled]
@@ -87,7 +87,7 @@ def find_moved(sources: list[InputFile], entries: dict[str, Entry]) -> dict[str,
 
 
 def _with_same_bytes(source: InputFile, uris: list[str], entries: dict[str, Entry]) -> list[str]:
-    """Those of the ledger's files, all of the source's size, that are known to have its bytes."""
+    """Returns those of the ledger's files, all of the source's size, that are known to have its bytes."""
     if same := [uri for uri in uris if uri.startswith("hf://") and entries[uri].stamp == source.stamp]:
         return same  # on the Hub, the stamp is a hash
     # The checksum must cover the same part of the file as the ledger's, which follows from the URI.

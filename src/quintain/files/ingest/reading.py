@@ -48,7 +48,7 @@ def _pieces(sources: list[InputFile], options: Options) -> Iterator[Piece]:
 
 
 def _wave(upcoming: Iterator[Bundle], results: Results, limit: int, executor: Executor) -> list[Bundle]:
-    """The next bundles, as many as it should take to reach the limit."""
+    """Returns the next bundles, as many as it should take to reach the limit."""
     have, weight = sum(staged.rows for _, staged in results), sum(bundle.weight for bundle, _ in results)
     wave, expected = [], float(have)
     for bundle in upcoming:

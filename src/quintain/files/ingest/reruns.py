@@ -4,20 +4,20 @@ from typing import Any
 
 from quintain import commands
 from quintain.errors import QuintainError
-from quintain.files.ingest import ledger
 from quintain.files.ingest.ledger import Entry
 from quintain.files.ingest.moved import find_moved
 from quintain.files.inputs.column_mapping import SOURCE_FILE
 from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.options import Options
 from quintain.progress import counted, say
+from quintain.table import filters
 from quintain.table.snapshot import Snapshot
 
 
 def compare(
     table: Snapshot, sources: list[InputFile], entries: dict[str, Entry], options: Options
 ) -> tuple[list[InputFile], list[str]]:
-    """The sources to go on with, and a message for each that is left out because it has changed.
+    """Returns the sources to go on with, and a message for each that is left out because it has changed.
 
     A moved file is given the URI that the ledger has. Files whose rows were deleted, so that they can be read anew,
     are removed from `entries`.
@@ -62,7 +62,8 @@ def _files_with_rows(table: Snapshot) -> set[str]:
 
 
 def _replacing(table: Snapshot, source: InputFile) -> str:
-    return f"delete them with {commands.delete_rows(table.name, ledger.rows_filter(source.uri))} and ingest it again."
+    its_rows = f"{SOURCE_FILE} = {filters.literal(source.uri)}"
+    return f"delete them with {commands.delete_rows(table.name, its_rows)} and ingest it again."
 
 
 def _flags(options: dict[str, Any]) -> str:
@@ -90,7 +91,7 @@ def _report_options(
 
 
 def _report_unrecorded(sources: list[InputFile], options: Options) -> None:
-    """For the files that went in under version 1 of the ledger."""
+    """Prints notes about the files that 0.1 ingested, whose options the ledger does not record."""
     if unsure := [source for source in sources if options.given(source.format)]:
         say(
             f"Note: the table does not record the options that {unsure[0].location} went in with. Rows that it has are "

@@ -29,7 +29,7 @@ from quintain.files.inputs.partitions import with_partition
 from quintain.files.inputs.pieces import Bundle, Piece, checksum
 from quintain.files.inputs.schemas import SchemaConflict, SchemaUnion, convert
 from quintain.table.provenance import digest
-from quintain.table.store import Store
+from quintain.table.store import FileWriter, Store
 
 
 @dataclass(frozen=True)
@@ -95,17 +95,13 @@ def _fragment(record: dict[str, Any]) -> StagedFragment:
 
 def write_data_file(store: Store, table: pa.Table, version: str) -> DataFile:
     path = f"{secrets.token_hex(20)}.lance"  # a name that `layout.INGEST_FILE` matches
-    with store.writing(f"data/{path}"):
-        writer = store.session.open_writer(f"data/{path}", schema=table.schema, version=version)
-        writer.write_batch(table)
-        written = writer.close()
-    if written != table.num_rows:
-        raise RuntimeError(f"Wrote {written} rows in place of {table.num_rows}.")
-    return DataFile(path, writer.size_bytes or 0)
+    writer = FileWriter(store, f"data/{path}", table.schema, version)
+    writer.write(table)
+    return DataFile(path, writer.close(table.num_rows))
 
 
 def is_blank(ids: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
-    """Which rows have no id. An empty cell is how CSV says so."""
+    """Marks the rows that have no id. In CSV, that is an empty cell."""
     return pc.equal(ids, "").fill_null(True) if ids.type in (pa.string(), pa.large_string()) else ids.is_null()
 
 
@@ -237,7 +233,7 @@ class _Writer:
 
 
 def conform(table: pa.Table, schema: pa.Schema, origin: str) -> pa.Table:
-    """The table with just the columns of `schema`, and with its types."""
+    """Returns the table with just the columns of `schema`, and with its types."""
     if table.schema == schema:
         return table
     have = {name.lower(): table[name] for name in table.column_names}

@@ -93,7 +93,7 @@ def likely_text(names: list[str]) -> list[str]:
 
 
 def text_names(options: Options) -> set[str]:
-    """The column names, in lower case, that usually hold documents or conversations."""
+    """Returns the column names, in lower case, that usually hold documents or conversations."""
     return {(options.text_column or "text").lower(), "text", *_LIKELY_TEXT, *_LIKELY_CONVERSATIONS}
 
 

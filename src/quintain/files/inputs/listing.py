@@ -60,7 +60,7 @@ def _filesystem(root: str) -> pafs.FileSystem:
 
 
 def locate(uri: str) -> tuple[pafs.FileSystem, str]:
-    """The file system of a path or URI, and the path within it, in which every character is literal."""
+    """Returns the file system of a path or URI, and the path within it, in which every character is literal."""
     scheme, found, path = uri.partition("://")
     if not found:
         return pafs.LocalFileSystem(), uri
@@ -73,7 +73,7 @@ def canonical_uri(uri: str, revision: str = "main") -> str:
 
 
 def format_of(name: str) -> tuple[str | None, str | None]:
-    """The format and the compression that a file's name gives."""
+    """Returns the format and the compression that a file's name gives."""
     endings = name.lower().rpartition("/")[2].split(".")[1:]
     compression = _COMPRESSIONS[endings.pop()] if endings and endings[-1] in _COMPRESSIONS else None
     format = next((format for format, known in FORMATS.items() if endings and endings[-1] in known), None)
@@ -161,7 +161,7 @@ def _split_glob(path: str, local: bool) -> tuple[str, str]:
 
 
 def _matches(filesystem: pafs.FileSystem, folder: str, pattern: str) -> Iterator[tuple[str, pafs.FileInfo]]:
-    """The files under `folder` that match, or that lie in a folder that does, with their relative paths."""
+    """Yields the files under `folder` that match, or that lie in a folder that does, with their relative paths."""
     # "data/*.parquet" names files, and should not cost a listing of every folder below.
     recursive = "/" in pattern or "**" in pattern or not format_of(pattern)[0]
     wanted = re.compile(f"{glob_translate(pattern)}|{glob_translate(pattern + '/**')}" if pattern != "**" else "", re.I)

@@ -77,7 +77,7 @@ def open_raw(source: InputFile) -> pa.NativeFile:
 
 
 def open_bytes(source: InputFile) -> BinaryIO:
-    """The file's bytes, decompressed."""
+    """Returns the file's bytes, decompressed."""
     raw = open_raw(source)
     if source.compression == "xz":
         return lzma.open(raw)  # type: ignore[return-value]
@@ -86,7 +86,7 @@ def open_bytes(source: InputFile) -> BinaryIO:
 
 
 def checksum(source: InputFile) -> int | None:
-    """The CRC of a local file, and of the end of a remote one, which would cost too much to read twice."""
+    """Returns the CRC of a local file, and of the end of a remote one, which would cost too much to read twice."""
     if source.uri.startswith("memory://"):
         return None
     total = 0

@@ -27,7 +27,7 @@ def _with_item_type(kind: pa.DataType, item: pa.DataType) -> pa.DataType:
 
 
 def map_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
-    """The type with its innermost types changed, and every nested field nullable and without metadata."""
+    """Returns the type with its innermost types changed, and every nested field nullable and without metadata."""
     if isinstance(kind, pa.BaseExtensionType):
         return map_leaves(kind.storage_type, change)
     if types.is_dictionary(kind):
@@ -64,7 +64,7 @@ def storable_leaf(kind: pa.DataType) -> pa.DataType:
 
 
 def convert(values: pa.Array, kind: pa.DataType) -> pa.Array:
-    """The same values as another type. Raises `ArrowInvalid` if one would change."""
+    """Returns the same values as another type. Raises `ArrowInvalid` if one would change."""
     if values.type == kind:
         return values
     if isinstance(values.type, pa.BaseExtensionType):
@@ -92,7 +92,7 @@ def convert(values: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def as_text(value: Any) -> str:
-    """A value as JSON."""
+    """Returns a value as JSON."""
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
@@ -104,7 +104,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def kept_as_text(path: str, found: str) -> str:
-    """The note for a field whose values have no other type in common."""
+    """Returns the note for a field whose values have no other type in common."""
     return f'"{path}" is {found}, so it is stored as text, with any lists and objects as JSON.'
 
 

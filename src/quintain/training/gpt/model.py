@@ -21,7 +21,7 @@ class Architecture:
 
     @property
     def padded_vocab_size(self) -> int:
-        """A GPU multiplies matrices far quicker if their sides are multiples of a power of two."""
+        """Rounds the vocabulary up, since a GPU multiplies matrices far quicker if their sides are multiples of 128."""
         return -(-self.vocab_size // 128) * 128
 
     @property
