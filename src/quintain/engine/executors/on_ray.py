@@ -109,6 +109,8 @@ def run(capacity: Capacity, function: bytes, queue: deque[Any], limit: int | Non
                         yield finished.item, result
     finally:
         if ray.is_initialized():
+            # Short tasks finish meanwhile. And cancelling a task just as it is sent out can crash Ray's driver.
+            ray.wait(list(running), num_returns=len(running), timeout=1) if running else None
             for reference, (_, actor) in running.items():
                 ray.kill(actor) if actor else ray.cancel(reference, force=True)
             for actor in idle:
