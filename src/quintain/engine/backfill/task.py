@@ -73,6 +73,9 @@ class BackfillStage(Stage[Span]):
     def size(self, item: Span, result: dict[str, Any] | None = None) -> int:
         return 0 if item.parts else (result["stop"] if result else item.stop) - item.start
 
+    def cost(self, item: Span) -> float:
+        return self.size(item) * (1 + item.work.bytes / item.work.rows)
+
     def compute(self, item: Span, after_loss: bool) -> Output:
         work = item.work
         outputs, stop = (self._join(item), item.stop) if item.parts else self._compute(item, after_loss)

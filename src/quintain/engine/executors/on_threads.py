@@ -15,7 +15,7 @@ from typing import Any
 
 # Beyond this many, the Python between the kernels would hold the threads up.
 _MOST_THREADS = 8
-# Threads run for this long before their speed is judged: the first tasks are the largest, and load the kernels.
+# Threads run for this long before their speed is judged: the first tasks have to load the kernels.
 _SECONDS_OBSERVED = 10.0
 # Ray takes over if it would save more time than it takes to start.
 _SECONDS_TO_START_RAY = 8.0
@@ -31,7 +31,7 @@ def count(limit: int | None) -> int:
 def run(function: Any, queue: deque[Any], count: int) -> Iterator[tuple[Any, Any]]:
     """Yields items with their results, and leaves the rest in `queue` once that is worth starting Ray for."""
     own, began, cpu_began = threading.local(), time.monotonic(), time.process_time()
-    done, too_long = 0, False
+    done, cost_done, too_long = 0, 0.0, False
     running: dict[Future[Any], Any] = {}
     with ThreadPoolExecutor(count, "quintain-task", lambda: setattr(own, "function", replace(function))) as threads:
         while running or (queue and not too_long):
@@ -40,8 +40,9 @@ def run(function: Any, queue: deque[Any], count: int) -> Iterator[tuple[Any, Any
                 item = queue.popleft()
                 running[threads.submit(lambda each: own.function(each, False), item)] = item
             for future in wait(running, return_when=FIRST_COMPLETED).done:
-                done += 1
+                done, cost_done = done + 1, cost_done + function.cost(running[future])
                 yield running.pop(future), future.result()
             if (spent := time.monotonic() - began) > _SECONDS_OBSERVED:
-                left, idle = spent * len(queue) / done, 1 - (time.process_time() - cpu_began) / (spent * count)
+                left = spent * sum(map(function.cost, queue)) / (cost_done or 1)
+                idle = 1 - (time.process_time() - cpu_began) / (spent * count)
                 too_long = too_long or left > _SECONDS_WORTH_RAY or left * idle > _SECONDS_TO_START_RAY

@@ -52,6 +52,10 @@ class Stage(ABC, Generic[Item]):
         """Measures a task for the progress display, before it runs or, with its result, after."""
         return 1
 
+    def cost(self, item: Item) -> float:
+        """Estimates a task's time, relative to the others'."""
+        return self.size(item)
+
     @cached_property
     def table(self) -> Snapshot:
         return Snapshot(self.uri, self.version, metadata_cache_size_bytes=64_000_000)
