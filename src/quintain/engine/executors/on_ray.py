@@ -109,9 +109,12 @@ def run(capacity: Capacity, function: bytes, queue: deque[Any], limit: int | Non
                         yield finished.item, result
     finally:
         if ray.is_initialized():
-            # Short tasks finish meanwhile. And cancelling a task just as it is sent out can crash Ray's driver.
-            ray.wait(list(running), num_returns=len(running), timeout=1) if running else None
+            # Cancelling a task in the moment that it ends can crash Ray's driver, so short ones are left to finish.
+            unfinished = ray.wait(list(running), num_returns=len(running), timeout=1)[1] if running else []
             for reference, (_, actor) in running.items():
-                ray.kill(actor) if actor else ray.cancel(reference, force=True)
+                if actor:
+                    ray.kill(actor)
+                elif reference in unfinished:
+                    ray.cancel(reference, force=True)
             for actor in idle:
                 ray.kill(actor)
