@@ -14,6 +14,7 @@ SUITES = (
     "backfill",
     "ingest",
     "curation",
+    "enrichment",
     "packing",
     "explore",
     "crawl",

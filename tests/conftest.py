@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 # Whatever the shell says, tests use their own Ray, on loopback, and no real cloud account.
-for name in [name for name in os.environ if name.startswith("AWS_") or name == "RAY_ADDRESS"]:
+for name in [name for name in os.environ if name.startswith(("AWS_", "OPENAI_")) or name == "RAY_ADDRESS"]:
     del os.environ[name]
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", LANCE_LOG="error")
 # A run started in the background ignores Ctrl-C, and so would the commands that tests interrupt.
@@ -54,3 +54,11 @@ def table(tmp_path):
     from tests.support import make_table
 
     return make_table(tmp_path / "t.lance", 40, 10)
+
+
+@pytest.fixture
+def server():
+    from tests.model_server import ModelServer
+
+    with ModelServer() as server:
+        yield server

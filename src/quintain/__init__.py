@@ -8,15 +8,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from quintain.columns.ask.ask import ask as ask
+    from quintain.columns.attach.attach import attach as attach
     from quintain.columns.clean.clean import clean as clean
     from quintain.columns.contamination.decontaminate import decontaminate as decontaminate
     from quintain.columns.derive import derive as derive
     from quintain.columns.embed import embed as embed
     from quintain.columns.language import language as language
     from quintain.columns.quality.quality import quality as quality
+    from quintain.columns.tokens.chunk import chunk as chunk
     from quintain.columns.tokens.tokenize import tokenize as tokenize
     from quintain.duplicates.dedup import dedup as dedup
     from quintain.engine.backfill.backfill import backfill as backfill
+    from quintain.engine.expand.expand import expand as expand
     from quintain.engine.maintenance.status import status as status
     from quintain.engine.udfs.udf import udf as udf
     from quintain.errors import QuintainError as QuintainError
@@ -38,7 +42,10 @@ _MODULES = {
     "QuintainError": "errors",
     "Source": "streaming.source",
     "Stream": "streaming.stream",
+    "ask": "columns.ask.ask",
+    "attach": "columns.attach.attach",
     "backfill": "engine.backfill.backfill",
+    "chunk": "columns.tokens.chunk",
     "clean": "columns.clean.clean",
     "cu_seqlens": "streaming.attention",
     "decontaminate": "columns.contamination.decontaminate",
@@ -46,6 +53,7 @@ _MODULES = {
     "derive": "columns.derive",
     "document_mask": "streaming.attention",
     "embed": "columns.embed",
+    "expand": "engine.expand.expand",
     "export": "files.export.export",
     "ingest": "files.ingest.ingest",
     "language": "columns.language",

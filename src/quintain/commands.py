@@ -16,6 +16,11 @@ _DEFAULTS = {
     "ngram": 13,
     "encoding": "utf-8",
     "skip_lines": 0,
+    "temperature": 0,
+    "max_tokens": 1024,
+    "max_chars": 16_000,
+    "concurrency": 32,
+    "retries": 6,
 }
 _LONGEST_VALUE = 2000
 # A name that suggests a secret, before its value; or a URL with a password.
@@ -80,10 +85,10 @@ def _literal(name: str, value: Any) -> str | None:
         return None
 
 
-def backfill_call(table: str, udf: str, **options: Any) -> str:
-    """Returns a line of Python that runs a backfill. `udf` is the expression for the UDF."""
+def python_call(function: str, table: str, udf: str, **options: Any) -> str:
+    """Returns a line of Python that calls `backfill` or `expand`. `udf` is the expression for the UDF."""
     rest = "".join(f", {name}={value!r}" for name, value in options.items() if value is not None)
-    return f"quintain.backfill({table!r}, {udf}{rest})"
+    return f"quintain.{function}({table!r}, {udf}{rest})"
 
 
 def delete_rows(table: str, where: str) -> str:

@@ -11,6 +11,10 @@ class QuintainError(Exception):
     """A mistake in the input. The message names the cause and the fix; the command line exits 2."""
 
 
+class FatalError(QuintainError):
+    """Stops a backfill even under `on_error="null"`, because it is no fault of the row that was being computed."""
+
+
 def choices(name: str, known: Iterable[str]) -> str:
     """Returns a sentence that points from a wrong name to the right ones."""
     names = {candidate.lower(): candidate for candidate in known}

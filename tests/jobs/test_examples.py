@@ -57,3 +57,19 @@ def test_fineweb_narrows_step_by_step_and_dedups_within_each_crawl(job, data, tm
     assert qt.Stream(table, where=last.partition("left by: ")[2]).stats.documents == counts[-1] > 50
     assert job("fineweb.py", table, tmp_path / "a.parquet").splitlines() == [*funnel, last]
     assert lance.dataset(table).version == version
+
+
+def test_annotate_scores_a_sample_and_a_larger_one_adds_to_it(job, table, server):
+    server.reply = lambda prompt, _: "4"
+    for share in (0.3, 1):
+        job("annotate.py", table, "--model=m", f"--base-url={server.url}", f"--share={share}")
+        assert 5 < len(server.requests) == read(table, "edu_score").count(4) <= 40 * share + 8
+    assert len(server.requests) == 40
+
+
+def test_rephrase_rewrites_each_chunk_once(job, table, server, tmp_path):
+    server.reply = lambda prompt, _: prompt.partition("<passage>")[2].partition("</")[0].upper()
+    for _ in range(2):
+        out = job("rephrase.py", table, child := tmp_path / "child", "--model=m", f"--base-url={server.url}")
+    assert "40 of 40 chunks" in out and len(server.requests) == 40
+    assert read(child, "rephrased") == [text.upper().strip() for text in read(table, "text")]

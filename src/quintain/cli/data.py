@@ -6,7 +6,7 @@ from typer import Argument, Option, Typer
 
 import quintain
 from quintain.cli import options as o
-from quintain.cli.output import cell, show_backfilled, show_ingested, show_table
+from quintain.cli.output import show_backfilled, show_ingested, show_sample
 
 app = Typer()
 
@@ -26,10 +26,10 @@ def backfill(
         list[str], Argument(metavar="FILE.py[:NAME]...", help="A file's UDFs, one of them, or MODULE:NAME.")
     ],
     on_error: o.OnFailedRow = "raise",
-    timeout: Annotated[float, Option(help="Seconds after which one call counts as hung; 0 for never.")] = 600,
+    timeout: o.Timeout = 600,
     dry_run: Annotated[bool, Option("--dry-run", help="Say what would run and why.")] = False,
     sample: Annotated[int | None, Option(help="Show the results for so many rows, and write nothing.")] = None,
-    wait: Annotated[float, Option(help="Seconds to wait for a node with the UDFs' resources.")] = 600,
+    wait: o.Wait = 600,
     **shared: Any,
 ) -> None:
     """Compute your own UDFs' columns, wherever they are missing or stale."""
@@ -37,7 +37,7 @@ def backfill(
         table, *udfs, on_error=on_error, timeout=timeout, dry_run=dry_run, sample=sample, wait=wait, **shared
     )
     if done.sample is not None:
-        show_table(done.sample.column_names, (list(map(cell, row.values())) for row in done.sample.to_pylist()))
+        show_sample(done.sample)
     elif not dry_run:
         show_backfilled(done)
 

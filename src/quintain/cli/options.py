@@ -16,8 +16,13 @@ TextColumn = Annotated[str, Option(help="The column of text to read.")]
 OnFailedRow = Annotated[str, Option(help="raise, or null to record failed rows and go on.")]
 Version = Annotated[str | None, Option(help="The table's version or tag; the latest by default.")]
 Tokenizer = Annotated[str, Option(help="gpt2, a tiktoken encoding, a Hugging Face name or a tokenizer.json.")]
+Prefix = Annotated[str, Option(help="Put before the new columns' names.", show_default=False)]
+Types = Annotated[str | None, Option(help="Types for some columns, such as score=float64,year=int64.")]
+Timeout = Annotated[float, Option(help="Seconds after which one call counts as hung; 0 for never.")]
+Wait = Annotated[float, Option(help="Seconds to wait for a node with the UDFs' resources.")]
 Inputs = Annotated[
-    list[str], Argument(metavar="SOURCE...", help="Files, folders and globs: local, s3:// or hf://datasets/...")
+    list[str],
+    Argument(metavar="SOURCE...", help="Files, folders, globs and Lance tables: local, s3:// or hf://datasets/..."),
 ]
 
 
@@ -54,10 +59,7 @@ def row_filter(
     return locals()
 
 
-def text_columns(
-    text_column: TextColumn = "text",
-    prefix: Annotated[str, Option(help="Put before the new columns' names.", show_default=False)] = "",
-) -> dict[str, Any]:
+def text_columns(text_column: TextColumn = "text", prefix: Prefix = "") -> dict[str, Any]:
     return locals()
 
 
@@ -80,11 +82,12 @@ def ingested_rows(
     text_column: Annotated[str | None, Option(help="The column to store as `text`.")] = None,
     id_column: Annotated[str | None, Option(help="The column to store as `id`.")] = None,
     columns: Annotated[str | None, Option(help="The other columns to keep, with commas between.")] = None,
-    types: Annotated[str | None, Option(help="Types for some columns, such as score=float64,year=int64.")] = None,
+    types: Types = None,
     limit: Annotated[int | None, Option(help="Take only this many rows, from the start of these files.")] = None,
     on_error: Annotated[str, Option(help="raise, or skip broken lines and files and list them.")] = "raise",
+    where: Annotated[str | None, Option(help="For sources that are Lance tables: a SQL filter for their rows.")] = None,
 ) -> dict[str, Any]:
-    return {**locals(), "columns": names(columns), "types": _types(types)}
+    return {**locals(), "columns": names(columns), "types": column_types(types)}
 
 
 def version(text: str | None) -> int | str | None:
@@ -95,7 +98,7 @@ def names(listed: str | None) -> list[str] | None:
     return None if listed is None else [name.strip() for name in listed.split(",") if name.strip()]
 
 
-def _types(listed: str | None) -> dict[str, str]:
+def column_types(listed: str | None) -> dict[str, str]:
     pairs = [each.rpartition("=") for each in names(listed) or []]
     if not all(name for name, _, _ in pairs):
         raise QuintainError(f'Cannot read --types "{listed}". Write it like score=float64,year=int64.')

@@ -49,6 +49,13 @@ def cell(value: Any, width: int = 60) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
+def show_sample(rows: Any) -> None:
+    show_table(
+        rows.column_names,
+        (list(map(cell, row)) for row in zip(*(each.to_pylist() for each in rows.columns), strict=True)),
+    )
+
+
 def show_ingested(done: Any, table: str) -> None:
     if done.rows:
         added = f"{counted(done.rows, 'row')} from {counted(done.files, 'file')}"
@@ -81,6 +88,13 @@ def show_backfilled(done: Any) -> None:
         show(f"{counted(done.failed, 'row')} failed and left null. `status` lists them; a rerun retries them.")
 
 
+def show_expanded(done: Any, child: str) -> None:
+    if done.parents or done.removed:
+        changes = f"added {counted(done.added, 'row')} and removed {done.removed:,}"
+        show(f"Expanded {counted(done.parents, 'row')} in {duration(done.seconds)}: {changes}.")
+    show(f"{child} is up to date at version {done.version}, with {counted(done.rows, 'row')}.")
+
+
 def show_status(status: dict[str, Any]) -> None:
     show(
         f"{status['table']}: version {status['version']}, "
@@ -93,6 +107,10 @@ def show_status(status: dict[str, Any]) -> None:
             for each in status["columns"]
         ),
     )
+    if parent := status["parent"]:
+        state = {"current": "Up to date with", "behind": "Behind", "unknown": "Cannot open"}[parent["state"]]
+        fix = f" To update it, run: {parent['remedy']}" * (parent["state"] == "behind")
+        show(f"{state} its parent {parent['table']}, from which the UDF {parent['udf']} made it.{fix}")
     for remedy in dict.fromkeys(each["remedy"] for each in status["columns"] if each.get("remedy")):
         show(f"To fix, run: {remedy}")
     for udf, failures in {

@@ -10,6 +10,7 @@ from quintain.errors import QuintainError, require_format
 from quintain.progress import counted, say
 from quintain.table import filters, remedies
 from quintain.table.layout import INGEST_FILE, PROOFS
+from quintain.table.parent import Parent
 from quintain.table.provenance import ColumnFile, Provenance, digest
 from quintain.table.snapshot import Snapshot, deletions, identity, paths_by_field
 
@@ -18,6 +19,7 @@ PROOF_FORMAT = 1
 MERGED = "merged"
 
 Gap = Literal["missing", "stale"]
+_noted: set[tuple[str, int]] = set()
 
 
 class IncompleteColumnError(QuintainError):
@@ -144,6 +146,25 @@ class Freshness:
             visit(column)
         return order
 
+    def parent_state(self) -> Literal["current", "behind", "unknown"] | None:
+        """Says whether a child table is up to date with its parent. Returns None for any other table."""
+        if (parent := Parent.of(self.table)) is None:
+            return None
+        try:
+            theirs = Freshness(Snapshot(parent.uri))
+        except QuintainError:
+            return "unknown"
+        if not parent.matches(theirs.table) or any(map(theirs.gaps, parent.reads)):
+            return "behind"
+        return theirs.parent_state() or "current"
+
+    def note_parent(self) -> None:
+        """Tells a reader of a child table that is behind its parent, once for each version."""
+        if (version := (self.table.uri, self.table.version)) not in _noted and (parent := Parent.of(self.table)):
+            _noted.add(version)
+            if self.parent_state() == "behind":
+                say(f"Note: {self.table.name} is behind its parent table. To update it, run: {parent.remedy}")
+
     def remedy(self, column: str) -> str:
         """Returns the commands that update a column, after those for its outdated inputs."""
         return remedies.update_all(self.table, [name for name in self.lineage([column]) if self.gaps(name)])
@@ -153,6 +174,7 @@ class Freshness:
 
         A condition counts as leaving rows out only once the columns in it are known to be complete.
         """
+        self.note_parent()
         names = self.table.schema.names
         wanted = list(dict.fromkeys([*columns, *filters.mentioned(where, names)]))
         doubted = [

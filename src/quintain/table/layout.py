@@ -5,6 +5,13 @@ import re
 # The checkpoints of backfills and of ingests. They name data files that are not yet committed.
 BACKFILL_CHECKPOINTS = "_quintain/checkpoints"
 INGEST_CHECKPOINTS = "_quintain/ingest"
+# The checkpoints of `expand`, in the child table.
+EXPAND_CHECKPOINTS = "_quintain/expand"
+# The results that a slow UDF has saved within its tasks.
+SAVED_CALLS = "_quintain/calls"
+CHECKPOINTS = BACKFILL_CHECKPOINTS, INGEST_CHECKPOINTS, EXPAND_CHECKPOINTS, SAVED_CALLS
+# In a child table: the records of its parent, and of the parent's rows that it was made from.
+PARENTS = "_quintain/parents"
 # The checkpoints and files that one stage hands to the next.
 SCRATCH = "_quintain/scratch"
 # The rows on which a UDF failed.

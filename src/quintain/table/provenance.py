@@ -101,8 +101,8 @@ class Provenance:
         if self.command:
             return commands.recorded(self.command, table, **options)
         names = [name.removeprefix("parameter ") for name in self.ingredients if name.startswith("parameter ")]
-        return commands.backfill_call(
-            table, self.call or commands.bound(self.udf, dict.fromkeys(names, ...)), **options
+        return commands.python_call(
+            "backfill", table, self.call or commands.bound(self.udf, dict.fromkeys(names, ...)), **options
         )
 
 

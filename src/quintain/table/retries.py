@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from quintain.errors import QuintainError, cause
+from quintain.errors import FatalError, QuintainError, cause
 from quintain.progress import say
 from quintain.table.store import translate_storage_errors
 
@@ -31,8 +31,8 @@ _LATE_COMMIT = re.compile("commit conflict|Incompatible transaction|concurrent w
 _FROM_LANCE = re.compile(r"\.rs:\d+")
 
 
-class StorageError(QuintainError):
-    """Storage failed. That is no fault of the row or the UDF that was being computed."""
+class StorageError(FatalError):
+    """Storage failed."""
 
 
 class Conflict(StorageError):

@@ -70,6 +70,10 @@ class Revision:
         self._set(field, self._next_id)
         self._next_id = max(field_ids(self._fields[field.name])) + 1
 
+    def drop_column(self, name: str) -> None:
+        self._retired.update(field_ids(self._fields.pop(name)))
+        del self._protos[name]
+
     def restamp(self, field: pa.Field) -> None:
         """Change the metadata of a column that `new_column` once made, and keep its values."""
         self._set(field, self._fields[field.name].id())

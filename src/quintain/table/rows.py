@@ -1,5 +1,7 @@
 """Reads a range of a fragment's rows in bounded batches, and lines results up with its physical rows."""
 
+import hashlib
+import json
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -47,6 +49,23 @@ def read_span(
             for column, reader in readers.items():
                 values[column] = reader.take_rows(offsets.tolist()).to_table().column(0).combine_chunks()
             yield offsets, values
+
+
+def read_offsets(
+    table: Snapshot, fragment_id: int, wanted: np.ndarray, columns: Sequence[str]
+) -> Iterator[tuple[np.ndarray, dict[str, pa.Array]]]:
+    """Like `read_span`, for the live rows at these ascending physical positions."""
+    for offsets, values in read_span(table, fragment_id, wanted[0], wanted[-1] + 1, columns, {}) if len(wanted) else ():
+        if (kept := wanted[np.searchsorted(wanted, offsets)] == offsets).all():
+            yield offsets, values
+        elif kept.any():
+            yield offsets[kept], {name: column.filter(kept) for name, column in values.items()}
+
+
+def hash_rows(columns: Sequence[pa.Array]) -> list[bytes]:
+    """Hashes each row's values to 128 bits. The hashes are stored, so this must never change."""
+    encode, rows = json.JSONEncoder(default=repr).encode, zip(*(each.to_pylist() for each in columns), strict=True)
+    return [hashlib.sha256(encode(row).encode()).digest()[:16] for row in rows]
 
 
 def scatter(values: pa.Array, places: np.ndarray, rows: int, rest: pa.Array | None = None) -> pa.Array:

@@ -13,7 +13,7 @@ from lance.fragment import FragmentMetadata
 from quintain import commands
 from quintain.errors import QuintainError, cause, choices
 from quintain.table.arrow_types import TEXT, is_list
-from quintain.table.provenance import ROW_ADDRESS, ColumnFile, Provenance
+from quintain.table.provenance import ROW_ADDRESS, ColumnFile, Provenance, digest
 from quintain.table.retries import Conflict
 from quintain.table.store import Location, Store, absolute, in_threads, translate_storage_errors
 
@@ -89,6 +89,11 @@ class Snapshot:
         sizes = {field.id: field.bytes_on_disk for field in stored}
         return {column: sum(sizes.get(id, 0) for id in ids) for column, ids in self.field_ids.items()}
 
+    @cached_property
+    def stored_rows(self) -> str:
+        """Names all the stored values. It tells a version from one of the same number in another table."""
+        return digest([(each.id, deletions(each), sorted(set(self.paths(each).values()))) for each in self.fragments])
+
     def field(self, column: str, fix: str = "") -> pa.Field:
         if column not in self.schema.names:
             advice = f"{choices(column, self.schema.names)} {fix}".strip()
@@ -146,6 +151,13 @@ class Snapshot:
             for live, (first, last) in zip(in_threads(self.offsets, gapped), bounds, strict=True):
                 positions[order[first:last]] = np.searchsorted(live, positions[order[first:last]])
         return positions + firsts[ids]
+
+
+def open_if_there(table: Location) -> Snapshot | None:
+    try:
+        return Snapshot(table)
+    except NoTable:
+        return None
 
 
 def paths_by_field(fragment: FragmentMetadata) -> dict[int, str]:

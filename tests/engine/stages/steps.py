@@ -31,6 +31,11 @@ def rank(n: pa.Array):
     return pc.rank(n, "descending")
 
 
+@qt.udf(pa.string())
+def lines(text):
+    yield from text.splitlines()
+
+
 STEPS = {
     "ingest": lambda table, **options: qt.ingest(table, table.with_name("in"), **options),
     "backfill": lambda table, **options: qt.backfill(table, size, **options),
@@ -38,6 +43,8 @@ STEPS = {
     "dedup": lambda table, **options: qt.dedup(table, prefix="again_", **options),
     "near": lambda table, **options: qt.dedup(table, near=True, prefix="near_", **options),
     "clean": lambda table, **options: qt.clean(table, c4=False, repeated_lines=5, **options),
+    "attach": lambda table, **options: qt.attach(table, table.with_name("scores.parquet"), **options),
+    "expand": lambda table, **options: qt.expand(table, lines, table.with_name("child"), **options),
     "export": lambda table, **options: qt.export(table, table.with_name("out"), shard_size=10, **options),
     "compact": compaction.compact,
 }
@@ -54,6 +61,8 @@ def set_up(folder):
     for start in range(ROWS, 2 * ROWS, 10):
         (folder / f"in/{start:03}.jsonl").write_text("\n".join(map(json.dumps, documents(start, start + 10))))
     lance.write_dataset(pa.Table.from_pylist(documents(0, ROWS)), folder / "t", max_rows_per_file=5)
+    scores = {"id": [f"r{n}" for n in range(2 * ROWS, 5, -1)], "score": range(2 * ROWS, 5, -1)}
+    pq.write_table(pa.table(scores), folder / "scores.parquet")
     qt.dedup(folder / "t", workers=0)
 
 
@@ -75,6 +84,7 @@ def outcome(folder):
         "rows": rows.select([name for name in rows.column_names if name != "source_file"]).to_pylist(),
         "states": {column["name"]: column["state"] for column in status["columns"]},
         "backfills": status["backfills"],
+        "children": (folder / "child").exists() and lance.dataset(folder / "child").to_table().to_pylist(),
         "exported": out.exists() and (sorted(os.listdir(out)), pq.read_table(out).to_pylist()),
     }
 
@@ -105,5 +115,5 @@ if __name__ == "__main__":
     step, folder, tasks, *address = sys.argv[1:]
     with after_each_task(lambda done: done == int(tasks) and os.kill(os.getpid(), signal.SIGKILL)):
         # Without an address, built-in steps run on threads, and a user's UDF would wait for a Ray to start.
-        workers = 0 if step in ("backfill", "groups") and not address else 2
+        workers = 0 if step in ("backfill", "groups", "expand") and not address else 2
         steps.run(step, folder, workers=workers, address=next(iter(address), None))

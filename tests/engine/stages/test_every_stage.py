@@ -62,7 +62,13 @@ def start(step, folder, tasks, address=None):
 
 
 def work_files(folder):
-    places = "t/_quintain/checkpoints", "t/_quintain/ingest", "t/_quintain/scratch", "out/_quintain"
+    places = (
+        "t/_quintain/checkpoints",
+        "t/_quintain/ingest",
+        "t/_quintain/scratch",
+        "out/_quintain",
+        "child/_quintain/expand",
+    )
     return [path for place in places for path in (folder / place).rglob("[!.]*") if path.is_file()]
 
 
@@ -119,7 +125,7 @@ def test_the_same_step_twice_at_once_succeeds_twice(step, workers, new_folder, u
         assert finish(step, folder, undisturbed) == 0
 
 
-@pytest.mark.parametrize("step", [step for step in STEPS if step != "export"])
+@pytest.mark.parametrize("step", [step for step in STEPS if step not in ("export", "expand")])
 def test_compacting_and_reclaiming_beside_a_step_changes_no_result(step, workers, new_folder, undisturbed):
     def maintain(folder):
         with suppress(qt.QuintainError):  # compact refuses while a backfill has checkpoints
@@ -156,7 +162,7 @@ def test_a_reader_whose_version_is_reclaimed_says_so(reader, new_folder):
             run("export", folder, workers=0)
 
 
-@pytest.mark.parametrize("step", [step for step in STEPS if step not in ("ingest", "export")])
+@pytest.mark.parametrize("step", [step for step in STEPS if step not in ("ingest", "export", "expand")])
 def test_rows_added_meanwhile_are_computed_too(step, new_folder, undisturbed):
     run("ingest", calm := new_folder(), workers=0)
     run(step, calm, workers=0)

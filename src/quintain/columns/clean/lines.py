@@ -33,7 +33,7 @@ class Lines:
 
     def hashes(self) -> np.ndarray:
         """Hashes each line without the white space at its ends. A blank line's hash is 0."""
-        from quintain.columns.clean.hashing import hash_each
+        from quintain.columns.hashes.strings import hash_each
 
         return hash_each(*text_buffers(pc.utf8_trim_whitespace(self.values)))
 

@@ -12,6 +12,8 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
+
 from quintain.errors import QuintainError, require_format
 from quintain.table.provenance import digest
 from quintain.table.store import Store
@@ -92,6 +94,22 @@ class Tokenizer:
         if len(text) > _LONG_SPACE and _HAS_LONG_SPACE.search(text):
             return self._by_piece(text)
         return self._reference.encode_ordinary(text)
+
+    @cached_property
+    def _characters(self) -> np.ndarray:
+        """For each of tiktoken's ids, the number of characters that begin in that token."""
+        counts = np.zeros(self.vocab_size, np.int64)
+        for token, id in self.tiktoken_parts()[1].items():
+            counts[id] = sum(byte & 0xC0 != 0x80 for byte in token)
+        return counts
+
+    def token_ends(self, text: str) -> np.ndarray:
+        """Returns the character at which each of a text's tokens ends."""
+        if self.library == "tokenizers":
+            return np.array(
+                [end for _, end in self._reference.encode(text, add_special_tokens=False).offsets], np.int64
+            )
+        return np.cumsum(self._characters[self.encode(text)])
 
     def spell(self, id: int) -> str:
         """Decodes one token, which may be a special one."""

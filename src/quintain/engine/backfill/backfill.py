@@ -13,7 +13,7 @@ from quintain.engine.backfill.targets import columns_of, targets_for
 from quintain.engine.executors.executor import Executor
 from quintain.engine.udfs.loading import load_udfs
 from quintain.engine.udfs.udf import Udf
-from quintain.errors import require_at_least, require_choice
+from quintain.errors import QuintainError, require_at_least, require_choice
 from quintain.table import filters
 from quintain.table.retries import with_restarts
 from quintain.table.snapshot import Snapshot
@@ -64,11 +64,16 @@ def backfill(
     require_at_least(0, timeout=timeout)
     require_at_least(1, sample=sample)
     snapshot, loaded = Snapshot(table), load_udfs(udfs)
+    for each in loaded:
+        if each.yields:
+            raise QuintainError(
+                f"The UDF {each.name} yields rows, which go to a child table. Run it with `quintain expand`."
+            )
     targets = targets_for(snapshot, loaded, where)
     where = filters.checked(snapshot, where)
     filters.require_matches(snapshot, where)
     executor = Executor(workers, address, wait=wait, written=(snapshot.uri,), read=(snapshot.uri,))
-    driver = Driver(executor, where, on_error == "null", None if workers == 0 else timeout)
+    driver = Driver(executor, where, on_error == "null", timeout)
     if dry_run or sample:
         plan, _ = first_plan(snapshot, targets)
         rows, trying = preview.describe(plan, targets), replace(driver.executor_for(targets), written=())
@@ -76,9 +81,11 @@ def backfill(
         return Backfilled(columns_of(targets), snapshot.version, rows, 0, time.monotonic() - began, tried)
 
     def run_passes() -> Snapshot:
-        """A UDF that reads all rows needs its inputs complete, so it gets a pass, and a commit, of its own."""
+        """A UDF that reads all rows, or calls a service, gets a pass and a commit of its own."""
         table = snapshot.latest()
-        for _, some in itertools.groupby(targets, lambda target: target.provenance.whole_table and target.udf):
+        for _, some in itertools.groupby(
+            targets, lambda t: (t.provenance.whole_table or t.udf.calls_service) and t.udf
+        ):
             one_pass = list(some)
             if table is not snapshot or len(one_pass) < len(targets):  # they have not been checked against this version
                 one_pass = targets_for(table, [target.udf for target in one_pass], where)

@@ -12,9 +12,10 @@ from quintain.engine.backfill.results import SpanResult
 from quintain.engine.backfill.spans import Span, chain, cut, large_first, task_rows
 from quintain.engine.backfill.targets import Target, columns_of
 from quintain.engine.backfill.task import BackfillStage
+from quintain.engine.executors import call_limits
 from quintain.engine.executors.executor import Executor
 from quintain.engine.executors.resources import Resources
-from quintain.engine.stages import scratch
+from quintain.engine.stages import saved_calls, scratch
 from quintain.errors import QuintainError
 from quintain.progress import counted, listed, say
 from quintain.table.freshness import Freshness
@@ -47,7 +48,9 @@ class Driver:
     def executor_for(self, targets: list[Target]) -> Executor:
         asked = [target.udf.resources for target in targets]
         resources = Resources(max(r.cpus for r in asked), max(r.gpus for r in asked), sum(r.memory for r in asked))
-        return replace(self.executor, resources=resources, users_udfs=not all(each.udf.built_in for each in targets))
+        return replace(
+            self.executor, resources=resources, users_udfs=any(each.udf.needs_own_process for each in targets)
+        )
 
     def run(self, table: Snapshot, targets: list[Target]) -> Snapshot:
         """Brings the targets' columns up to date, starting from this version, and returns the version that has them."""
@@ -57,8 +60,8 @@ class Driver:
         rounds = 0
         for _ in commit_attempts(table.name):
             if plan.work and rounds < RESTARTS:
-                rounds, targets = rounds + 1, [self._prepared(table, target) for target in targets]
-                self._compute(plan, targets, known)
+                rounds += 1
+                self._compute(plan, [self._prepared(plan.table, target) for target in targets], known)
                 # A long run gives Lance's clean-up, or anyone else, time to remove uncommitted files.
                 known = list(compress(known, in_threads(lambda each: each.checkpoint.is_intact(table.store), known)))
             elif (version := commit(plan, targets)) is not None:
@@ -69,7 +72,9 @@ class Driver:
         assert version is not None
         after = plan.table if version == plan.table.version else table.at(version)
         spent = [each.checkpoint.path for each in _spent(table, targets, known)]
-        spent += scratch.spent_files(after, columns_of(targets)[0]) if targets[0].provenance.whole_table else []
+        for udf in (target.udf for target in targets):
+            spent += table.store.list(saved_calls.folder_of(udf.columns[0]))
+            spent += scratch.spent_files(after, udf.columns[0]) if udf.by or udf.prepare else []
         table.store.delete_all(spent)
         if plan.work:
             left = counted(sum(work.rows for work in plan.work), "row")
@@ -81,7 +86,11 @@ class Driver:
     def _prepared(self, table: Snapshot, target: Target) -> Target:
         """Runs the stages that a UDF needs before it can compute any row, and binds their results to it."""
         udf, provenance = target.udf, target.provenance
-        udf = Groups(udf, self.where, self.lenient, self.timeout).as_lookup() if udf.by else udf
+        udf = (
+            Groups(udf, self.where, self.lenient, self.timeout if self.executor.limit != 0 else None).as_lookup()
+            if udf.by
+            else udf
+        )
         if udf.prepare is None:
             return target
         area = scratch.Scratch(table, udf.columns[0], provenance.fingerprint, provenance.reads)
@@ -90,7 +99,7 @@ class Driver:
 
     def _compute(self, plan: Plan, targets: list[Target], known: list[SpanResult]) -> None:
         """Runs the plan's work, and adds each result to `known`."""
-        table, executor = plan.table, self.executor_for(targets)
+        table, executor = plan.table, call_limits.limited_for(targets[0].udf, self.executor_for(targets))
         left = {work.name: chain(work, plan.parts[work.name]) for work in plan.work}
         total = sum(stop - start for _, gaps in left.values() for start, stop in gaps)
         # For Quintain's own kernels, a second thread's set-up would cost more than a single batch.
@@ -100,7 +109,11 @@ class Driver:
             parts, gaps = left[work.name]
             queue += [span for start, stop in gaps for span in cut(work, start, stop, task_rows(work, share))]
             queue += [] if gaps else [Span(work, 0, work.rows, parts)]
-        stage = BackfillStage(table.uri, table.version, BACKFILL_CHECKPOINTS, targets, self.lenient, self.timeout)
+        first, executor = call_limits.divide(targets[0].udf, executor, len(queue))
+        targets = [replace(targets[0], udf=first), *targets[1:]]
+        # In this process, only an `async` call can be given up on.
+        timeout = self.timeout if executor.limit != 0 or first.is_async else None
+        stage = BackfillStage(table.uri, table.version, BACKFILL_CHECKPOINTS, targets, self.lenient, timeout)
         for span, checkpoint in stage.run(queue, executor, listed(columns_of(targets))):
             work, parts, result = span.work, left[span.work.name][0], SpanResult.of(checkpoint)
             if result.whole and _changes_nothing(work, result, targets):

@@ -1,6 +1,6 @@
 """Runs a UDF that has `by=`: shuffles the rows by key, calls it on each group, and shuffles the values back."""
 
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from quintain.engine.calls.caller import describe_failure, nulls
+from quintain.engine.calls.choosing import Callers
+from quintain.engine.calls.values import BatchResult, RowFailed
 from quintain.engine.executors.executor import Executor
 from quintain.engine.executors.resources import Resources
 from quintain.engine.stages.chunks import POSITION, Chunks
 from quintain.engine.stages.scratch import Scratch
 from quintain.engine.stages.shuffle import Lookup, Partitioned, Shuffle, Spill, encode_keys, hash_keys, read_partition
-from quintain.engine.udfs.calls import BatchResult, Caller, describe_failure, nulls
-from quintain.engine.udfs.isolation import IsolatedCaller
 from quintain.engine.udfs.udf import Udf
-from quintain.engine.udfs.values import RowFailed
 from quintain.errors import QuintainError
 from quintain.table.provenance import ROW_ADDRESS, digest
 from quintain.table.snapshot import Snapshot
@@ -38,7 +38,9 @@ class Groups:
     where: str | None
     lenient: bool
     timeout: float | None
-    _caller: Caller | None = None
+
+    def __post_init__(self) -> None:
+        self._callers = Callers(self.lenient, self.timeout)
 
     def as_lookup(self) -> Udf:
         """Returns the UDF that a backfill runs in this one's place, which looks up what the stages computed."""
@@ -87,8 +89,5 @@ class Groups:
         return values, rows[POSITION].to_numpy() // chunks.size
 
     def _results(self, inputs: list[pa.Array], isolated: bool) -> BatchResult:
-        if isolated:
-            with closing(IsolatedCaller(self.udf, self.lenient, self.timeout)) as caller:
-                return caller(inputs)
-        self._caller = self._caller or Caller(self.udf, self.lenient, self.timeout)
-        return self._caller(inputs)
+        with ExitStack() as task:
+            return self._callers.get(self.udf, isolated, task)(inputs)

@@ -1,9 +1,12 @@
 """Says what a backfill would do, and tries it on a sample. Nothing here writes."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +14,12 @@ import pyarrow as pa
 from quintain.engine.backfill.plan import Plan
 from quintain.engine.backfill.spans import chain
 from quintain.engine.backfill.targets import Target
+from quintain.engine.calls.caller import describe_failure, for_all_rows
+from quintain.engine.calls.choosing import Callers
+from quintain.engine.calls.values import RowFailed
 from quintain.engine.executors import cluster
 from quintain.engine.executors.executor import Executor
-from quintain.engine.udfs.calls import Caller, describe_failure
 from quintain.engine.udfs.udf import Udf
-from quintain.engine.udfs.values import RowFailed
 from quintain.errors import QuintainError
 from quintain.progress import counted, duration, listed, say
 from quintain.table.snapshot import Snapshot
@@ -84,7 +88,7 @@ class _Trial:
         values = {name: rows[name].combine_chunks() for name in rows.column_names}
         seconds = 0.0
         for udf in udfs:
-            caller = Caller(udf, self.lenient, None)
+            caller = partial(for_all_rows, Callers(self.lenient, None).get(udf, False, ExitStack()))
             began = time.perf_counter()
             try:
                 values.update(zip(udf.columns, caller([values[c] for c in udf.inputs]).arrays, strict=True))
@@ -92,7 +96,10 @@ class _Trial:
                 row = error.row or 0
                 name = f"the row with id {values['id'][row].as_py()!r}" if "id" in values else f"row {positions[row]:,}"
                 raise describe_failure(udf, error, name, table.uri, None) from error.__cause__
-            seconds += time.perf_counter() - began
+            spent, count = time.perf_counter() - began, len(positions)
+            # A sample may be too small to keep all of a service's concurrent calls busy.
+            calls = -(-count // (udf.batch_size or count)) if udf.batched else count
+            seconds += max(spent * min(calls / (udf.concurrency or 1), 1), calls / (udf.rate_limit or math.inf))
         return pa.table(values), seconds
 
 
@@ -114,9 +121,10 @@ def try_sample(
     if cluster.is_private(executor.address):  # starting Ray would take longer than the sample
         executor = replace(executor, limit=0)
     ((_, (sample, seconds)),) = executor.run(_Trial(table.uri, table.version, udfs, lenient), deque([positions]))
+    how = "at full concurrency" if any(udf.concurrency for udf in udfs) else "on one worker"
     estimate = seconds / count * rows * len(matching) / every
     say(
-        f"{counted(count, 'row')} took {seconds:.3g} s. Estimate for what is left: {duration(estimate)} on one "
-        "worker, besides reading and writing. Nothing was written."
+        f"{counted(count, 'row')} took {seconds:.3g} s. Estimate for what is left: {duration(estimate)} {how}, "
+        "besides reading and writing. Nothing was written."
     )
     return sample

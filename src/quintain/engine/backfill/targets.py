@@ -55,7 +55,9 @@ def targets_for(table: Snapshot, udfs: Sequence[Udf], where: str | None) -> list
     where = filters.checked(table, where)
     for udf in udfs:
         for column in (*udf.inputs, *udf.by):
-            if column not in {*makers, *table.schema.names} and not (udf.whole_table and column == ROW_ADDRESS):
+            if column not in {*makers, *table.schema.names} and not (
+                (udf.whole_table or udf.prepare) and column == ROW_ADDRESS
+            ):
                 raise QuintainError(
                     f'The UDF {udf.name} reads "{column}", and {table.name} has no such column. '
                     f"{choices(column, [*table.schema.names, *makers.keys() - udf.columns])}"

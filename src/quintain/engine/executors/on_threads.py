@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +34,14 @@ def run(function: Any, queue: deque[Any], count: int) -> Iterator[tuple[Any, Any
     own, began, cpu_began = threading.local(), time.monotonic(), time.process_time()
     done, cost_done, too_long = 0, 0.0, False
     running: dict[Future[Any], Any] = {}
-    with ThreadPoolExecutor(count, "quintain-task", lambda: setattr(own, "function", replace(function))) as threads:
+    cancelled = threading.Event()
+
+    def start_thread() -> None:
+        own.function = replace(function)
+        own.function.cancelled = cancelled
+
+    with ThreadPoolExecutor(count, "quintain-task", start_thread) as threads, ExitStack() as on_exit:
+        on_exit.callback(cancelled.set)
         while running or (queue and not too_long):
             # Few at first, since tasks that hold the GIL would only slow each other.
             while queue and len(running) < min(count, 2 + done) and not too_long:

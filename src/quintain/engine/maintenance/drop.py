@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from quintain.engine.backfill import results
-from quintain.engine.stages import scratch
+from quintain.engine.stages import saved_calls, scratch
 from quintain.errors import QuintainError
 from quintain.table import filters
 from quintain.table.retries import with_restarts
@@ -18,7 +18,14 @@ def drop(table: Location, columns: Sequence[str], unfinished_only: bool = False)
 
 
 def _drop(snapshot: Snapshot, columns: Sequence[str], unfinished_only: bool) -> int:
-    scratch_files = {column: snapshot.store.list(scratch.folder_of(column)) for column in columns}
+    # A UDF's saved calls are filed under its first column.
+    firsts = {column: each["columns"][0] for each in saved_calls.load(snapshot.store) for column in each["columns"]}
+    folders = {
+        column: (scratch.folder_of(column), saved_calls.folder_of(firsts.get(column, column))) for column in columns
+    }
+    scratch_files = {
+        column: [path for each in own for path in snapshot.store.list(each)] for column, own in folders.items()
+    }
     pending = [each for each in results.load(snapshot.store) if each.columns.intersection(columns)]
     for column in columns:
         if not any(column in each.columns for each in pending) and not scratch_files[column]:

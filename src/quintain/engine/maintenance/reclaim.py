@@ -13,6 +13,7 @@ from quintain.engine.backfill.results import SpanResult
 from quintain.engine.stages import checkpoints, scratch
 from quintain.errors import require_at_least
 from quintain.table import layout
+from quintain.table.parent import Parent
 from quintain.table.provenance import ColumnFile
 from quintain.table.retries import with_restarts
 from quintain.table.snapshot import Snapshot
@@ -40,7 +41,7 @@ def reclaim(table: Location, older_than_days: float = 7, dry_run: bool = False) 
 def _reclaim(first: Snapshot, older_than_days: float, dry_run: bool) -> Reclaimed:
     store, now, spent = first.store, datetime.now(UTC), set(scratch.spent_files(first))
     # Checkpoints before versions: one that is committed in between is then seen as one or the other.
-    folders = layout.BACKFILL_CHECKPOINTS, layout.INGEST_CHECKPOINTS, layout.SCRATCH
+    folders = *layout.CHECKPOINTS, layout.SCRATCH
     saved = checkpoints.load_all(store, {path for folder in folders for path in store.list(folder)} - spent)
     snapshot = first.at(None)
     committed = {f"data/{file.path}" for each in snapshot.fragments for file in each.files}
@@ -89,9 +90,7 @@ def _leftovers(
     used = (tracked - unwanted.keys()) | needed
     nonces = {file.nonce for path in used if (file := ColumnFile.parse(path.removeprefix("data/")))}
     used |= {f"{layout.FAILURES}/{nonce}.json" for nonce in nonces}
-    # A version names its ledger in the schema's metadata.
-    for metadata in in_threads(lambda version: table.at(version).dataset.schema_metadata, kept):
-        used.update(metadata.values())
+    used.update(*in_threads(lambda version: _named_by_metadata(table.at(version)), kept))
     return {
         path: each["size_bytes"]
         for batch in table.dataset.all_files()
@@ -101,6 +100,12 @@ def _leftovers(
     }
 
 
+def _named_by_metadata(table: Snapshot) -> list[str]:
+    """Lists a version's ledger, its record of its parent, and the files that this record names."""
+    parent = Parent.of(table)
+    return [*table.dataset.schema_metadata.values(), *(parent.fragments.values() if parent else ())]
+
+
 def _is_own(path: str) -> bool:
     """Whether Quintain wrote this file. Another tool's may be on its way to a commit."""
     name = path.removeprefix("data/")
@@ -108,5 +113,4 @@ def _is_own(path: str) -> bool:
         return True
     if path.startswith("_quintain/") and layout.TEMPORARY_FILE.fullmatch(path.rpartition("/")[2]):
         return True
-    folders = layout.BACKFILL_CHECKPOINTS, layout.INGEST_CHECKPOINTS, layout.FAILURES, layout.LEDGERS, layout.PROBE
-    return path.startswith(folders)
+    return path.startswith((*layout.CHECKPOINTS, layout.FAILURES, layout.LEDGERS, layout.PARENTS, layout.PROBE))

@@ -5,17 +5,19 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from quintain.engine.backfill import results
+from quintain.engine.stages import saved_calls
 from quintain.table import filters
 from quintain.table.freshness import Freshness
+from quintain.table.parent import Parent
 from quintain.table.provenance import ColumnFile
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
 
 def status(table: Location, *, version: int | str | None = None) -> dict[str, Any]:
-    """The table's `version`, `rows`, `fragments`, `columns` and unfinished `backfills`, as plain JSON values."""
+    """Describe the table as JSON values: `version`, `rows`, `fragments`, `columns`, `backfills` and `parent`."""
     snapshot = Snapshot(table, version)
-    freshness = Freshness(snapshot)
+    freshness, parent = Freshness(snapshot), Parent.of(snapshot)
     return {
         "table": snapshot.uri,
         "version": snapshot.version,
@@ -31,6 +33,8 @@ def status(table: Location, *, version: int | str | None = None) -> dict[str, An
             for field in snapshot.schema
         ],
         "backfills": unfinished(snapshot),
+        "parent": parent
+        and {"table": parent.uri, "udf": parent.udf, "state": freshness.parent_state(), "remedy": parent.remedy},
     }
 
 
@@ -88,11 +92,23 @@ def unfinished(table: Snapshot) -> list[dict[str, Any]]:
                     "columns": result.columns,
                     "seconds_since_checkpoint": max(0, round(time.time() - checkpoint.written)),
                 }
+    calls: dict[str, Counter[int]] = defaultdict(Counter)
+    for saved in sorted(saved_calls.load(table.store), key=lambda each: each["written"]):
+        if saved["fragment"] in rows:
+            calls[saved["fingerprint"]][saved["fragment"]] += saved["rows"]
+            age = max(0, round(time.time() - saved["written"]))
+            age = min(age, found.get(saved["fingerprint"], {}).get("seconds_since_checkpoint", age))
+            found[saved["fingerprint"]] = {
+                "udf": saved["udf"],
+                "columns": saved["columns"],
+                "seconds_since_checkpoint": age,
+            }
     for fingerprint, backfill in found.items():
         provenance = table.provenance.get(column := backfill["columns"][0])
         wanted = freshness.gaps(column).keys() if provenance and provenance.fingerprint == fingerprint else rows.keys()
-        backfill["rows_done"] = sum(map(_covered, ranges[fingerprint].values()))
-        backfill["rows"] = sum(rows[id] for id in wanted | ranges[fingerprint].keys())
+        done = calls[fingerprint] + Counter({id: _covered(spans) for id, spans in ranges[fingerprint].items()})
+        backfill["rows_done"] = sum(min(count, rows[id]) for id, count in done.items())
+        backfill["rows"] = sum(rows[id] for id in wanted | done.keys())
     return list(found.values())
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +19,10 @@ from quintain.table.store import FileWriter, Store, in_threads
 
 # What a task gives: rows, and the partition of each.
 Partitioned = tuple[pa.Table, np.ndarray]
+# The same, with counts for the driver.
+Counted = tuple[pa.Table, np.ndarray, dict[str, int]]
 # A task, as a function of the table and the task's number.
-Produce = Callable[[Snapshot, int], Partitioned]
+Produce = Callable[[Snapshot, int], Partitioned | Counted]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Spill:
     size: int
     # The row at which each partition begins, and the end.
     bounds: Sequence[int]
+    counts: dict[str, int] = field(default_factory=dict)
 
 
 def read_partition(store: Store, spills: Sequence[Spill], partition: int = 0) -> pa.Table:
@@ -77,7 +80,7 @@ class _ShuffleStage(Stage[int]):
         return str(item)
 
     def compute(self, item: int, after_loss: bool) -> Output:
-        rows, partitions = (self.produce_after_loss if after_loss else self.produce)(self.table, item)
+        rows, partitions, *counts = (self.produce_after_loss if after_loss else self.produce)(self.table, item)
         partitions = partitions.astype(np.min_scalar_type(self.partitions))  # which NumPy sorts by radix
         order = np.argsort(partitions, kind="stable")
         path = f"{self.folder}/{item}-{secrets.token_hex(8)}.lance"
@@ -85,7 +88,7 @@ class _ShuffleStage(Stage[int]):
         for start in range(0, max(len(order), 1), 65_536):
             writer.write(rows.take(order[start : start + 65_536]))
         bounds = np.cumsum([0, *np.bincount(partitions, minlength=self.partitions)]).tolist()
-        spill = Spill(path, writer.close(len(order)), bounds)
+        spill = Spill(path, writer.close(len(order)), bounds, *counts)
         return {path: spill.size}, asdict(spill)
 
 

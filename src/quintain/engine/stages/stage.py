@@ -3,10 +3,11 @@
 A step subclasses `Stage` to say what one task computes. It gets resuming, retries and progress from here.
 """
 
+import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -33,6 +34,11 @@ class Stage(ABC, Generic[Item]):
     # The folder of the checkpoints, within `store`.
     folder: str
 
+    # The files that the running task's checkpoint makes unnecessary.
+    superseded: list[str] = field(default_factory=list, init=False)
+
+    # Set when the driver has stopped, for a task that runs on a thread and so cannot be killed.
+    cancelled: ClassVar[threading.Event] = threading.Event()
     # For messages: what `size` counts, and what one task is called.
     unit: ClassVar[str] = "tasks"
     noun: ClassVar[str] = "task"
@@ -74,6 +80,7 @@ class Stage(ABC, Generic[Item]):
             checkpoint = Checkpoint(self.path(item), files, self.version, result)
             if self.is_reusable(result):
                 checkpoint.save(self.store)
+                self.store.delete_all(self.superseded)
             return checkpoint
 
         return with_retries(self.store.root, attempt, f"task {item}" if isinstance(item, int) else item)

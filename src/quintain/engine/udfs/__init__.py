@@ -1,1 +1,1 @@
-"""Declaring a UDF, fingerprinting it, and calling it on rows."""
+"""Declaring UDFs, finding them in files, and fingerprinting them."""

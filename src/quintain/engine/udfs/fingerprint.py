@@ -44,6 +44,8 @@ Import = tuple[str, tuple[str, ...], int]
 def ingredients(udf: Udf, rules: "type[Walk] | None" = None) -> dict[str, str]:
     """Hashes each thing that decides the UDF's values, under a name that the user would know."""
     walk = (rules or Walk)(udf.empty_globals)
+    if udf.ignore:
+        walk.without_defaults = vars(udf.function).get("__init__") if inspect.isclass(udf.function) else udf.function
     found: dict[str, Any] = {
         "inputs": [udf.inputs, udf.nullable, udf.batched],
         "type": [(output.name, str(output.type)) for output in udf.outputs],
@@ -51,7 +53,8 @@ def ingredients(udf: Udf, rules: "type[Walk] | None" = None) -> dict[str, str]:
     try:
         with walk.within(_globals_of(udf.function)):
             for name, value in (udf.arguments() if udf.identity is None else udf.identity).items():
-                found[f"parameter {name}"] = walk.describe(value)
+                if name not in udf.ignore:
+                    found[f"parameter {name}"] = walk.describe(value)
             if udf.version is None:
                 found["code"] = walk.definition(udf.function)
             else:
@@ -76,6 +79,8 @@ class Walk:
     def __init__(self, empty_globals: frozenset[str]) -> None:
         self._empty_globals = empty_globals
         self.named: dict[str, list[Any]] = collections.defaultdict(list)
+        # A function whose defaults count only as the UDF's parameters, so that those that are ignored can change.
+        self.without_defaults: Any = None
         self._open: list[int] = []
         self._home: Home | None = None
         self._homes: dict[Any, Home | None] = {}
@@ -205,6 +210,8 @@ class Walk:
         scope.update(self.imported(function, list(_imports(instructions)), attributes))
         with self.within(function.__globals__):
             reached = {name: self._reach(name, scope[name], attributes, ()) for name in sorted(scope)}
+            if function is self.without_defaults:
+                return [syntax_of(function, defaults=False), reached]
             return [syntax_of(function), self.describe([function.__defaults__, function.__kwdefaults__]), reached]
 
     def _reach(self, name: str, value: Any, attributes: list[str], within: tuple[Any, ...]) -> Any:

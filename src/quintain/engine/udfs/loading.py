@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from quintain.engine.udfs.calls import users_traceback
+from quintain.engine.calls.caller import users_traceback
 from quintain.engine.udfs.udf import Udf
 from quintain.errors import QuintainError, choices
 

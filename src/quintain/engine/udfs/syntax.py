@@ -27,7 +27,7 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from nested_code(constant)
 
 
-def syntax_of(function: types.FunctionType) -> Any:
+def syntax_of(function: types.FunctionType, defaults: bool = True) -> Any:
     """Returns the function's syntax tree as JSON, which is the same in every version of Python.
 
     The source counts only if it compiles to the code that will run: the file may have been edited since
@@ -40,7 +40,9 @@ def syntax_of(function: types.FunctionType) -> Any:
     candidates = nodes.get((code.co_name, code.co_firstlineno), [])
     if len(candidates) != 1 or code not in compiled:
         return _bytecode(code)
-    return [as_json(candidates[0].args), _body(candidates[0])]
+    kind, arguments = as_json(candidates[0].args)
+    kept = {name: each for name, each in arguments.items() if defaults or not name.endswith("defaults")}
+    return [[kind, kept], _body(candidates[0])]
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,5 +1,6 @@
 """Declaring a UDF: which columns it reads, which it writes, and what it needs to run."""
 
+import copy
 import functools
 import inspect
 import json
@@ -18,6 +19,7 @@ from quintain.table import roles
 from quintain.table.provenance import is_built_in
 
 _RESERVED = re.compile(r"_row(id|addr|offset|_last_updated_at_version|_created_at_version)")
+_ASYNC_CONCURRENCY = 32
 
 
 class StartOver(Exception):
@@ -51,6 +53,16 @@ class Udf:
     identity: Mapping[str, Any] | None = None
     # The function gets all rows that have the same values in these columns.
     by: tuple[str, ...] = ()
+    # Whether it is a generator, for `expand`, and whether it is `async def`.
+    yields: bool = False
+    is_async: bool = False
+    concurrency: int | None = None
+    retries: int = 0
+    rate_limit: float | None = None
+    # The parameters that are left out of the fingerprint.
+    ignore: tuple[str, ...] = ()
+    # If set, only a `QuintainError` is the row's fault. Any other stops the run, with the message that this gives.
+    stop_on: Callable[[BaseException], str] | None = None
     # For a UDF whose values depend on other rows: the columns that it reads in all rows, the filter under which it
     # reads them if that is not the backfill's, and a function that runs its stages and returns parameters to bind.
     whole_table: tuple[str, ...] = ()
@@ -77,6 +89,16 @@ class Udf:
     @property
     def built_in(self) -> bool:
         return is_built_in(self.command)
+
+    @property
+    def calls_service(self) -> bool:
+        """Whether a `ServiceCaller` runs it."""
+        return bool(self.concurrency or self.retries or self.rate_limit)
+
+    @property
+    def needs_own_process(self) -> bool:
+        """Whether it may crash or hang. Built-in UDFs do neither, and an `async` call can be cancelled."""
+        return not (self.built_in or self.is_async)
 
     @property
     def expression(self) -> str:
@@ -128,8 +150,16 @@ class Udf:
         """Returns the function to call with the inputs. For a class, this makes the instance."""
         function: Any = self.function
         if inspect.isclass(self.function):
-            return function(**self.parameters)
-        return functools.partial(function, **self.parameters) if self.parameters else function
+            function = function(**self.parameters)
+        elif self.parameters:
+            function = functools.partial(function, **self.parameters)
+
+        async def collect(*inputs: Any) -> list[Any]:
+            return [copy.copy(each) async for each in function(*inputs)]
+
+        # Each item is copied, since a generator may change one dict and yield it again.
+        listed = collect if self.is_async else lambda *inputs: list(map(copy.copy, function(*inputs)))
+        return listed if self.yields else function
 
 
 def udf(
@@ -146,11 +176,16 @@ def udf(
     num_cpus: float = 1,
     num_gpus: float = 0,
     memory: int = 0,
+    concurrency: int | None = None,
+    retries: int = 0,
+    rate_limit: float | None = None,
+    ignore: str | Sequence[str] = (),
 ) -> Callable[[Callable[..., Any]], Udf]:
     """Declare a function, or a class with `__call__`, that computes a column.
 
     Its arguments name the input columns; annotate them `pa.Array` to get whole batches. Arguments that
-    are keyword-only or have a default are parameters, as are those of a class's `__init__`.
+    are keyword-only or have a default are parameters, as are those of a class's `__init__`. It may be
+    `async def`. One that yields is for `expand`.
 
     Args:
         type: The column's Arrow type, or a dict of names and types for several columns.
@@ -165,6 +200,10 @@ def udf(
         details: JSON values to store with the column, which `status` shows. They are not part of the fingerprint.
         batch_size: The most rows that a batch UDF gets in one call.
         num_cpus, num_gpus, memory: What each task asks Ray for; memory is in bytes.
+        concurrency: The most calls at once, over all workers; 32 by default for `async def`. Others run on threads.
+        retries: How often to repeat a call that raises, with longer and longer pauses, or after a reply's Retry-After.
+        rate_limit: The most calls a second, over all workers, retries included.
+        ignore: Parameters that do not change the result, such as a timeout. They are left out of the fingerprint.
     """
     several = isinstance(type, Mapping | pa.Schema)
     types = list(type.values()) if isinstance(type, Mapping) else type.types if several else [type]
@@ -176,10 +215,11 @@ def udf(
     keys = (by,) if isinstance(by, str) else tuple(dict.fromkeys(by))
     if keys and batch_size:
         raise QuintainError("With by=, each call gets a complete group. Leave out batch_size.")
-    require_at_least(1, batch_size=batch_size)
-    require_at_least(0, num_gpus=num_gpus, memory=memory)
-    if not num_cpus > 0:
-        raise QuintainError(f"num_cpus must be more than 0, not {num_cpus}.")
+    require_at_least(1, batch_size=batch_size, concurrency=concurrency)
+    require_at_least(0, num_gpus=num_gpus, memory=memory, retries=retries)
+    for what, value in {"num_cpus": num_cpus, "rate_limit": rate_limit}.items():
+        if value is not None and not value > 0:
+            raise QuintainError(f"{what} must be more than 0, not {value}.")
 
     if not isinstance(identity, Mapping | None):
         raise QuintainError(f'identity must be a dict, such as {{"weights": checksum}}, not {identity!r}.')
@@ -200,7 +240,10 @@ def udf(
         if any(batched) != all(batched) and not keys:
             raise QuintainError(f"Annotate either all inputs of the UDF {title} as pa.Array, or none.")
         fields = pa.schema(type) if several else [pa.field(title, type)]
-        return Udf(
+        called = function.__call__ if inspect.isclass(function) or not inspect.isroutine(function) else function  # type: ignore[operator]
+        yields = inspect.isgeneratorfunction(called) or inspect.isasyncgenfunction(called)
+        is_async = any(map(inspect.iscoroutinefunction, (function, called))) or inspect.isasyncgenfunction(called)
+        declared = Udf(
             function,
             title,
             inputs=tuple(inputs or (each.name for each in arguments)),
@@ -216,7 +259,19 @@ def udf(
             details=stored,
             resources=Resources(num_cpus, num_gpus, int(memory)),
             empty_globals=frozenset(key for key, each in getattr(function, "__globals__", {}).items() if each is None),
+            yields=yields,
+            is_async=is_async,
+            concurrency=concurrency or (_ASYNC_CONCURRENCY if is_async else None),
+            retries=retries,
+            rate_limit=rate_limit,
+            ignore=(ignore,) if isinstance(ignore, str) else tuple(ignore),
         )
+        declared.bind(**dict.fromkeys(declared.ignore))  # which refuses a name that is no parameter
+        if yields and declared.batched:
+            raise QuintainError(f"The UDF {title} yields, so it takes one row at a time. Leave out pa.Array and by=.")
+        if keys and declared.calls_service:
+            raise QuintainError("A UDF with by= cannot be async, or have concurrency, retries or a rate_limit.")
+        return declared
 
     return declare
 
@@ -235,8 +290,6 @@ def _input_arguments(function: Callable[..., Any], title: str, inputs: Sequence[
     if is_class and "__call__" not in dir(function):
         raise QuintainError(f"The class {title} needs a __call__ method that takes the input columns.")
     called = function.__call__ if is_class else function  # type: ignore[operator]
-    if inspect.iscoroutinefunction(called) or inspect.isgeneratorfunction(called):
-        raise QuintainError(f"The UDF {title} must return its value: it cannot be async or yield.")
     try:
         signature = inspect.signature(called, eval_str=True)
     except NameError:  # annotations that exist only for a type checker

@@ -15,9 +15,8 @@ from quintain.files.export.task import ExportStage, ShardRows
 from quintain.progress import say
 from quintain.table import filters
 from quintain.table.freshness import Freshness, IncompleteColumnError
-from quintain.table.provenance import digest
 from quintain.table.retries import Conflict, with_retries
-from quintain.table.snapshot import Snapshot, deletions
+from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location, absolute
 
 
@@ -96,7 +95,7 @@ def export(
         "tokens": asdict(framing) if framing else None,
         "tokenizer": snapshot.details(names[0]).get("tokenizer"),
         "rows_a_shard": step,
-        "data": _data(snapshot),
+        "data": snapshot.stored_rows,
     }
     if (shards := folder.shards()) is None:
         cuts = [ShardRows(number, rows[start : start + step]) for number, start in enumerate(range(0, len(rows), step))]
@@ -112,11 +111,6 @@ def export(
     return Exported(snapshot.version, len(rows), tokens, files, time.monotonic() - began)
 
 
-def _data(table: Snapshot) -> str:
-    """Tells a version from one of the same number in another table."""
-    return digest([(each.id, deletions(each), sorted(set(table.paths(each).values()))) for each in table.fragments])
-
-
 def _as_before(table: Snapshot, folder: Folder, asked: dict[str, Any], pinned: bool) -> Snapshot:
     """Checks that the folder holds the same export, and returns the table version that it began from."""
     assert folder.plan is not None
@@ -130,7 +124,7 @@ def _as_before(table: Snapshot, folder: Folder, asked: dict[str, Any], pinned: b
             table = table.at(version)
         except Conflict:
             raise QuintainError(f"A clean-up has removed version {version} of {table.name}. {fix}.") from None
-    if _data(table) != folder.plan["data"]:
+    if table.stored_rows != folder.plan["data"]:
         raise QuintainError(
             f"{folder.name} holds an export of other data: version {version} of {folder.plan['table']}, as it was "
             f"then. {fix}."

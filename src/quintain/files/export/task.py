@@ -14,7 +14,7 @@ from quintain.engine.stages.stage import Output, Stage
 from quintain.errors import writing
 from quintain.files.export import shards
 from quintain.files.export.folder import Shard
-from quintain.table.rows import BATCH_BYTES, read_span
+from quintain.table.rows import BATCH_BYTES, read_offsets
 from quintain.table.snapshot import Snapshot, offsets_of
 from quintain.table.store import Store
 
@@ -76,15 +76,8 @@ class ExportStage(Stage[ShardRows]):
     def _in_order(self, table: Snapshot, addresses: np.ndarray) -> Iterator[pa.RecordBatch]:
         fragments = addresses >> np.uint64(32)
         for some in np.split(addresses, np.flatnonzero(fragments[1:] != fragments[:-1]) + 1):
-            wanted = np.zeros((own := offsets_of(some))[-1] + 1, bool)
-            wanted[own] = True
-            for offsets, values in read_span(table, int(some[0]) >> 32, own[0], len(wanted), self.schema.names, {}):
-                batch, kept = (
-                    pa.record_batch([values[name] for name in self.schema.names], self.schema),
-                    wanted[offsets],
-                )
-                if kept.any():
-                    yield batch if kept.all() else batch.filter(kept)
+            for _, values in read_offsets(table, int(some[0]) >> 32, offsets_of(some), self.schema.names):
+                yield pa.record_batch([values[name] for name in self.schema.names], self.schema)
 
     def _anywhere(self, table: Snapshot, addresses: np.ndarray) -> Iterator[pa.RecordBatch]:
         positions, start, count = table.positions_of(addresses), 0, 16

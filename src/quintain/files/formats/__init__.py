@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from quintain import commands
 from quintain.errors import QuintainError, cause
-from quintain.files.formats import columnar, delimited, jsonl, plain
+from quintain.files.formats import columnar, delimited, jsonl, lance_table, plain
 from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.options import BadInput, NeedsFlag, Note, Options
 from quintain.files.inputs.pieces import Piece, open_raw
@@ -21,6 +21,7 @@ _READERS = {
     "csv": delimited.read,
     "tsv": delimited.read,
     "text": plain.read,
+    "lance": lance_table.read,
 }
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _MAGIC = {b"\x1f\x8b": "gz", b"\x28\xb5\x2f\xfd": "zst", b"\xfd7zXZ\x00": "xz", b"PK\x03\x04": "zip"}
@@ -30,7 +31,7 @@ _DAMAGE = ("trunc", "corrupt", "inflate", "decompress", "thrift", "parquet", "ex
 
 def split(source: InputFile, options: Options) -> Iterator[Piece]:
     """Splits a file into pieces. A file that cannot be opened stays in one piece, and its reader reports the error."""
-    splitter = {"parquet": columnar.split_parquet, "json": jsonl.split}.get(source.format)
+    splitter = {"parquet": columnar.split_parquet, "json": jsonl.split, "lance": lance_table.split}.get(source.format)
     try:
         return iter((splitter and not source.compression and splitter(source, options)) or [Piece(source)])
     except (pa.ArrowException, OSError):
@@ -41,7 +42,7 @@ def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput | Note]
     """Yields the piece's tables, bad lines and notes. Raises `BadInput` if the rest of the file cannot be read."""
     source = piece.source
     try:
-        if piece.start == 0:
+        if piece.start == 0 and source.format != "lance":
             _require_data(source)
         yield from _READERS[source.format](piece, options)
     except UnicodeError:
@@ -50,7 +51,7 @@ def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput | Note]
         raise BadInput(f"it cannot be opened ({cause(error)}). Every worker must be able to read it") from None
     except (pa.ArrowException, OSError, EOFError, lzma.LZMAError) as error:
         damaged = any(word in str(error).lower() for word in _DAMAGE) and not str(error).startswith("Cannot write")
-        if isinstance(error, OSError) and not damaged:
+        if isinstance(error, OSError) and (not damaged or source.format == "lance"):
             raise
         what = " ".join(filter(None, [source.compression, source.format]))
         raise BadInput(f"it is cut off, damaged or not {what} ({cause(error)}). Fetch it again") from None

@@ -12,7 +12,7 @@ from quintain.files.ingest import ledger
 from quintain.files.ingest.finalize import FinalizeStage, Placed, Widened
 from quintain.files.ingest.ledger import Entry
 from quintain.files.ingest.staging import DataFile, ReadStage
-from quintain.files.inputs.column_mapping import SOURCE_FILE, likely_text
+from quintain.files.inputs.column_mapping import SOURCE_FILE, likely_text, text_names
 from quintain.files.inputs.options import Options
 from quintain.files.inputs.schemas import SchemaConflict, SchemaUnion, require_within_limits
 from quintain.progress import counted, say
@@ -22,6 +22,8 @@ from quintain.table.snapshot import Snapshot, deletions, paths_by_field
 
 # Looking for repeated ids holds them all in memory.
 _MOST_IDS_CHECKED = 10_000_000
+# Of files without a text, this many are looked at, and this many ids of each.
+_IDS_COMPARED = 1000
 
 
 def append(
@@ -37,6 +39,8 @@ def append(
 
     `formats` has each source's format, by its URI. The paths of the second pass's checkpoints go into `checkpoints`.
     """
+    if base:
+        _require_documents(base, placed, stage.options)
     schema = (union := _settle(base, placed)).schema
     if base:
         _require_declared_types(base, union, formats, stage.options)
@@ -74,6 +78,33 @@ def append(
             say(f'Column "{column}" is now {schema.field(column).type}, to hold the new rows too.')
         _report_text(schema, placed)
     return version
+
+
+def _require_documents(base: Snapshot, placed: list[Placed], options: Options) -> None:
+    """Refuses rows that have no text and an id that the table knows: they are about its documents, and not new ones."""
+    names, by_file = text_names(options), {str(each): each.fragment for each in reversed(placed)}
+    if "id" not in base.schema.names or names.isdisjoint(map(str.lower, base.schema.names)):
+        return
+    without = {
+        uri: each
+        for uri, each in by_file.items()
+        if "id" in each.union.columns and names.isdisjoint(each.union.columns)
+    }
+    firsts = {
+        uri: base.store.session.open_reader(f"data/{each.file.path}", ["id"]).read_all().to_table()[0][:_IDS_COMPARED]
+        for uri, each in list(without.items())[:_IDS_COMPARED]
+        if not pa.types.is_nested(each.union.columns["id"].type) and not pa.types.is_nested(base.field("id").type)
+    }
+    ids = pa.chunked_array(
+        [chunk for each in firsts.values() for chunk in each.cast(pa.string()).chunks], pa.string()
+    ).drop_null()
+    for batch in base.dataset.to_batches(["id"], batch_size=1 << 20) if len(ids) else ():
+        if len(known := ids.filter(pc.is_in(ids, batch[0].cast(pa.string())))):
+            uri = next(uri for uri, each in firsts.items() if known[0].as_py() in each.cast(pa.string()).to_pylist())
+            raise QuintainError(
+                f"{uri} has no text, and {base.name} already has its ids, such as {known[0].as_py()!r}. Nothing was "
+                f"added. To add its columns to those rows, run: {commands.shell('attach', base.name, uri)}"
+            )
 
 
 def _settle(base: Snapshot | None, placed: list[Placed]) -> SchemaUnion:

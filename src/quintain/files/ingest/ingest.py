@@ -10,6 +10,7 @@ from typing import Any
 from quintain import commands
 from quintain.engine.executors.executor import Executor
 from quintain.errors import QuintainError, choices, require_at_least, require_choice
+from quintain.files.formats import lance_table
 from quintain.files.ingest import ledger, memory, reruns
 from quintain.files.ingest.append import append, report_ids
 from quintain.files.ingest.reading import read_sources
@@ -21,7 +22,7 @@ from quintain.progress import say
 from quintain.table.layout import INGEST_CHECKPOINTS, INGEST_FILE
 from quintain.table.retries import commit_attempts, with_restarts
 from quintain.table.revision import NEW_TABLE_VERSION, storage_version
-from quintain.table.snapshot import NoTable, Snapshot
+from quintain.table.snapshot import Snapshot, open_if_there
 from quintain.table.store import Location, Store, absolute
 
 _LINES_SHOWN = 20
@@ -53,6 +54,7 @@ def ingest(
     skip_lines: int = 0,
     column_names: Sequence[str] | None = None,
     types: Mapping[str, Any] | None = None,
+    where: str | None = None,
     workers: int | None = None,
     address: str | None = None,
 ) -> Ingested:
@@ -60,8 +62,8 @@ def ingest(
 
     Args:
         table: The Lance table's path or URI.
-        sources: Files, folders and globs, local or under `s3://` or `hf://datasets/`. Also Arrow tables and
-            readers, pandas frames and `datasets` datasets.
+        sources: Files, folders, globs and Lance tables, local or under `s3://` or `hf://datasets/`. Also Arrow tables
+            and readers, pandas frames and `datasets` datasets.
         text_column, id_column: The columns to store as `text` and `id`. Rows without an id get one.
         columns: The other columns to keep; all by default.
         limit: Take only the first so many rows of these sources.
@@ -72,6 +74,7 @@ def ingest(
             them, and how many lines stand above the header. Quotes do, but where a TSV file leaves a doubt, say so.
         column_names: The names of all columns, for CSV and TSV without a header and for JSON rows that are lists.
         types: Types for some columns, such as {"score": "float64"}. Cells of CSV and TSV are otherwise text.
+        where: For sources that are Lance tables, a SQL filter for the rows to take.
         workers: The most tasks to run at once; 0 runs them in this process.
         address: The Ray cluster to use.
     """
@@ -90,21 +93,30 @@ def ingest(
         on_error == "skip",
         as_names(column_names),
         parse_types(types),
+        where,
     )
     executor = Executor(workers, address, written=(absolute(table),))
-    given = [each for source in sources for each in (source if isinstance(source, list | tuple) else [source])]
-    if not given:
-        raise QuintainError("Name at least one file, folder or glob to ingest.")
     _require_free_place(table)
     with tempfile.TemporaryDirectory() as scratch:
-        if all(isinstance(each, str | os.PathLike) for each in given):
-            found = find_files([os.fspath(each) for each in given], format, absolute(table))
-            executor = replace(executor, read=tuple({os.path.dirname(each.uri): each.uri for each in found}.values()))
-        else:  # only this process can read it
-            found, executor = [memory.spool(each, scratch) for each in given], replace(executor, limit=0)
-        files = list({each.uri: each for each in found}.values())
+        files, _, executor = find_sources(sources, format, absolute(table), scratch, executor)
+        options = lance_table.check(files, options)
         done = with_restarts(absolute(table), lambda: _until_committed(table, files, options, limit, executor))
     return replace(done, seconds=time.monotonic() - began)
+
+
+def find_sources(
+    sources: Sequence[Any], format: str | None, table: str, scratch: str, executor: Executor
+) -> tuple[list[InputFile], list[str], Executor]:
+    """Returns the files to read, the paths that named them, and an executor whose tasks can read them."""
+    given = [each for source in sources for each in (source if isinstance(source, list | tuple) else [source])]
+    if not given:
+        raise QuintainError("Name at least one file, folder or glob to read.")
+    if all(isinstance(each, str | os.PathLike) for each in given):
+        found, paths = find_files([os.fspath(each) for each in given], format, table), list(map(absolute, given))
+        executor = replace(executor, read=tuple({os.path.dirname(each.uri): each.uri for each in found}.values()))
+    else:  # only this process can read it
+        found, paths, executor = [memory.spool(each, scratch) for each in given], [], replace(executor, limit=0)
+    return list({each.uri: each for each in found}.values()), paths, executor
 
 
 def _until_committed(
@@ -132,13 +144,6 @@ def _just_begun(uri: str) -> bool:
     return uri.endswith(".lance") or all(INGEST_FILE.match(name) or name.startswith(".tmp") for name in names)
 
 
-def _open(table: Location) -> Snapshot | None:
-    try:
-        return Snapshot(table)
-    except NoTable:
-        return None
-
-
 def _try(
     table: Location,
     sources: list[InputFile],
@@ -148,7 +153,7 @@ def _try(
     checkpoints: set[str],
 ) -> Ingested | None:
     """Returns None if another writer committed first. The paths of its checkpoints go into `checkpoints`."""
-    base = _open(table)
+    base = open_if_there(table)
     entries = ledger.load(base)
     sources, changed = reruns.compare(base, sources, entries, options) if base else (sources, [])
     file_version = storage_version(base) if base else NEW_TABLE_VERSION

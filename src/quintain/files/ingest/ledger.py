@@ -37,7 +37,9 @@ class Entry:
         if source.size != self.size:
             return False
         # The checksum of a remote file would miss a change before its end.
-        return source.stamp == self.stamp or ("://" not in source.uri and checksum(source) == self.checksum)
+        return source.stamp == self.stamp or (
+            "://" not in source.uri and self.checksum is not None and checksum(source) == self.checksum
+        )
 
 
 def load(table: Snapshot | None) -> dict[str, Entry]:

@@ -88,8 +88,12 @@ def find_moved(sources: list[InputFile], entries: dict[str, Entry]) -> dict[str,
 
 def _with_same_bytes(source: InputFile, uris: list[str], entries: dict[str, Entry]) -> list[str]:
     """Returns those of the ledger's files, all of the source's size, that are known to have its bytes."""
-    if same := [uri for uri in uris if uri.startswith("hf://") and entries[uri].stamp == source.stamp]:
-        return same  # on the Hub, the stamp is a hash
+    if same := [
+        uri
+        for uri in uris
+        if (uri.startswith("hf://") or source.format == "lance") and entries[uri].stamp == source.stamp
+    ]:
+        return same  # on the Hub and for a Lance table, the stamp is a hash
     # The checksum must cover the same part of the file as the ledger's, which follows from the URI.
     examples = {"://" in uri: uri for uri in uris if entries[uri].checksum is not None}
     sums = {far: checksum(replace(source, uri=uri, spooled=source.uri)) for far, uri in examples.items()}

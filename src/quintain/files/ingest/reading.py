@@ -18,7 +18,7 @@ Results = list[tuple[Bundle, Staged]]
 
 
 def read_sources(
-    stage: ReadStage, sources: list[InputFile], entries: dict[str, Entry], executor: Executor
+    stage: ReadStage, sources: list[InputFile], entries: dict[str, Entry], executor: Executor, label: str = "ingest"
 ) -> tuple[Selection, Results]:
     results: Results = []
     limit = stage.limit
@@ -30,7 +30,7 @@ def read_sources(
             stage, results, upcoming = replace(stage, limit=None), [], bundles(_pieces(new, stage.options))
             continue
         queue, done = deque(wave), {}
-        for bundle, checkpoint in stage.run(queue, executor, "ingest"):
+        for bundle, checkpoint in stage.run(queue, executor, label):
             done[id(bundle)] = Staged.of(checkpoint.result)
             if done[id(bundle)].error:
                 queue.clear()

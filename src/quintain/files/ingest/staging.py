@@ -122,7 +122,11 @@ class ReadStage(Stage[Bundle]):
         options["quotes"] = self.options.quotes is not False
         options["partitions"] = [piece.source.partition for piece in bundle.pieces if piece.source.partition]
         # These count only where they are set, so that the first release's checkpoints keep their names.
-        options = {k: v for k, v in options.items() if v or k not in ("column_names", "types", "partitions")}
+        options = {
+            k: v
+            for k, v in options.items()
+            if v or k not in ("column_names", "types", "partitions", "where", "without_text")
+        }
         return digest(pieces, options, self.file_version)
 
     def is_reusable(self, result: dict[str, Any]) -> bool:

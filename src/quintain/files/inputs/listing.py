@@ -12,6 +12,7 @@ from fsspec.utils import glob_translate
 from quintain.errors import QuintainError, cause, require_choice
 from quintain.files.inputs.partitions import Partition, partition_of
 from quintain.progress import counted, say
+from quintain.table.snapshot import Snapshot
 
 FORMATS = {
     "parquet": ("parquet", "pq"),
@@ -44,6 +45,8 @@ class InputFile:
     partition: Partition = ()
     # Whether its name, or --format, says JSON Lines and not just JSON.
     json_lines: bool = False
+    # For a Lance table, the version to read.
+    version: int | None = None
 
     @property
     def location(self) -> str:
@@ -128,6 +131,8 @@ def _expand(spec: str, format: str | None, table: str) -> tuple[list[InputFile],
     scheme = spec.removesuffix(path)
     # Locally, a name such as "part[1].csv" is first taken as it stands.
     literal = not _WILDCARD.search(path) or (not scheme and os.path.exists(path))
+    if literal and scheme != "hf://" and filesystem.get_file_info(f"{path}/_versions").type == pafs.FileType.Directory:
+        return [_lance_table(spec, table)], []
     if literal and (info := filesystem.get_file_info(path)).type == pafs.FileType.File:
         if not (file := _input_file(scheme, filesystem, info, format, os.path.dirname(path))):
             raise QuintainError(
@@ -149,6 +154,14 @@ def _expand(spec: str, format: str | None, table: str) -> tuple[list[InputFile],
         else:
             skipped.append(relative)
     return files, list(dict.fromkeys(skipped))
+
+
+def _lance_table(uri: str, target: str) -> InputFile:
+    if (uri := uri if "://" in uri else os.path.realpath(uri)) in (target, os.path.realpath(target)):
+        raise QuintainError(f"{uri} cannot be its own source. Name another table.")
+    table = Snapshot(uri)
+    size = sum(file.file_size_bytes or 0 for each in table.fragments for file in each.files)
+    return InputFile(uri, size, table.stored_rows, "lance", None, version=table.version)
 
 
 def _split_glob(path: str, local: bool) -> tuple[str, str]:

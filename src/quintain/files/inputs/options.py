@@ -45,6 +45,10 @@ class Options:
     column_names: tuple[str, ...] | None = None
     # Maps a column's name, in lower case, to the name of its Arrow type.
     types: dict[str, str] = field(default_factory=dict)
+    # For Lance tables, a SQL filter.
+    where: str | None = None
+    # For `attach`, which seldom needs the largest column.
+    without_text: bool = False
 
     def __post_init__(self) -> None:
         try:
@@ -58,7 +62,9 @@ class Options:
             raise QuintainError(f"The delimiter must be one character, such as ; or |, not {self.delimiter!r}.")
 
     def keeps(self, column: str) -> bool:
-        """Whether a file's column goes into the table. Its id and its text always do."""
+        """Whether a file's column goes into the table. Its id and its text do by default."""
+        if self.without_text and column.strip().lower() == "text":
+            return False
         if self.columns is None:
             return True
         kept = [*self.columns, self.text_column or "text", self.id_column or "id"]
@@ -71,8 +77,9 @@ class Options:
             "id_column": self.id_column and self.id_column.lower(),
             "columns": None if self.columns is None else sorted({name.lower() for name in self.columns}),
             "types": self.types or None,
+            "where": self.where,
         }
-        if format not in ("parquet", "arrow") and self.encoding != "utf-8":
+        if format not in ("parquet", "arrow", "lance") and self.encoding != "utf-8":
             given["encoding"] = self.encoding
         if format in ("csv", "tsv", "json") and self.column_names:
             given["column_names"] = list(self.column_names)

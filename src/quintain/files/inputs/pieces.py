@@ -87,7 +87,7 @@ def open_bytes(source: InputFile) -> BinaryIO:
 
 def checksum(source: InputFile) -> int | None:
     """Returns the CRC of a local file, and of the end of a remote one, which would cost too much to read twice."""
-    if source.uri.startswith("memory://"):
+    if source.uri.startswith("memory://") or source.format == "lance":
         return None
     total = 0
     with open_raw(source) as file:

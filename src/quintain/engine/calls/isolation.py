@@ -4,6 +4,7 @@ A task does this once it has lost a worker. If the loss was the machine's fault,
 the task has only paid for one more process.
 """
 
+import math
 import multiprocessing
 import pickle
 import signal
@@ -13,10 +14,10 @@ from multiprocessing.process import BaseProcess
 
 import pyarrow as pa
 
+from quintain.engine.calls.caller import Caller, in_slices, nulls, smallest_calls
+from quintain.engine.calls.values import BatchResult, RowFailed
 from quintain.engine.executors.user_code import pack
-from quintain.engine.udfs.calls import BatchResult, Caller, in_slices, nulls, smallest_calls
 from quintain.engine.udfs.udf import Udf
-from quintain.engine.udfs.values import RowFailed
 from quintain.errors import QuintainError
 
 _STARTS = 3
@@ -47,8 +48,8 @@ def _serve(pipe: Connection) -> None:
 class IsolatedCaller:
     """A `Caller` for which a death is one more way for a row to fail."""
 
-    def __init__(self, udf: Udf, lenient: bool, timeout: float | None) -> None:
-        self._udf, self._lenient, self._timeout = udf, lenient, timeout
+    def __init__(self, udf: Udf, lenient: bool, timeout: float | None, seconds: float = math.inf) -> None:
+        self._udf, self._lenient, self._timeout, self._seconds = udf, lenient, timeout, seconds
         self._child: tuple[BaseProcess, Connection] | None = None
 
     def __call__(self, inputs: list[pa.Array]) -> BatchResult:
@@ -84,7 +85,7 @@ class IsolatedCaller:
             process.start()
             theirs.close()
             self._child = process, ours
-            self._exchange(pack((self._udf, self._lenient, self._timeout)))
+            self._exchange(pack((self._udf, self._lenient, self._timeout, self._seconds)))
 
     def _exchange(self, message: bytes) -> BatchResult:
         assert self._child is not None

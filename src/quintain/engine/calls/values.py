@@ -6,6 +6,7 @@ drops a dict's misspelt keys. So the kind of value is compared with the declared
 
 import reprlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,28 @@ from quintain.table.arrow_types import is_list, nested_types
 _REFUSALS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
+@dataclass
+class BatchResult:
+    arrays: list[pa.Array]
+    # What went wrong, by place in the batch. These rows are null.
+    errors: dict[int, str] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.arrays[0]) if self.arrays else 0
+
+    def take(self, places: np.ndarray) -> "BatchResult":
+        errors = {new: self.errors[old] for new, old in enumerate(places.tolist()) if old in self.errors}
+        return BatchResult([array.take(places) for array in self.arrays], errors)
+
+
 class RowFailed(Exception):
     """Stops a task. `row` is the failed row's place in the batch, or None if only the batch as a whole fails."""
 
+    # The results for the first rows of the batch, which were computed before the failure.
+    before: BatchResult | None = None
+
     def __init__(self, message: str, row: int | None = None) -> None:
-        super().__init__(message, row)
+        super().__init__(message)
         self.message, self.row = message, row
 
 
@@ -32,11 +50,24 @@ class WrongValue(RowFailed):
 
 def from_rows(udf: Udf, results: list[Any]) -> list[pa.Array]:
     """Returns one array for each output, from one result for each row."""
+    if udf.yields:
+        return _from_lists(udf, results)
     if not udf.several:
         return [_array(results, udf.outputs[0])]
     nulls = (None,) * len(udf.outputs)
     rows = [nulls if result is None else _each_output(udf, result, row) for row, result in enumerate(results)]
     return [_array([row[place] for row in rows], output) for place, output in enumerate(udf.outputs)]
+
+
+def _from_lists(udf: Udf, results: list[Any]) -> list[pa.Array]:
+    """Converts all that a generator yielded for each row, into one list for each row and output."""
+    offsets = np.cumsum([0, *(len(each or ()) for each in results)])
+    try:
+        arrays = from_rows(replace(udf, yields=False), [item for each in results for item in each or ()])
+    except WrongValue as error:
+        row = int(np.searchsorted(offsets, error.row or 0, "right")) - 1
+        raise WrongValue(error.message.replace("returned", "yielded", 1), row) from None
+    return [pa.LargeListArray.from_arrays(offsets, array) for array in arrays]
 
 
 def from_batch(udf: Udf, result: Any, rows: int) -> list[pa.Array]:

@@ -1,0 +1,1 @@
+"""Columns that a language model writes."""

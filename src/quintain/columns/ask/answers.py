@@ -1,0 +1,121 @@
+"""The three kinds of answer: free text, one of some choices, and JSON under a schema."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jsonschema
+import pyarrow as pa
+
+from quintain.errors import QuintainError, cause
+from quintain.table.store import Location
+
+_TYPES = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
+_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+_FENCE = re.compile(r"^```(?:json)?|```$")
+_DEEPEST = 16
+
+
+@dataclass(frozen=True)
+class Answers:
+    choices: tuple[str, ...] = ()
+    schema: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, choices: Sequence[Any] | None, schema: Mapping[str, Any] | Location | None) -> "Answers":
+        if choices is not None and schema is not None:
+            raise QuintainError("Give either --choices or --schema, and not both.")
+        if choices is not None:
+            named = tuple(str(each).strip() for each in (choices.split(",") if isinstance(choices, str) else choices))
+            if len({each.lower() for each in named}) != len(named) or len(named) < 2 or "" in named:
+                raise QuintainError("Give at least two choices, all different, as in --choices yes,no.")
+            return cls(named)
+        if schema is None:
+            return cls()
+        try:
+            text = json.dumps(schema) if isinstance(schema, Mapping) else str(schema)
+            loaded = json.loads(text if text.lstrip().startswith("{") else Path(text).expanduser().read_bytes())
+            jsonschema.validators.validator_for(loaded).check_schema(loaded)
+        except (OSError, ValueError, TypeError, jsonschema.SchemaError) as error:
+            reason = getattr(error, "message", None) or cause(error)
+            raise QuintainError(f"Cannot read the schema: {reason}. Give a file that holds a JSON Schema.") from None
+        return cls(schema=loaded)
+
+    @cached_property
+    def type(self) -> pa.DataType:
+        if self.schema is not None:
+            return _arrow_type(self.schema, self.schema, ["the answer"])
+        are_integers = self.choices and all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", each) for each in self.choices)
+        return pa.int64() if are_integers else pa.string()
+
+    @cached_property
+    def request(self) -> dict[str, Any]:
+        """The request's fields that make the server hold the model to the form of the answer."""
+        chosen = {"answer": {"type": "string", "enum": list(self.choices)}}
+        for_choices = {"type": "object", "properties": chosen, "required": ["answer"], "additionalProperties": False}
+        if (schema := for_choices if self.choices else self.schema) is None:
+            return {}
+        form = {"name": "answer", "schema": schema, "strict": _is_closed(schema)}
+        return {"response_format": {"type": "json_schema", "json_schema": form}}
+
+    def parse(self, text: str) -> Any:
+        """Returns the column's value, or raises a `QuintainError` with the reason why there is none."""
+        if not (text := text.strip()):
+            raise QuintainError("The answer is empty.")
+        if self.choices:
+            return self._choice(text)
+        if self.schema is None:
+            return text
+        try:
+            value = json.loads(_FENCE.sub("", text), parse_constant=int)  # which refuses NaN
+            jsonschema.validators.validator_for(self.schema)(self.schema).validate(value)
+            return pa.scalar(value, self.type).as_py()
+        except (ValueError, TypeError, OverflowError, jsonschema.ValidationError) as error:
+            reason = (getattr(error, "message", None) or cause(error))[:200]
+            raise QuintainError(f"The answer is invalid ({reason}): {text[:200]!r}") from None
+
+    def _choice(self, text: str) -> str | int:
+        """Also takes a bare choice, from a server that does not hold the model to JSON."""
+        said = text
+        with suppress(ValueError, TypeError, KeyError):
+            said = str(json.loads(_FENCE.sub("", text))["answer"])
+        for spelling in (said.lower(), said.lower().rstrip(".").strip("\"'*")):
+            for choice in self.choices:
+                if choice.lower() == spelling:
+                    return int(choice) if self.type == pa.int64() else choice
+        raise QuintainError(f"The answer is invalid (it is none of the choices): {text[:200]!r}")
+
+
+def _is_closed(node: Any) -> bool:
+    """Whether every object requires all its properties and allows no others, as OpenAI's strict mode demands."""
+    if isinstance(node, dict) and node.get("type") == "object":
+        required = set(node.get("properties", ())) <= set(node.get("required", ()))
+        if not required or node.get("additionalProperties") is not False:
+            return False
+    return all(map(_is_closed, node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()))
+
+
+def _arrow_type(node: Any, root: dict[str, Any], path: list[str]) -> pa.DataType:
+    node = node if isinstance(node, dict) and len(path) <= _DEEPEST else {}
+    if reference := re.fullmatch(r"#/(\$defs|definitions)/([^/]+)", node.get("$ref", "")):
+        return _arrow_type(root.get(reference[1], {}).get(reference[2]), root, [*path, reference[2]])
+    options = [each for each in node.get("anyOf", node.get("oneOf", ())) if each != {"type": "null"}]
+    if len(options) == 1:
+        return _arrow_type(options[0], root, path)
+    stated = node.get("type") or [_NAMES.get(type(each)) for each in node.get("enum", ())]
+    kinds = {stated} if isinstance(stated, str) else set(stated) - {"null"}
+    if kinds == {"object"} and (members := node.get("properties")):
+        return pa.struct({name: _arrow_type(each, root, [*path, name]) for name, each in members.items()})
+    if kinds == {"array"}:
+        return pa.list_(_arrow_type(node.get("items"), root, [*path, "items"]))
+    if len(kinds) == 1 and kinds <= _TYPES.keys():
+        return _TYPES[kinds.pop()]
+    raise QuintainError(
+        f"The schema gives {' > '.join(path[:6])} no single type, which a column needs. Give it a type, with "
+        "properties for an object and items for an array. It must not contain itself."
+    )

@@ -1,0 +1,126 @@
+"""`ask`: a column of a language model's answers to a prompt about each row."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from quintain import commands
+from quintain.columns.ask.answers import Answers
+from quintain.columns.ask.client import Asker, Server, TrialAsker
+from quintain.columns.ask.prompt import Prompt
+from quintain.engine.backfill.backfill import Backfilled, backfill
+from quintain.engine.backfill.targets import require_own_name
+from quintain.engine.udfs.udf import udf
+from quintain.errors import require_at_least
+from quintain.progress import counted, say
+from quintain.table import filters
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Location
+
+_SAMPLE_COLUMNS = {"_problem": pa.string(), "_prompt_tokens": pa.int64(), "_answer_tokens": pa.int64()}
+
+
+@dataclass(frozen=True)
+class Asked(Backfilled):
+    # The rows in which a value was over `max_chars`.
+    cut: int = 0
+
+
+def ask(
+    table: Location,
+    name: str,
+    *,
+    prompt: str,
+    model: str,
+    base_url: str,
+    choices: Sequence[str | int] | None = None,
+    schema: Mapping[str, Any] | Location | None = None,
+    system: str | None = None,
+    temperature: float = 0,
+    max_tokens: int = 1024,
+    max_chars: int = 16_000,
+    concurrency: int = 32,
+    rate_limit: float | None = None,
+    retries: int = 6,
+    timeout: float = 600,
+    api_key: str | None = None,
+    sample: int | None = None,
+    where: str | None = None,
+    workers: int | None = None,
+    address: str | None = None,
+) -> Asked:
+    """Write a model's answer for each row. A refused, cut-off or invalid one is null, and a rerun asks only for those.
+
+    Args:
+        table: A Lance table's path or URI.
+        name: The name of the new column.
+        prompt: Names columns in braces, as in "Rate this: {text}". A row with a null in one of them gets null.
+        model, base_url: The model's name, and the address of an OpenAI-compatible server.
+        choices: The answers to choose from. If all are integers, so is the column.
+        schema: A JSON Schema for the answer, or a file that holds one. It decides the column's type.
+        system: A system message.
+        temperature, max_tokens: The model's sampling, and the most tokens in an answer.
+        max_chars: Each column's value is cut after this many characters.
+        concurrency, rate_limit, retries: As in `udf`.
+        api_key: By default, the variable OPENAI_API_KEY. It is never stored.
+        sample: Ask about this many rows, estimate the tokens and the time for all, and write nothing.
+        timeout, where, workers, address: As in `backfill`.
+    """
+    require_at_least(1, max_tokens=max_tokens, max_chars=max_chars)
+    require_at_least(0, temperature=temperature)
+    snapshot, template, answers = Snapshot(table), Prompt(prompt, max_chars), Answers.of(choices, schema)
+    require_own_name(snapshot, name, "ask")
+    template.check(snapshot)
+    server = Server(base_url, (api_key or os.environ.get("OPENAI_API_KEY", "")).strip() or None)
+    # An answer that is cut off is null, so `max_tokens` changes no answer that is kept.
+    stated: dict[str, Any] = {"model": model, "prompt": prompt, "system": system, "temperature": float(temperature)}
+    stated |= {
+        "max_chars": max_chars,
+        "choices": answers.choices or None,
+        "schema": answers.schema and json.dumps(answers.schema),
+    }
+    limits: dict[str, Any] = {"concurrency": concurrency, "rate_limit": rate_limit, "retries": retries}
+    outputs = {name: answers.type} | (_SAMPLE_COLUMNS if sample else {})
+    declared = udf(
+        outputs,
+        name="ask",
+        inputs=template.columns,
+        version=1,
+        identity=stated,
+        details={"model": model, "prompt": prompt},
+        **limits,
+    )
+    options = {"model": model, "temperature": temperature, "max_completion_tokens": max_tokens}
+    asker = declared(Asker).bind(server=server, prompt=template, answers=answers, system=system, options=options)
+    command = commands.arguments("ask", name, **stated, base_url=server.address, max_tokens=max_tokens, **limits)
+    asker = replace(asker, command=command, stop_on=server.explain)
+    running: dict[str, Any] = {
+        "where": where,
+        "on_error": "null",
+        "timeout": timeout,
+        "workers": workers,
+        "address": address,
+    }
+    done = backfill(table, replace(asker, function=TrialAsker) if sample else asker, sample=sample, **running)
+    where = filters.checked(snapshot, where)
+    cut = template.count_cut(snapshot.at(done.version), where) if done.rows else 0
+    if cut:
+        say(f"Note: {counted(cut, 'row')} had a value of over {max_chars:,} characters. The model gets only that many.")
+    if done.sample is not None:
+        done = replace(done, columns=[name], sample=_estimate(done.sample, snapshot.dataset.count_rows(where)))
+    return Asked(**vars(done), cut=cut)
+
+
+def _estimate(sample: pa.Table, rows: int) -> pa.Table:
+    """Prints the tokens that all rows would take, and returns the sample under names for people."""
+    if sample["_prompt_tokens"].null_count < len(sample):
+        prompts, answers = (
+            round((pc.sum(sample[name]).as_py() or 0) * rows / len(sample)) for name in list(_SAMPLE_COLUMNS)[1:]
+        )
+        say(f"All {counted(rows, 'row')} would take about {prompts:,} prompt tokens and {answers:,} answer tokens.")
+    return sample.rename_columns({name: name[1:] for name in _SAMPLE_COLUMNS})

@@ -1,0 +1,48 @@
+"""A prompt that names columns in braces, and fills in each row's values."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from quintain.errors import QuintainError
+from quintain.table.snapshot import Snapshot
+
+# Other braces, such as those of an example in JSON, are ordinary text.
+_PLACEHOLDER = re.compile(r"\{(\{\w+\})\}|\{(\w+)\}")
+
+
+def as_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    template: str
+    # Each value is cut after this many characters.
+    max_chars: int
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(found[2] for found in _PLACEHOLDER.finditer(self.template) if found[2]))
+
+    def check(self, table: Snapshot) -> None:
+        if not self.columns:
+            raise QuintainError('The prompt names no column. Put one in braces, as in "Rate this: {text}".')
+        for name in self.columns:
+            if "binary" in str(table.field(name, f"For the text {{{name}}} itself, write {{{{{name}}}}}.").type):
+                raise QuintainError(
+                    f'Column "{name}" holds bytes, which cannot go into a prompt. Name a column of text.'
+                )
+
+    def fill(self, values: Sequence[Any]) -> str:
+        """Fills in all values in one pass, so that braces within a value stay as they are."""
+        texts = {name: as_text(value)[: self.max_chars] for name, value in zip(self.columns, values, strict=True)}
+        return _PLACEHOLDER.sub(lambda found: found[1] or texts[found[2]], self.template)
+
+    def count_cut(self, table: Snapshot, where: str | None) -> int:
+        """Counts the rows in which a value is cut."""
+        batches = table.dataset.to_batches(self.columns, where, batch_size=2048, fragment_readahead=2)
+        rows = (row.values() for batch in batches for row in batch.to_pylist())
+        return sum(None not in row and any(len(as_text(each)) > self.max_chars for each in row) for row in rows)

@@ -1,0 +1,1 @@
+"""Columns that are joined in from other files or tables."""

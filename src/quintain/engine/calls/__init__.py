@@ -1,0 +1,1 @@
+"""Calling UDFs, and checking what they return."""

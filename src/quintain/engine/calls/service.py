@@ -1,0 +1,199 @@
+"""Calls a UDF that waits on a service: many calls at once, within a rate limit, and again if one fails."""
+
+import asyncio
+import email.utils
+import functools
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pyarrow as pa
+import tenacity
+from aiolimiter import AsyncLimiter
+
+from quintain.engine.calls import values
+from quintain.engine.calls.caller import called_rows, concatenate, nulls, set_up, users_traceback
+from quintain.engine.calls.values import BatchResult, RowFailed
+from quintain.engine.udfs.udf import Udf
+from quintain.errors import FatalError, QuintainError
+
+# The pauses are about 0.1, 0.4, 1, 3, 10, 30 and then 60 seconds.
+_BACKOFF = tenacity.wait_exponential(multiplier=0.12, exp_base=3, max=60)
+_LONGEST_RETRY_AFTER = 3600
+# Of HTTP's statuses from 400 to 499, only these may be different next time.
+_PASSING_STATUSES = (408, 409, 425, 429)
+# After a failure, the calls that are under way get this long to finish, since they are paid for.
+_SECONDS_TO_FINISH = 10
+
+# Some rows: a number for each, such as its offset in a fragment, and their inputs.
+Rows = tuple[np.ndarray, list[pa.Array]]
+
+
+@functools.cache
+def _start_loop() -> asyncio.AbstractEventLoop:
+    """A client belongs to the event loop that it was first used in, so all UDFs in a process share one."""
+    threading.Thread(target=(loop := asyncio.new_event_loop()).run_forever, name="quintain-calls", daemon=True).start()
+    return loop
+
+
+_starting = threading.Lock()
+
+
+def _submit(coroutine: Any) -> Future[Any]:
+    with _starting:
+        return asyncio.run_coroutine_threadsafe(coroutine, _start_loop())
+
+
+def _reply(error: object) -> tuple[Any, Any]:
+    """Finds the HTTP status and headers in an error of httpx, requests, aiohttp, urllib or a client built on them."""
+    reply = error if getattr(error, "response", None) is None else getattr(error, "response", None)
+    return getattr(reply, "status_code", None) or getattr(reply, "status", None), getattr(reply, "headers", None) or {}
+
+
+def _may_pass(error: BaseException) -> bool:
+    refused = (status := _reply(error)[0]) in range(400, 500) and status not in _PASSING_STATUSES
+    return isinstance(error, Exception) and not isinstance(error, QuintainError) and not refused
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    """Backs off, but for no less than the reply's Retry-After, which is a number of seconds or a date."""
+    asked, text = 0.0, str(_reply(state.outcome and state.outcome.exception())[1].get("Retry-After", ""))
+    with suppress(ValueError):
+        is_number = text.replace(".", "", 1).isdecimal()
+        asked = float(text) if is_number else email.utils.parsedate_to_datetime(text).timestamp() - time.time()
+    return max(min(asked, _LONGEST_RETRY_AFTER), _BACKOFF(state) * np.random.default_rng().uniform(0.75, 1.25))
+
+
+class _Limits:
+    """A UDF's limits in one process. Tasks that run on threads share them."""
+
+    def __init__(self, udf: Udf) -> None:
+        self.slots, self.rate = asyncio.Semaphore(udf.concurrency or 1), None
+        if rate := udf.rate_limit:
+            # A small burst makes up for late timers. It is taken off the rate, so that no second has too many calls.
+            burst = max(rate / 50, 1)
+            self.rate = AsyncLimiter(burst, burst / (rate - burst * (burst > 1)))
+
+
+_limits: WeakKeyDictionary[Udf, _Limits] = WeakKeyDictionary()
+
+
+class ServiceCaller:
+    """A UDF, set up once. If `lenient`, a call that fails every try gives null; otherwise it stops the task."""
+
+    def __init__(self, udf: Udf, lenient: bool, timeout: float | None) -> None:
+        self._udf, self._lenient, self._timeout = udf, lenient, timeout or None
+        self._limits = _limits.setdefault(udf, _Limits(udf))
+        # A thread that timed out cannot be ended, so there are more threads than calls at once.
+        self._threads = None if udf.is_async else ThreadPoolExecutor(1000 + (udf.concurrency or 1), "quintain-call")
+
+        async def in_loop() -> Callable[..., Any]:
+            return set_up(udf)
+
+        self._function = _submit(in_loop()).result() if udf.is_async else set_up(udf)
+
+    def __call__(self, inputs: list[pa.Array]) -> BatchResult:
+        done = list(self.run([(np.arange(len(inputs[0])), inputs)], threading.Event()))
+        numbers = np.concatenate([numbers for (numbers, _), _ in done])
+        return concatenate([result for _, result in done]).take(np.argsort(numbers))
+
+    def run(self, batches: Iterable[Rows], cancelled: threading.Event) -> Iterator[tuple[Rows, BatchResult]]:
+        """Yields rows with their results as they finish, and no rows if a second passes without any.
+
+        A `RowFailed` has the failed row's number. It is raised once the other calls have finished.
+        """
+        calls = (call for rows in batches for call in self._calls(*rows))
+        running: dict[Future[Any], Rows] = {}
+        finished: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+        stopping, deadline = threading.Event(), math.inf
+        failure: BaseException | None = None
+        if rate := self._limits.rate:  # another worker may just have used this task's share
+            _submit(rate.acquire(rate.max_rate)).result()
+        try:
+            while time.monotonic() < deadline and not cancelled.is_set():
+                while not failure and len(running) < (self._udf.concurrency or 1) and (call := next(calls, None)):
+                    running[future := _submit(self._call(call[1], stopping))] = call[0]
+                    future.add_done_callback(finished.put)
+                if not running:
+                    break
+                try:
+                    rows = running.pop(future := finished.get(timeout=1))
+                except queue.Empty:
+                    yield (np.empty(0, np.int64), []), BatchResult([])
+                    continue
+                try:
+                    result = self._result(rows, *future.result())
+                except (RowFailed, FatalError) as error:
+                    stopping.set()
+                    failure, deadline = failure or error, min(deadline, time.monotonic() + _SECONDS_TO_FINISH)
+                else:
+                    yield rows, result
+        finally:
+            for future in running:
+                future.cancel()
+        if failure or cancelled.is_set():
+            raise failure or KeyboardInterrupt
+
+    def _calls(self, numbers: np.ndarray, inputs: list[pa.Array]) -> Iterator[tuple[Rows, list[Any] | None]]:
+        """Yields the rows of each call, and its arguments; None for a row that is null without a call."""
+        udf, called = self._udf, called_rows(self._udf, inputs)
+        size = (udf.batch_size or max(len(numbers), 1)) if udf.batched else 1
+        for start in range(0, len(numbers), size):
+            own = [column.slice(start, size) for column in inputs]
+            arguments = own if udf.batched else [column[0].as_py() for column in own] if called[start] else None
+            yield (numbers[start : start + size], own), arguments
+
+    async def _call(self, arguments: list[Any] | None, stopping: threading.Event) -> tuple[Any, BaseException | None]:
+        """Returns the value or the error. A call keeps its slot while it backs off, which eases a busy server."""
+        if arguments is None:
+            return None, None
+        tries = tenacity.stop_after_attempt(self._udf.retries + 1) | tenacity.stop_when_event_set(stopping)
+        retry = tenacity.AsyncRetrying(
+            stop=tries, wait=_pause, retry=tenacity.retry_if_exception(_may_pass), reraise=True
+        )
+        async with self._limits.slots:
+            try:
+                return await retry(self._try, arguments, stopping), None
+            except asyncio.CancelledError:
+                raise
+            except BaseException as error:  # also SystemExit, which would end the event loop
+                return None, error
+
+    async def _try(self, arguments: list[Any], stopping: threading.Event) -> Any:
+        async with self._limits.rate or nullcontext():
+            if stopping.is_set():
+                raise FatalError("Another call has failed.")
+        try:
+            async with asyncio.timeout(self._timeout) as timer:
+                if self._threads:
+                    return await asyncio.wrap_future(self._threads.submit(self._function, *arguments))
+                return await self._function(*arguments)
+        except TimeoutError:
+            if timer.expired():
+                raise TimeoutError(
+                    f"No result after {self._timeout:g} s. If it is only slow, raise --timeout."
+                ) from None
+            raise
+
+    def _result(self, rows: Rows, value: Any, error: BaseException | None) -> BatchResult:
+        udf, count, first = self._udf, len(rows[0]), int(rows[0][0])
+        if isinstance(error, FatalError):
+            raise error
+        if error and udf.stop_on and not isinstance(error, QuintainError):
+            raise FatalError(udf.stop_on(error))
+        if error and self._lenient:
+            return BatchResult(nulls(udf, count), dict.fromkeys(range(count), users_traceback(error)))
+        if error:
+            batch = f"In the batch of {count:,} rows that starts there:\n" * (count > 1)
+            raise RowFailed(batch + users_traceback(error), first) from error
+        try:
+            return BatchResult(values.from_batch(udf, value, count) if udf.batched else values.from_rows(udf, [value]))
+        except RowFailed as wrong:
+            raise type(wrong)(wrong.message, int(rows[0][wrong.row or 0])) from None

@@ -1,0 +1,133 @@
+"""`expand`: checks a UDF that yields rows against the parent and the child, and updates the child."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from quintain import commands
+from quintain.engine.executors.executor import Executor
+from quintain.engine.expand.update import Update
+from quintain.engine.udfs.fingerprint import differences, ingredients
+from quintain.engine.udfs.loading import load_udfs
+from quintain.engine.udfs.udf import Udf
+from quintain.errors import QuintainError, require_at_least
+from quintain.progress import say
+from quintain.table import filters
+from quintain.table.freshness import Freshness
+from quintain.table.parent import Parent
+from quintain.table.provenance import digest
+from quintain.table.retries import with_restarts
+from quintain.table.snapshot import Snapshot, open_if_there
+from quintain.table.store import Location, absolute
+
+
+@dataclass(frozen=True)
+class Expanded:
+    # The child's version, and its number of rows.
+    version: int
+    rows: int
+    # The parent rows that this run went through, and the children that it added and removed.
+    parents: int
+    added: int
+    removed: int
+    seconds: float
+
+
+def expand(
+    table: Location,
+    udf: Udf | str,
+    out: Location,
+    *,
+    columns: Sequence[str] = (),
+    where: str | None = None,
+    timeout: float = 600,
+    workers: int | None = None,
+    address: str | None = None,
+    wait: float = 600,
+) -> Expanded:
+    """Write the rows that a UDF yields to a child table, each with an `id` and a `parent_id`.
+
+    Run again, it adds the children of new parents, replaces those of changed ones, and removes those of deleted ones.
+
+    Args:
+        table: The parent table's path or URI. It is only read.
+        udf: A UDF that yields, or where to find it: "FILE.py:NAME" or "MODULE:NAME".
+        out: The child table, which is made if need be.
+        columns: The parent's columns to copy to each child.
+        where: A SQL filter. Only these rows have children.
+        timeout, workers, address, wait: As in `backfill`.
+    """
+    began = time.monotonic()
+    require_at_least(0, timeout=timeout)
+    parent, uri = Snapshot(table), absolute(out)
+    if f"{uri}/".startswith(f"{parent.uri}/"):
+        raise QuintainError("The children need a table of their own. Give -o a new path, outside the parent.")
+    if len(generators := [each for each in load_udfs([udf]) if each.yields]) != 1:
+        raise QuintainError("Name one UDF that yields a value for each child, as in FILE.py:NAME.")
+    generator, copied = generators[0], [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
+    where, schema = filters.checked(parent, where), _child_schema(parent, generator, copied)
+    mentioned = filters.mentioned(where, parent.schema.names)
+    reads = [parent.field(name).name for name in dict.fromkeys(["id", *generator.inputs, *copied, *mentioned])]
+    Freshness(parent).require_complete(reads, where)
+    parts = ingredients(generator) | {"columns": digest([(each.name, str(each.type)) for each in schema])}
+    remedy = _remedy(generator, parent.uri, uri, columns=copied or None, where=where)
+    record = Parent(parent.uri, generator.name, parts, reads, schema.names, where, remedy, {})
+    executor = Executor(workers, address, wait=wait, written=(uri,), read=(parent.uri,))
+    update = Update(
+        parent, generator, uri, schema, record, executor, timeout if workers != 0 or generator.is_async else None
+    )
+    version = with_restarts(uri, lambda: update.run(*_open_child(out, parent, record)))
+    rows = Snapshot(out, version).dataset.count_rows()
+    return Expanded(version, rows, update.expanded, update.added, update.removed, time.monotonic() - began)
+
+
+def _child_schema(parent: Snapshot, udf: Udf, copied: list[str]) -> pa.Schema:
+    id = parent.field("id", "Children name their parent by it, and `quintain ingest` adds it.")
+    own = [pa.field("id", pa.string()), pa.field("parent_id", id.type), *udf.outputs]
+    schema = pa.schema([*own, *(pa.field(name, parent.field(name).type) for name in copied)])
+    for name in schema.names:
+        if schema.names.count(name) > 1:
+            raise QuintainError(
+                f'The child would have the column "{name}" twice. Besides id and parent_id it gets the columns of the '
+                f"UDF {udf.name} and those in --columns. Rename one, or leave it out."
+            )
+    return schema
+
+
+def _open_child(out: Location, parent: Snapshot, record: Parent) -> tuple[Snapshot | None, Parent | None]:
+    """Returns the child and its record of its parent, or refuses a place that holds something else."""
+    if (child := open_if_there(out)) is None:
+        filters.require_matches(parent, record.where)
+        place = absolute(out)
+        if os.path.isfile(place) or (
+            os.path.isdir(place) and set(os.listdir(place)) - {"data", "_quintain", "_transactions", "_versions"}
+        ):
+            raise QuintainError(f"{os.fspath(out)} exists and is not a Lance table. Give -o a new path.")
+        return None, None
+    if (before := Parent.of(child)) is None:
+        raise QuintainError(f"{child.name} is a table that `expand` did not make. Give -o a new path.")
+    # A parent that has only been moved still has some of the same fragments.
+    if before.uri != parent.uri and before.fragments.keys().isdisjoint(before.key(parent, f) for f in parent.fragments):
+        raise QuintainError(f"{child.name} holds the children of another table, {before.uri}. Give -o a new path.")
+    for name in set(record.writes).difference(before.writes).intersection(child.schema.names):
+        raise QuintainError(
+            f'{child.name} already has a column "{name}" from elsewhere. Drop it, or choose another name.'
+        )
+    if before.ingredients != record.ingredients:
+        why = (
+            differences(before.ingredients, record.ingredients)
+            if before.udf == record.udf
+            else f"{before.udf} made them"
+        )
+        say(f"Redoing all children by the UDF {record.udf}: {why}.")
+    return child, before
+
+
+def _remedy(udf: Udf, parent: str, child: str, **options: object) -> str:
+    if not udf.command:
+        return commands.python_call("expand", parent, udf.expression, out=child, **options)
+    command = udf.command if udf.built_in else ("expand", *udf.command[1:])
+    return commands.recorded(command, parent, out=child, **options)

@@ -1,0 +1,58 @@
+"""A child table's record of its parent, which tells whether the child is up to date.
+
+The schema's metadata names the record, so it changes in the same commit as the rows.
+"""
+
+import secrets
+from dataclasses import asdict, dataclass
+from typing import Self
+
+from lance.fragment import FragmentMetadata
+
+from quintain.errors import QuintainError, require_format
+from quintain.table.layout import PARENTS
+from quintain.table.provenance import digest
+from quintain.table.snapshot import Snapshot, deletions
+from quintain.table.store import Store
+
+FORMAT = 1
+METADATA_KEY = "quintain:parent"
+
+
+@dataclass(frozen=True)
+class Parent:
+    uri: str
+    udf: str
+    # A hash for each thing that decides a parent row's children, apart from the row itself.
+    ingredients: dict[str, str]
+    # The parent's columns that are read, those in the filter too, and the child's that are written.
+    reads: list[str]
+    writes: list[str]
+    where: str | None
+    # The command that updates the child.
+    remedy: str
+    # By `key`, the file that lists the id and a hash of each row of a parent fragment whose children the child has.
+    fragments: dict[str, str]
+
+    @classmethod
+    def of(cls, child: Snapshot) -> Self | None:
+        if not (path := child.dataset.schema_metadata.get(METADATA_KEY)):
+            return None
+        if (record := child.store.read_json(path)) is None:
+            raise QuintainError(f"{child.name} lacks {path}. If the table is a copy, copy its _quintain folder too.")
+        require_format(record, FORMAT, path)
+        del record["format"]
+        return cls(**record)
+
+    def save(self, store: Store) -> str:
+        store.write_json(path := f"{PARENTS}/{secrets.token_hex(16)}.json", {"format": FORMAT, **asdict(self)})
+        return path
+
+    def key(self, table: Snapshot, fragment: FragmentMetadata) -> str:
+        """Names all that the children of one of the parent's fragments follow from."""
+        identities = [table.identity(fragment, column) for column in self.reads]
+        return digest(self.ingredients, self.where, fragment.physical_rows, deletions(fragment), identities)
+
+    def matches(self, table: Snapshot) -> bool:
+        """Whether the child was made from just the rows that this version of the parent has."""
+        return {self.key(table, each) for each in table.fragments} == self.fragments.keys()
