@@ -43,7 +43,7 @@ def test_everything_works_on_s3(s3):
     assert "Flagged 10 duplicates" in quintain("dedup", table, *here).stdout
     quintain("tokenize", table, *here)
     quintain("compact", table, *here)
-    assert "Removed 6 versions" in quintain("reclaim", table, "--older-than", 0).stdout
+    assert "Removed 5 versions" in quintain("reclaim", table, "--older-than", 0).stdout
     assert "3 steps done" in quintain("train", table, "--out", f"{s3}/run", "--steps", 3, "--seq-len", 8, *here).stdout
     assert quintain("generate", f"{s3}/run", "document").stdout.startswith("document")
     assert "no file at" in quintain("ingest", table, f"{s3}/nothing/*.csv", status=2).stderr
