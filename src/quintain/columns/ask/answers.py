@@ -9,7 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import jsonschema
 import pyarrow as pa
 
 from quintain.errors import QuintainError, cause
@@ -37,6 +36,8 @@ class Answers:
             return cls(named)
         if schema is None:
             return cls()
+        import jsonschema  # which takes a third of a second
+
         try:
             text = json.dumps(schema) if isinstance(schema, Mapping) else str(schema)
             loaded = json.loads(text if text.lstrip().startswith("{") else Path(text).expanduser().read_bytes())
@@ -71,6 +72,8 @@ class Answers:
             return self._choice(text)
         if self.schema is None:
             return text
+        import jsonschema
+
         try:
             value = json.loads(_FENCE.sub("", text), parse_constant=int)  # which refuses NaN
             jsonschema.validators.validator_for(self.schema)(self.schema).validate(value)

@@ -1,6 +1,9 @@
 """The UDF that asks an OpenAI-compatible server, and tells a row's fault from the server's."""
 
+import asyncio
+import concurrent.futures
 import re
+import weakref
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -47,6 +50,10 @@ class Server:
         return f"The request to {self.address} failed: {said}. {fix}, and run this again. Finished answers are kept."
 
 
+def _close(client: openai.AsyncOpenAI, loop: asyncio.AbstractEventLoop) -> None:
+    concurrent.futures.wait([asyncio.run_coroutine_threadsafe(client.close(), loop)], timeout=0.2)
+
+
 class Asker:
     def __init__(
         self, server: Server, prompt: Prompt, answers: Answers, system: str | None, options: dict[str, Any]
@@ -54,17 +61,25 @@ class Asker:
         self._server, self._prompt, self._answers, self._options = server, prompt, answers, options | answers.request
         self._opening = [{"role": "system", "content": system}] if system else []
         # Retries and timeouts are the UDF's. The client insists on a key, which a local server ignores.
+        # aiohttp takes less CPU for each request than the client's default does.
         self._client = openai.AsyncOpenAI(
-            base_url=server.base_url, api_key=server.api_key or "none", max_retries=0, timeout=None
+            base_url=server.base_url,
+            api_key=server.api_key or "none",
+            max_retries=0,
+            timeout=None,
+            http_client=openai.DefaultAioHttpClient(),
         )
+        weakref.finalize(self, _close, self._client, asyncio.get_running_loop())
 
     async def __call__(self, *values: Any) -> tuple[Any]:
         return (self._answer(await self._reply(values)),)
 
     async def _reply(self, values: tuple[Any, ...]) -> Any:
-        messages: Any = [*self._opening, {"role": "user", "content": self._prompt.fill(values)}]
+        messages = [*self._opening, {"role": "user", "content": self._prompt.fill(values)}]
         try:
-            return await self._client.chat.completions.create(messages=messages, **self._options)
+            return await self._client.post(
+                "/chat/completions", body={"messages": messages, **self._options}, cast_to=object
+            )
         except openai.APIStatusError as error:
             if error.status_code == 413 or (error.status_code in (400, 422) and _ABOUT_THE_ROW.search(str(error))):
                 raise QuintainError(
@@ -73,24 +88,24 @@ class Asker:
             raise
 
     def _answer(self, reply: Any) -> Any:
-        if not getattr(reply, "choices", None):
+        if not isinstance(reply, dict) or not reply.get("choices"):
             raise ValueError(f"the reply is no chat completion: {reply!s:.200}")
-        message, reason = reply.choices[0].message, reply.choices[0].finish_reason
-        if message.refusal or reason == "content_filter":
-            raise QuintainError(f"The model refused: {(message.refusal or 'a content filter stopped it')[:200]!r}")
+        message, reason = reply["choices"][0]["message"], reply["choices"][0].get("finish_reason")
+        if (refusal := message.get("refusal")) or reason == "content_filter":
+            raise QuintainError(f"The model refused: {(refusal or 'a content filter stopped it')[:200]!r}")
         if reason == "length":
             raise QuintainError("The answer was cut off. Raise --max-tokens, or lower --max-chars.")
-        return self._answers.parse(message.content or "")
+        return self._answers.parse(message.get("content") or "")
 
 
 class TrialAsker(Asker):
     """For a sample. Besides each answer, it gives the reason for a null, and the tokens that the call took."""
 
     async def __call__(self, *values: Any) -> Any:
-        answer = problem = usage = None
+        answer, problem, reply = None, None, {}
         try:
-            usage = getattr(reply := await self._reply(values), "usage", None)
-            answer = self._answer(reply)
+            answer = self._answer(reply := await self._reply(values))
         except QuintainError as error:
             problem = str(error)
-        return answer, problem, usage and usage.prompt_tokens, usage and usage.completion_tokens
+        usage = reply.get("usage") or {}
+        return answer, problem, usage.get("prompt_tokens"), usage.get("completion_tokens")

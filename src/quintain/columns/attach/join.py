@@ -22,7 +22,7 @@ from quintain.table.snapshot import Snapshot
 _KEY = "_rowid"  # which no user's column is called
 _SEPARATOR = "\x1f"
 # The most that one task holds of either side. The bytes are as stored, which is about half of those in memory.
-_TASK_ROWS, _TASK_BYTES = 500_000, 24_000_000
+_TASK_ROWS, _TASK_BYTES = 250_000, 16_000_000
 
 
 @dataclass(frozen=True)

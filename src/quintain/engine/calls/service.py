@@ -118,7 +118,8 @@ class ServiceCaller:
             _submit(rate.acquire(rate.max_rate)).result()
         try:
             while time.monotonic() < deadline and not cancelled.is_set():
-                while not failure and len(running) < (self._udf.concurrency or 1) and (call := next(calls, None)):
+                # More than can run, so that a free slot never waits for this thread.
+                while not failure and len(running) < 2 * (self._udf.concurrency or 1) and (call := next(calls, None)):
                     running[future := _submit(self._call(call[1], stopping))] = call[0]
                     future.add_done_callback(finished.put)
                 if not running:
