@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from quintain.columns.quality.quality import quality as quality
     from quintain.columns.tokens.chunk import chunk as chunk
     from quintain.columns.tokens.tokenize import tokenize as tokenize
+    from quintain.columns.web.blocklist import blocklist as blocklist
+    from quintain.columns.web.extract import extract as extract
     from quintain.duplicates.dedup import dedup as dedup
     from quintain.engine.backfill.backfill import backfill as backfill
     from quintain.engine.expand.expand import expand as expand
@@ -45,6 +47,7 @@ _MODULES = {
     "ask": "columns.ask.ask",
     "attach": "columns.attach.attach",
     "backfill": "engine.backfill.backfill",
+    "blocklist": "columns.web.blocklist",
     "chunk": "columns.tokens.chunk",
     "clean": "columns.clean.clean",
     "cu_seqlens": "streaming.attention",
@@ -55,6 +58,7 @@ _MODULES = {
     "embed": "columns.embed",
     "expand": "engine.expand.expand",
     "export": "files.export.export",
+    "extract": "columns.web.extract",
     "ingest": "files.ingest.ingest",
     "language": "columns.language",
     "prepare": "pipelines.prepare",

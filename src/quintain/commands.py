@@ -21,6 +21,9 @@ _DEFAULTS = {
     "max_chars": 16_000,
     "concurrency": 32,
     "retries": 6,
+    "extractor": "trafilatura",
+    "max_bytes": 5_000_000,
+    "url_column": "url",
 }
 _LONGEST_VALUE = 2000
 # A name that suggests a secret, before its value; or a URL with a password.

@@ -11,7 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import quintain as qt
-from tests.support import read, rows
+from quintain.explore.report import funnel as report_funnel
+from quintain.table.snapshot import Snapshot
+from tests import warcs
+from tests.support import cli, read, rows
 
 JOBS = Path(__file__).parents[2] / "jobs"
 
@@ -51,12 +54,40 @@ def test_fineweb_narrows_step_by_step_and_dedups_within_each_crawl(job, data, tm
     *funnel, last = job("fineweb.py", table := tmp_path / "t", tmp_path / "a.parquet").splitlines()
     counts = [int(line.split()[-2]) for line in funnel]
     assert counts == sorted(counts, reverse=True)
-    assert (counts[:2], counts[-2] - counts[-1]) == ([65, 63], 1)
+    assert (counts[:3], counts[4] - counts[5]) == ([65, 64, 63], 1)
     assert read(table, "is_dup")[60:] == [True, False, None, None, None]
     version = lance.dataset(table).version
     assert qt.Stream(table, where=last.partition("left by: ")[2]).stats.documents == counts[-1] > 50
     assert job("fineweb.py", table, tmp_path / "a.parquet").splitlines() == [*funnel, last]
     assert lance.dataset(table).version == version
+
+
+def test_fineweb_goes_from_warc_to_one_keep_column_and_a_true_funnel(job, data, tmp_path):
+    pages = pq.read_table(data / "html/articles.parquet").to_pylist()[:40]
+    records = [warcs.response(n, page["html"], url=page["url"]) for n, page in enumerate([*pages, *pages[:9]])]
+    (tmp_path / "list").write_text(pages[0]["url"])
+    arguments = (
+        (table := tmp_path / "t"),
+        warcs.write(tmp_path / "a.warc.gz", records),
+        "--blocklist",
+        tmp_path / "list",
+    )
+    *funnel, _ = job("fineweb.py", *arguments).splitlines()
+    counts = [int(line.split()[-2]) for line in funnel]
+    assert counts[:2] == [49, 47] and counts[5] > counts[6] and read(table, "text")[0] is None
+    assert set(read(table, "keep")) == {True, False} and sum(read(table, "keep")) == counts[-1] > 10
+    cli("drop", table, "html")
+    assert job("fineweb.py", *arguments).splitlines()[:-1] == funnel
+    assert qt.Stream(table, where="keep").stats.documents == counts[-1]
+    with pytest.raises(qt.QuintainError, match="computed only where"):
+        len(qt.Stream(table, where="NOT keep"))
+    steps = report_funnel.funnel(Snapshot(table), "text", [])
+    kept = lance.dataset(table).to_table(["text"], "keep")["text"].to_pylist()
+    assert set(counts) <= {each.documents for each in steps} and steps[0].size > steps[-1].size == len(
+        "".join(kept).encode()
+    )
+    cli("report", table, "-o", tmp_path / "report.html")
+    assert f"{steps[-1].size:,}" in (page := (tmp_path / "report.html").read_text()) and "bytes of text" in page
 
 
 def test_annotate_scores_a_sample_and_a_larger_one_adds_to_it(job, table, server):

@@ -1,8 +1,8 @@
-"""The commands for raw crawl text, `language` and `clean`, and `export`."""
+"""The commands for a raw crawl, from `blocklist` to `clean`, and `export`."""
 
 from typing import Annotated, Any
 
-from typer import Option, Typer
+from typer import Argument, Option, Typer
 
 import quintain
 from quintain import commands
@@ -12,7 +12,50 @@ from quintain.progress import counted, duration
 
 app = Typer()
 
-_LANGUAGES_SHOWN = 20
+_LANGUAGES_SHOWN, _ENTRIES_SHOWN = 20, 10
+
+
+@app.command()
+@o.including(o.row_filter, o.cluster)
+def blocklist(
+    table: o.Table,
+    lists: Annotated[
+        list[str] | None, Argument(metavar="[LIST...]", help="Files or folders of domains and URLs.")
+    ] = None,
+    url_column: Annotated[str, Option(help="The column of URLs to read.")] = "url",
+    prefix: o.Prefix = "",
+    **shared: Any,
+) -> None:
+    """Write each URL's domain, and flag the rows that a list blocks."""
+    done = quintain.blocklist(table, *lists or (), url_column=url_column, prefix=prefix, **shared)
+    if not lists:
+        return show(f"Wrote {prefix}domain for {counted(done.rows, 'row')}. Now at version {done.version}.")
+    blocked = counted(done.flagged, "blocked page")
+    show(f"Flagged {blocked} among {counted(done.rows, 'row')} in {duration(done.seconds)}.")
+    if done.reasons:
+        show_table(
+            ["commonest entries", "documents"], ([r.name, f"{r.documents:,}"] for r in done.reasons[:_ENTRIES_SHOWN])
+        )
+    return show(f"To leave them out, filter with: {done.filter}")
+
+
+@app.command()
+@o.including(o.row_filter, o.cluster)
+def extract(
+    table: o.Table,
+    extractor: Annotated[str, Option(help="trafilatura, or the much quicker resiliparse.")] = "trafilatura",
+    max_bytes: Annotated[int, Option(help="A larger page gets no text.")] = 5_000_000,
+    timeout: Annotated[float, Option(help="A page that takes more seconds gets no text; 0 for no limit.")] = 30,
+    prefix: o.Prefix = "",
+    **shared: Any,
+) -> None:
+    """Write each page's main text, from its HTML."""
+    done = quintain.extract(table, extractor=extractor, max_bytes=max_bytes, timeout=timeout, prefix=prefix, **shared)
+    show(
+        f"{counted(done.documents, 'row')} with a text, after {duration(done.seconds)}. Now at version {done.version}."
+    )
+    if done.without_text:
+        show_table(["without text", "pages"], ([reason, f"{count:,}"] for reason, count in done.without_text.items()))
 
 
 @app.command()
@@ -35,13 +78,16 @@ def clean(
     repeated_lines: Annotated[
         int | None, Option(metavar="N", help="Remove the lines that N or more different documents have.")
     ] = None,
+    repeated_spans: Annotated[
+        int | None, Option(metavar="N", help="Cut passages of N words or more, such as 50, that occur earlier.")
+    ] = None,
     emails: Annotated[bool, Option(help="Replace email addresses.")] = True,
     ips: Annotated[bool, Option(help="Replace public IP addresses.")] = True,
     crlf: Annotated[bool | None, Option(help="Turn CRLF into LF; on, unless the column was made without.")] = None,
     **shared: Any,
 ) -> None:
     """Write clean_text: the text without boilerplate lines and addresses."""
-    done = quintain.clean(table, c4=c4, repeated_lines=repeated_lines, emails=emails, ips=ips, crlf=crlf, **shared)
+    done = quintain.clean(**{key: value for key, value in locals().items() if key != "shared"}, **shared)
     show(f"Cleaned {counted(done.rows, 'row')} in {duration(done.seconds)}. Nothing is left of {done.emptied:,}.")
     rows = ([name, f"{count:,}", f"{documents:,}"] for name, (count, documents) in done.removed.items())
     show_table(["column", "sum", "documents"], rows)

@@ -68,7 +68,9 @@ from_text = including(row_filter, text_columns, cluster)
 
 
 def file_format(
-    format: Annotated[str | None, Option(help="parquet, arrow, json, csv, tsv or text; by extension if unset.")] = None,
+    format: Annotated[
+        str | None, Option(help="parquet, arrow, json, csv, tsv, text, warc or html; by extension if unset.")
+    ] = None,
     encoding: Annotated[str, Option(help="The encoding of JSON, CSV and text files.")] = "utf-8",
     delimiter: Annotated[str | None, Option(help="The delimiter of CSV; detected from the header by default.")] = None,
     quotes: Annotated[bool | None, Option(help="Whether double quotes enclose CSV and TSV cells, as is usual.")] = None,
@@ -86,6 +88,7 @@ def ingested_rows(
     limit: Annotated[int | None, Option(help="Take only this many rows, from the start of these files.")] = None,
     on_error: Annotated[str, Option(help="raise, or skip broken lines and files and list them.")] = "raise",
     where: Annotated[str | None, Option(help="For sources that are Lance tables: a SQL filter for their rows.")] = None,
+    base_uri: Annotated[str | None, Option(help="For a list such as warc.paths.gz: where its paths begin.")] = None,
 ) -> dict[str, Any]:
     return {**locals(), "columns": names(columns), "types": column_types(types)}
 

@@ -2,6 +2,9 @@
 
 import re
 import uuid
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import lance
 import pyarrow as pa
@@ -11,6 +14,7 @@ from quintain.engine.backfill.targets import require_own_name
 from quintain.engine.udfs.udf import udf
 from quintain.errors import QuintainError, cause
 from quintain.table import filters, queries
+from quintain.table.freshness import Freshness
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
@@ -31,6 +35,21 @@ class Expression:
             return (query.build().to_stream_reader().read_all()[0].cast(self._kind),)
         except (OSError, ValueError) as error:
             raise QuintainError(f"{cause(error)}. Guard the expression with CASE, NULLIF or TRY_CAST.") from None
+
+
+def _as_filter(table: Snapshot, expression: str, columns: list[str], where: str | None) -> str | None:
+    """Returns the expression as a filter, if it reads columns that were computed only for some rows.
+
+    It is then checked like any filter: each such column must cover the rows that the other conditions leave.
+    """
+    freshness, own = Freshness(table), None
+    if any(table.provenance[name].where for name in freshness.lineage(columns)):
+        with suppress(QuintainError):
+            own = filters.checked(table, expression)
+        with suppress(QuintainError):
+            freshness.require_complete(columns, filters.checked(table, where))
+            return None
+    return own and filters.all_of([filters.checked(table, where), own])
 
 
 def derive(
@@ -63,8 +82,22 @@ def derive(
     (kind,) = queries.run(snapshot, f"{_select(expression, 'corpus')} LIMIT 0").schema.types
     if not (columns := filters.mentioned(expression, snapshot.schema.names)) or pa.types.is_null(kind):
         raise QuintainError("The expression reads no column. For a random but repeatable number, hash one: md5(id).")
-    identity, details = {"expression": expression.strip()}, {"expression": expression}
-    declared = udf({name: kind}, name="derive", inputs=columns, version=1, identity=identity, details=details)
+    identity = {"expression": expression.strip()}
+    details: dict[str, Any] = {"expression": expression}
+    as_filter = _as_filter(snapshot, expression, columns, where) if kind == pa.bool_() else None
+    declared = udf(
+        {name: kind},
+        name="derive",
+        inputs=columns,
+        version=1,
+        identity=identity,
+        details=details | ({"is_filter": True} if as_filter else {}),
+    )
     command = ("derive", name, f" {expression}" if expression.startswith("-") else expression)
-    values = declared(Expression).bind(expression=expression, columns=columns, kind=kind).for_command(command)
+    computed = f"(\n{expression}\n) IS TRUE" if as_filter else expression
+    values = replace(
+        declared(Expression).bind(expression=computed, columns=columns, kind=kind),
+        command=command,
+        reads_where=as_filter,
+    )
     return backfill(table, values, where=where, timeout=0, workers=workers, address=address)

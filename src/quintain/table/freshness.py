@@ -1,6 +1,6 @@
 """Which fragments of a column are current, and the refusal that keeps readers off the others."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Literal
 
@@ -105,11 +105,17 @@ class Freshness:
         hopeless = bool(self.lost_inputs(column)) or (provenance.whole_table and bool(doubtful))
         gaps: dict[int, Gap] = {}
         for each in self.table.fragments:
+            if self.is_left_alone(provenance, each):
+                continue
             if not self.table.identity(each, column):
                 gaps[each.id] = "missing"
             elif hopeless or each.id in doubtful or not self.holds(each, column, self.key(provenance, each)):
                 gaps[each.id] = "stale"
         return gaps
+
+    def is_left_alone(self, provenance: Provenance, fragment: FragmentMetadata) -> bool:
+        """Whether a fragment's values stand as they are, because it lacks the input that they would be made from."""
+        return provenance.keeps_without is not None and not self.table.identity(fragment, provenance.keeps_without)
 
     def is_merged(self, column: str) -> bool:
         """Whether another tool added the column to rows that were already there, as Lance's `merge` does."""
@@ -131,14 +137,14 @@ class Freshness:
     def lost_inputs(self, column: str) -> list[str]:
         return [read for read in self.table.provenance[column].reads if read not in self.table.field_ids]
 
-    def lineage(self, columns: Iterable[str]) -> list[str]:
+    def lineage(self, columns: Iterable[str], follow: Callable[[Provenance], bool] = lambda _: True) -> list[str]:
         """Returns those of `columns` that Quintain made, and all that they were made from, inputs first."""
         seen, order = set(), []
 
         def visit(column: str) -> None:
             if column not in seen and (provenance := self.table.provenance.get(column)):
                 seen.add(column)
-                for read in provenance.reads:
+                for read in provenance.reads if follow(provenance) else ():
                     visit(read)
                 order.append(column)
 
@@ -211,7 +217,7 @@ class Freshness:
                 f"Run: {self.remedy(column)}"
             )
         if stale := self._count(where, list(gaps)):
-            if lost := [read for name in self.lineage([column]) for read in self.lost_inputs(name)]:
+            if lost := [read for name in self.lineage([column]) if self.gaps(name) for read in self.lost_inputs(name)]:
                 return (
                     f'Column "{column}" is stale: it was made from "{lost[0]}", which was dropped or '
                     f"renamed. Bring that column back, then run: {self.remedy(column)}"
@@ -220,7 +226,8 @@ class Freshness:
                 f'Column "{column}" is stale for {counted(stale, "row")}: they, or what it was made from, '
                 f"changed after it was computed. Run: {self.remedy(column)}"
             )
-        for name in self.lineage([column]):
+        # A named filter has been checked to need its inputs only for the rows that they cover.
+        for name in self.lineage([column], lambda each: not each.is_filter):
             covered = filters.any_of(self.table.provenance[name].where)
             if covered and (outside := self._count(filters.all_of([where, f"({covered}) IS NOT TRUE"]))):
                 return (

@@ -20,7 +20,7 @@ from quintain.errors import require_format
 FORMAT = 1
 METADATA_KEY = b"quintain:provenance"
 # The record's fields are fixed for its version, so later ones have metadata keys of their own.
-_LATER_KEYS = {"call": b"quintain:call", "role": b"quintain:role"}
+_LATER_KEYS = {"call": b"quintain:call", "role": b"quintain:role", "keeps_without": b"quintain:keeps_without"}
 # The first release stored no roles. These are its built-in UDFs, less any prefix, with the role of each output.
 _FIRST_RELEASE_ROLES: dict[str, list[str | None]] = {
     "tokenize": ["tokens", "token_count"],
@@ -67,6 +67,8 @@ class Provenance:
     call: str | None = None
     # What readers use the column for: see `roles.py`. Unlike the other fields, it differs among a UDF's outputs.
     role: str | None = None
+    # Names an input. A row in which that is null, or has been dropped, keeps the value that it has, whoever wrote it.
+    keeps_without: str | None = None
 
     @classmethod
     def of(cls, column: pa.Field) -> Self | None:
@@ -90,6 +92,11 @@ class Provenance:
     @property
     def built_in(self) -> bool:
         return is_built_in(self.command)
+
+    @property
+    def is_filter(self) -> bool:
+        """Whether `derive` made it from a filter with conditions that are computed only where the others hold."""
+        return self.built_in and bool(self.details.get("is_filter"))
 
     def key(self, rows: int, identities: Sequence[str], other_rows: str) -> str:
         """Names this UDF's result on a fragment whose `reads` lie in the files `identities`."""

@@ -39,4 +39,5 @@ def _is_main_output(main: Provenance, provenance: Provenance) -> bool:
         return command[command.index("--prefix") :][:2] if "--prefix" in command else []
 
     same_command = main.command[:1] == provenance.command[:1] and prefix(main.command) == prefix(provenance.command)
-    return provenance.built_in and same_command and main.role in ("flag", "duplicate_of", "edited_text")
+    is_step = provenance.built_in and provenance.role != "source"  # which stands by itself
+    return is_step and same_command and main.role in ("flag", "duplicate_of", "edited_text")

@@ -17,6 +17,7 @@ _TYPES: dict[str, tuple[str, Callable[[pa.DataType], bool]]] = {
     "token_count": ("integers", pa.types.is_integer),
     "length": ("integers", pa.types.is_integer),
     "edited_text": ("text", lambda kind: kind in TEXT),
+    "source": ("text", lambda kind: kind in TEXT),
     "measurement": ("anything", lambda kind: True),
     "intermediate": ("anything", lambda kind: True),
 }

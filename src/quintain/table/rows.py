@@ -62,9 +62,13 @@ def read_offsets(
             yield offsets[kept], {name: column.filter(kept) for name, column in values.items()}
 
 
+def _spelling(value: object) -> str:
+    return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else repr(value)
+
+
 def hash_rows(columns: Sequence[pa.Array]) -> list[bytes]:
     """Hashes each row's values to 128 bits. The hashes are stored, so this must never change."""
-    encode, rows = json.JSONEncoder(default=repr).encode, zip(*(each.to_pylist() for each in columns), strict=True)
+    encode, rows = json.JSONEncoder(default=_spelling).encode, zip(*(each.to_pylist() for each in columns), strict=True)
     return [hashlib.sha256(encode(row).encode()).digest()[:16] for row in rows]
 
 

@@ -97,6 +97,15 @@ def test_a_fault_of_the_server_stops_the_run_and_keeps_the_answers(status, fix, 
     assert sorted(id for id, _ in server.answered) == sorted(read(table, "answer"))
 
 
+def test_one_rejected_or_hung_row_stops_nothing_but_a_rejected_option_does(ask, server, table):
+    server.reply = lambda id, _: error(400, "Invalid prompt") if id == "r7" else "\ud83d"
+    server.seconds = lambda id: 30 * (id == "r8")
+    assert ask(timeout=0.5, retries=0).failed == 2 and list(failures(table)) == ["r7", "r8"]
+    server.reply = lambda id, _: error(400, "max_tokens is too large")
+    with pytest.raises(qt.QuintainError, match="max_tokens is too large"):
+        ask("other", timeout=5)
+
+
 def test_the_model_and_the_prompt_are_a_change_and_the_address_and_the_key_are_not(ask, server, table, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
     ask()
@@ -104,7 +113,7 @@ def test_the_model_and_the_prompt_are_a_change_and_the_address_and_the_key_are_n
     assert not ask(base_url=server.url.replace("127.0.0.1", "localhost"), api_key="other", concurrency=3).rows
     for change in ({"model": "n"}, {"prompt": "{id}?"}, {"temperature": 1}, {"system": "Be brief."}):
         assert ask(**change).rows == 40
-    ask(base_url=server.url.replace("//", "//me:sk-secret@"), prompt="-{id}", schema={"type": "string"})
+    ask(base_url=server.url, prompt="-{id}", schema={"type": "string"})
     assert not [path for path in Path(table).rglob("*") if path.is_file() and b"sk-secret" in path.read_bytes()]
 
 
@@ -136,6 +145,8 @@ def test_a_sample_shows_answers_and_an_estimate_and_writes_nothing(ask, server, 
         ({"schema": {"type": "object"}}, "no single type"),
         ({"schema": {"$ref": "#/$defs/a", "$defs": {"a": {"$ref": "#/$defs/a"}}}}, "must not contain itself"),
         ({"base_url": "localhost:8000"}, "--base-url"),
+        ({"base_url": "http://me:secret@127.0.0.1:1/v1"}, "no password"),
+        ({"prompt": "{id} {my-text}"}, 'no column "my-text"'),
         ({"base_url": f"http://127.0.0.1:{free_port()}/v1", "retries": 0}, "Connection error.*--base-url"),
     ],
 )

@@ -104,6 +104,7 @@ def test_sources_of_other_kinds_and_keys_that_many_rows_share(table, tmp_path):
         ({"id": ["r1"], "x": [1]}, {"on": "ids"}, 'no column "ids"'),
         ({"id": ["r1"], "x": [1]}, {"columns": ["y"]}, 'no column "y"'),
         ({"id": ["r1"], "n": [1]}, {}, "already has the columns n.*--prefix"),
+        ({"id": [["r1"]], "x": [1]}, {}, "Join on text"),
         ({"id": ["r1"]}, {}, "no column but the key"),
     ],
 )
@@ -112,6 +113,18 @@ def test_mistakes_are_named_and_change_nothing(columns, options, message, table,
     with pytest.raises(qt.QuintainError, match=message):
         qt.attach(table, tmp_path / "s.parquet", **options)
     assert lance.dataset(table).version == 1
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [(pa.int64(), pa.float64()), (pa.timestamp("us"), pa.timestamp("ms")), (pa.timestamp("ns"), pa.timestamp("s"))],
+)
+def test_equal_keys_of_different_types_match(kinds, tmp_path):
+    keys = pa.array([0, 1, 10, 10**9, 9 * 10**9] + [10**15] * (kinds[0] == pa.int64()))
+    keys = keys.cast(pa.timestamp("s")) if pa.types.is_timestamp(kinds[0]) else keys
+    lance.write_dataset(pa.table({"id": keys.cast(kinds[0])}), tmp_path / "t")
+    qt.attach(tmp_path / "t", pa.table({"id": keys.cast(kinds[1]), "x": range(len(keys))}))
+    assert read(tmp_path / "t", "x") == list(range(len(keys)))
 
 
 def test_ingest_of_scores_points_to_attach(table, tmp_path):

@@ -103,6 +103,27 @@ def test_a_failure_keeps_the_other_calls_and_a_refusal_is_not_retried(kind, serv
     assert ids_in(prompt for prompt, _ in server.answered) == sorted(read(table, "echo")) == sorted(read(table, "id"))
 
 
+@pytest.mark.parametrize("step", ["backfill", "expand"])
+def test_leaving_the_failed_row_out_repeats_no_call(step, tmp_path, monkeypatch):
+    monkeypatch.setattr(saved_calls, "SECONDS_BETWEEN_SAVES", 0)
+    table, log = make_table(tmp_path / "t", 90, 70), Calls(tmp_path / "log")
+
+    def one(n):
+        assert n != 80
+        return log.add(n) or n
+
+    def several(n):
+        yield one(n)
+
+    udf = qt.udf(pa.int64(), name="copy", concurrency=1)(one if step == "backfill" else several)
+    arguments = (table, udf) if step == "backfill" else (table, udf, tmp_path / "child")
+    with pytest.raises(qt.QuintainError, match="'r80'"):
+        getattr(qt, step)(*arguments, workers=0)
+    lance.dataset(table).delete("n = 3")
+    getattr(qt, step)(*arguments, where="n <> 80", workers=0)
+    assert sorted(map(int, log.take())) == [n for n in range(90) if n != 80]
+
+
 def test_a_call_that_hangs_is_given_up(server, table):
     server.seconds = lambda prompt: 30 * (prompt == "r3")
     assert qt.backfill(table, echo("async", server.url), timeout=0.5, on_error="null", workers=0).failed == 1

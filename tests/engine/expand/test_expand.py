@@ -118,6 +118,12 @@ def test_mistakes_are_named(table, tmp_path):
     ]:
         with pytest.raises(qt.QuintainError, match=message):
             qt.expand(*arguments, **options, workers=0)
+    qt.expand(table, words, child := tmp_path / "second", workers=0)
+    with pytest.raises(qt.QuintainError, match="matches no row"):
+        qt.expand(table, words, child, where="id = 'typo'", workers=0)
+    cli("drop", child, "place")
+    with pytest.raises(qt.QuintainError, match='lost its column "place"'):
+        qt.expand(table, words, child, workers=0)
     with pytest.raises(qt.QuintainError, match="quintain expand"):
         qt.backfill(table, words)
 

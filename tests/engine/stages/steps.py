@@ -43,6 +43,7 @@ STEPS = {
     "dedup": lambda table, **options: qt.dedup(table, prefix="again_", **options),
     "near": lambda table, **options: qt.dedup(table, near=True, prefix="near_", **options),
     "clean": lambda table, **options: qt.clean(table, c4=False, repeated_lines=5, **options),
+    "spans": lambda table, **options: qt.clean(table, repeated_spans=10, prefix="spans_", **options),
     "attach": lambda table, **options: qt.attach(table, table.with_name("scores.parquet"), **options),
     "expand": lambda table, **options: qt.expand(table, lines, table.with_name("child"), **options),
     "export": lambda table, **options: qt.export(table, table.with_name("out"), shard_size=10, **options),

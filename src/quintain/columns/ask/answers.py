@@ -12,6 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from quintain.errors import QuintainError, cause
+from quintain.files.formats.json_values import replace_surrogates
 from quintain.table.store import Location
 
 _TYPES = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
@@ -66,7 +67,7 @@ class Answers:
 
     def parse(self, text: str) -> Any:
         """Returns the column's value, or raises a `QuintainError` with the reason why there is none."""
-        if not (text := text.strip()):
+        if not (text := replace_surrogates(text).strip()):
             raise QuintainError("The answer is empty.")
         if self.choices:
             return self._choice(text)

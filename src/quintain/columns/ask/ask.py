@@ -22,7 +22,7 @@ from quintain.table import filters
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
-_SAMPLE_COLUMNS = {"_problem": pa.string(), "_prompt_tokens": pa.int64(), "_answer_tokens": pa.int64()}
+_TOKENS = {"prompt_tokens": pa.int64(), "answer_tokens": pa.int64()}
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,8 @@ def ask(
         "schema": answers.schema and json.dumps(answers.schema),
     }
     limits: dict[str, Any] = {"concurrency": concurrency, "rate_limit": rate_limit, "retries": retries}
-    outputs = {name: answers.type} | (_SAMPLE_COLUMNS if sample else {})
+    tried = pa.struct({"answer": answers.type, "problem": pa.string(), **_TOKENS})
+    outputs = {f"sample of {name}": tried} if sample else {name: answers.type}
     declared = udf(
         outputs,
         name="ask",
@@ -97,7 +98,7 @@ def ask(
     )
     options = {"model": model, "temperature": temperature, "max_completion_tokens": max_tokens}
     asker = declared(Asker).bind(server=server, prompt=template, answers=answers, system=system, options=options)
-    command = commands.arguments("ask", name, **stated, base_url=server.address, max_tokens=max_tokens, **limits)
+    command = commands.arguments("ask", name, **stated, base_url=base_url, max_tokens=max_tokens, **limits)
     asker = replace(asker, command=command, stop_on=server.explain)
     running: dict[str, Any] = {
         "where": where,
@@ -117,10 +118,9 @@ def ask(
 
 
 def _estimate(sample: pa.Table, rows: int) -> pa.Table:
-    """Prints the tokens that all rows would take, and returns the sample under names for people."""
-    if sample["_prompt_tokens"].null_count < len(sample):
-        prompts, answers = (
-            round((pc.sum(sample[name]).as_py() or 0) * rows / len(sample)) for name in list(_SAMPLE_COLUMNS)[1:]
-        )
+    """Prints the tokens that all rows would take, and returns the sample with a column for each of its results."""
+    tried = pa.table(sample.columns[-1].flatten(), sample.schema.types[-1].names)
+    if tried["prompt_tokens"].null_count < len(tried):
+        prompts, answers = (round((pc.sum(tried[name]).as_py() or 0) * rows / len(tried)) for name in _TOKENS)
         say(f"All {counted(rows, 'row')} would take about {prompts:,} prompt tokens and {answers:,} answer tokens.")
-    return sample.rename_columns({name: name[1:] for name in _SAMPLE_COLUMNS})
+    return pa.table([*sample.columns[:-1], *tried.columns], [*sample.column_names[:-1], *tried.column_names])

@@ -4,9 +4,9 @@ import asyncio
 import concurrent.futures
 import re
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit
 
 import openai
 
@@ -14,29 +14,23 @@ from quintain.columns.ask.answers import Answers
 from quintain.columns.ask.prompt import Prompt
 from quintain.errors import QuintainError
 
-# A refused request is the row's fault if the reply says one of these. Otherwise all rows would fare the same.
-_ABOUT_THE_ROW = re.compile(
-    r"context[ _](length|size|window)|too (long|large|many tokens)|longer than|content[ _](filter|policy|management)",
-    re.IGNORECASE,
-)
+_ABOUT_THE_ROW = re.compile(r"context[ _](length|size|window)|content[ _](filter|policy|management)", re.IGNORECASE)
+_URL = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?(/[^\s?#]*)?")
 
 
 @dataclass(frozen=True)
 class Server:
-    base_url: str = field(repr=False)
+    base_url: str
     api_key: str | None = field(repr=False)
 
     def __post_init__(self) -> None:
-        if not re.match(r"https?://[^/]", self.base_url):
-            raise QuintainError("Give the server's address as --base-url, such as http://localhost:8000/v1.")
+        if not _URL.fullmatch(self.base_url):
+            raise QuintainError(
+                "Give the server's address as --base-url, such as http://localhost:8000/v1, with no password or query. "
+                "A key goes in OPENAI_API_KEY."
+            )
         if self.api_key and not re.fullmatch(r"[!-~]+", self.api_key):
             raise QuintainError("The API key has a space or another odd character. Check OPENAI_API_KEY.")
-
-    @property
-    def address(self) -> str:
-        """The URL without the parts that may be secret."""
-        parts = urlsplit(self.base_url)
-        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
     def without_key(self, text: str) -> str:
         """A server may quote the key in its reply."""
@@ -47,7 +41,7 @@ class Server:
         fixes: dict[Any, str] = {401: "Set OPENAI_API_KEY", 403: "Check OPENAI_API_KEY", 429: "Lower --rate-limit"}
         fix = fixes.get(status, "Check --base-url and --model" if status in (None, 400, 404) else "Check the server")
         said = self.without_key(" ".join(str(error).split()))[:500].rstrip(".")
-        return f"The request to {self.address} failed: {said}. {fix}, and run this again. Finished answers are kept."
+        return f"The request to {self.base_url} failed: {said}. {fix}, and run this again. Finished answers are kept."
 
 
 def _close(client: openai.AsyncOpenAI, loop: asyncio.AbstractEventLoop) -> None:
@@ -60,6 +54,7 @@ class Asker:
     ) -> None:
         self._server, self._prompt, self._answers, self._options = server, prompt, answers, options | answers.request
         self._opening = [{"role": "system", "content": system}] if system else []
+        self._takes_requests = False
         # Retries and timeouts are the UDF's. The client insists on a key, which a local server ignores.
         # aiohttp takes less CPU for each request than the client's default does.
         self._client = openai.AsyncOpenAI(
@@ -74,18 +69,24 @@ class Asker:
     async def __call__(self, *values: Any) -> tuple[Any]:
         return (self._answer(await self._reply(values)),)
 
-    async def _reply(self, values: tuple[Any, ...]) -> Any:
+    async def _post(self, values: Sequence[Any]) -> Any:
         messages = [*self._opening, {"role": "user", "content": self._prompt.fill(values)}]
+        return await self._client.post(
+            "/chat/completions", body={"messages": messages, **self._options}, cast_to=object
+        )
+
+    async def _reply(self, values: Sequence[Any]) -> Any:
         try:
-            return await self._client.post(
-                "/chat/completions", body={"messages": messages, **self._options}, cast_to=object
-            )
+            return await self._post(values)
         except openai.APIStatusError as error:
-            if error.status_code == 413 or (error.status_code in (400, 422) and _ABOUT_THE_ROW.search(str(error))):
-                raise QuintainError(
-                    f"The server refused this row: {self._server.without_key(str(error))[:300]}"
-                ) from None
-            raise
+            if error.status_code not in (400, 413, 422):
+                raise
+            said = self._server.without_key(str(error))[:300]
+        # It is the row's fault only if the server takes the same request about a harmless text.
+        if not (self._takes_requests or _ABOUT_THE_ROW.search(said)):
+            await self._post(["Hello."] * len(values))
+            self._takes_requests = True
+        raise QuintainError(f"The server refused this row: {said}")
 
     def _answer(self, reply: Any) -> Any:
         if not isinstance(reply, dict) or not reply.get("choices"):
@@ -108,4 +109,5 @@ class TrialAsker(Asker):
         except QuintainError as error:
             problem = str(error)
         usage = reply.get("usage") or {}
-        return answer, problem, usage.get("prompt_tokens"), usage.get("completion_tokens")
+        tokens = {"prompt_tokens": usage.get("prompt_tokens"), "answer_tokens": usage.get("completion_tokens")}
+        return ({"answer": answer, "problem": problem, **tokens},)

@@ -10,7 +10,7 @@ from quintain.errors import QuintainError
 from quintain.table.snapshot import Snapshot
 
 # Other braces, such as those of an example in JSON, are ordinary text.
-_PLACEHOLDER = re.compile(r"\{(\{\w+\})\}|\{(\w+)\}")
+_PLACEHOLDER = re.compile(r"\{(\{\w[\w.-]*\})\}|\{(\w[\w.-]*)\}")
 
 
 def as_text(value: Any) -> str:

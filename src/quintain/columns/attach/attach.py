@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from quintain import commands
-from quintain.columns.attach.join import Join
+from quintain.columns.attach.join import Join, require_key_type
 from quintain.columns.attach.source import SourceRows
 from quintain.engine.backfill.backfill import backfill
 from quintain.engine.executors.executor import Executor
@@ -19,10 +19,10 @@ from quintain.engine.udfs.udf import udf
 from quintain.errors import QuintainError, require_at_least
 from quintain.files.formats import lance_table
 from quintain.files.ingest.ingest import find_sources
+from quintain.files.inputs.column_mapping import SOURCE_FILE
 from quintain.files.inputs.declared_types import parse_types
 from quintain.files.inputs.options import Options, as_names
 from quintain.progress import listed, say
-from quintain.table.arrow_types import BYTES
 from quintain.table.freshness import Freshness
 from quintain.table.provenance import ROW_ADDRESS, digest
 from quintain.table.retries import with_restarts
@@ -103,6 +103,8 @@ def attach(
         def run() -> Any:
             source = SourceRows.read(f"{snapshot.uri}/{area.open(details['sources'])}", files, options, executor)
             their_key = [source.column(name, "Name the key with --on.") for name in keys]
+            for name in their_key:
+                require_key_type(name, source.schema.field(name).type)
             join = Join(source, keys, their_key, _chosen(snapshot, source, their_key, wanted, prefix))
 
             def prepare(scratch: scratch.Scratch, executor: Executor) -> dict[str, Any]:
@@ -127,9 +129,7 @@ def _require_keys(table: Snapshot, keys: list[str]) -> None:
     if not keys or not table.dataset.count_rows():
         raise QuintainError("attach needs a table with rows, and a key. Ingest the documents first, and check --on.")
     for name in keys:
-        kind = table.field(name, "Name the key with --on.").type
-        if pa.types.is_nested(kind) or kind in BYTES or pa.types.is_fixed_size_binary(kind):
-            raise QuintainError(f'The key "{name}" holds {kind}. Join on text, numbers or times.')
+        require_key_type(name, table.field(name, "Name the key with --on.").type)
     Freshness(table).require_complete(keys, None)
 
 
@@ -145,6 +145,7 @@ def _chosen(
     """Chooses the source's columns to write. They may replace only columns that an earlier attach wrote."""
     attached = {name for name, each in table.provenance.items() if each.command[:1] == ["attach"]}
     names = [name for name in (map(source.column, wanted) if wanted else source.schema.names) if name not in key]
+    names = [name for name in names if wanted or name != f"original_{SOURCE_FILE}"]  # another table's own record
     taken = {name.lower() for name in table.schema.names if name not in attached}
     fix = "To attach them under other names, pass --prefix."
     if (skipped := [name for name in names if (prefix + name).lower() in taken]) and (wanted or skipped == names):

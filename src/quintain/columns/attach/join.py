@@ -16,6 +16,7 @@ from quintain.engine.stages.scratch import Scratch
 from quintain.engine.stages.shuffle import Counted, Partitioned, RowResults, Shuffle, Spill, read_partition
 from quintain.errors import QuintainError
 from quintain.files.ingest.staging import StagedFragment
+from quintain.table.arrow_types import BYTES
 from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot
 
@@ -86,9 +87,26 @@ class Join:
         return matches, positions // chunks.size, counts
 
 
+def require_key_type(name: str, kind: pa.DataType) -> None:
+    if pa.types.is_nested(kind) or kind in BYTES or pa.types.is_fixed_size_binary(kind):
+        raise QuintainError(f'The key "{name}" holds {kind}. Join on text, numbers or times.')
+
+
+def _as_text(keys: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Spells equal numbers alike whatever their types, and equal times too."""
+    if pa.types.is_timestamp(keys.type):
+        keys = keys.cast(pa.timestamp("ns" if keys.type.unit == "ns" else "us", keys.type.tz and "UTC"))
+        return pc.replace_substring_regex(keys.cast(pa.large_string()), r"\.?0*(Z?)$", r"\1", max_replacements=1)
+    if pa.types.is_floating(keys.type):
+        is_whole = pc.and_(pc.equal(pc.floor(keys), keys), pc.less(pc.abs(keys), 2.0**63))
+        integers = pc.if_else(is_whole, keys, None).cast(pa.int64(), safe=False)
+        return pc.coalesce(integers.cast(pa.large_string()), keys.cast(pa.large_string()))
+    return keys.cast(pa.large_string())
+
+
 def _with_key(rows: pa.Table, on: list[str], kept: list[str]) -> pa.Table:
     """Keys are compared as text, since a file may spell a number either way. Rows with a null key are left out."""
-    texts = [rows[column].cast(pa.large_string()) for column in on]
+    texts = [_as_text(rows[column]) for column in on]
     keys = pc.binary_join_element_wise(*texts, pa.scalar(_SEPARATOR, pa.large_string())) if texts[1:] else texts[0]
     keyed = rows.select(kept).append_column(_KEY, keys)
     return (keyed.filter(keys.is_valid()) if keys.null_count else keyed).combine_chunks()

@@ -81,11 +81,8 @@ class SourceRows:
                 bundle, rows, size = [], 0, 0
 
     def load(self, bundle: list[StagedFragment]) -> pa.Table:
-        session, parts = Store(self.root).session, []
-        for each in bundle:
-            names = [field.name for key, field in each.union.columns.items() if key != SOURCE_FILE]
-            rows = session.open_reader(f"data/{each.file.path}", names).read_all(batch_size=65_536).to_table()
-            parts.append(conform(rows, self.stored, each.runs[0][0]))
+        store, keys = Store(self.root), [name.lower() for name in self.stored.names]
+        parts = [conform(each.read(store, keys), self.stored, each.runs[0][0]) for each in bundle]
         return _with_attributes(pa.concat_tables(parts))
 
 

@@ -30,7 +30,8 @@ def commit(plan: Plan, targets: list[Target]) -> int | None:
             if previous and not fresh and (previous.where, previous.details, previous.role) == stated:
                 continue
             changed.append(output.name)
-            if previous:
+            has_values = output.name in table.schema.names and table.field(output.name).type == output.type
+            if previous or (target.udf.keeps_without and has_values):
                 revision.restamp(provenance.stamp(output))
             else:
                 revision.new_column(provenance.stamp(output))

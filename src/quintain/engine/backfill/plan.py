@@ -92,6 +92,8 @@ class _Planner:
             changing: set[str] = set()
             computations = []
             for place, target in enumerate(self._targets):
+                if self._freshness.is_left_alone(target.provenance, fragment):
+                    continue
                 prior = self._prior(fragment, target, priors)
                 columns = target.udf.columns
                 priors.update(zip(columns, prior.identities if prior else [None] * len(columns), strict=True))

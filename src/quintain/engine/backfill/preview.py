@@ -50,7 +50,7 @@ def reasons(plan: Plan, targets: list[Target]) -> Iterator[str]:
             yield f"Redoing {columns}: its input {min(inputs)} is being redone."
         elif again and target.provenance.whole_table:
             yield f"Redoing {columns}: the table's rows have changed since."
-        elif again:
+        elif again and not target.udf.keeps_without:
             yield f"Redoing {columns} for {counted(again, 'row')}: they or their inputs were rewritten since."
         if failed := sum(computation.prior.failed for _, computation in computations if computation.prior):
             yield f"Retrying {columns} on the {counted(failed, 'row')} that failed before."
@@ -120,11 +120,12 @@ def try_sample(
     positions = [int(matching[place]) for place in np.linspace(0, len(matching) - 1, count).astype(int)]
     if cluster.is_private(executor.address):  # starting Ray would take longer than the sample
         executor = replace(executor, limit=0)
+    began = time.monotonic()
     ((_, (sample, seconds)),) = executor.run(_Trial(table.uri, table.version, udfs, lenient), deque([positions]))
     how = "at full concurrency" if any(udf.concurrency for udf in udfs) else "on one worker"
     estimate = seconds / count * rows * len(matching) / every
     say(
-        f"{counted(count, 'row')} took {seconds:.3g} s. Estimate for what is left: {duration(estimate)} {how}, "
+        f"{counted(count, 'row')} took {time.monotonic() - began:.3g} s. Estimate for what is left: {duration(estimate)} {how}, "
         "besides reading and writing. Nothing was written."
     )
     return sample

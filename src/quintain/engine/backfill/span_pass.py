@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from quintain.engine.backfill import results
 from quintain.engine.backfill.plan import Computation
@@ -95,7 +96,7 @@ class SpanPass:
         computed = {column for target in self._targets for column in target.udf.columns}
         columns = {column for target in self._targets for column in target.udf.inputs} - computed
         for computation, target in zip(self._work.computations, self._targets, strict=True):
-            columns.update(target.udf.columns if computation.prior else ())
+            columns.update(target.udf.columns if computation.prior else self._kept_columns(target))
         reached = self._span.start
         for offsets, values in self._read(stop, sorted(columns)):
             self._apply(offsets, values)
@@ -108,6 +109,11 @@ class SpanPass:
                 return reached
         self._write_nulls(stop - reached)
         return stop
+
+    def _kept_columns(self, target: Target) -> list[str]:
+        """Lists the UDF's columns in which some rows keep the values that the table has."""
+        stored = {each.name: each.type for each in self._table.schema} if target.udf.keeps_without else {}
+        return [each.name for each in target.udf.outputs if stored.get(each.name) == each.type]
 
     def _read(self, stop: int, columns: list[str]) -> Iterator[tuple[np.ndarray, dict[str, pa.Array]]]:
         return read_span(self._table, self._work.fragment, self._span.start, stop, columns, self._work.checkpointed)
@@ -155,6 +161,8 @@ class SpanPass:
             for column in computed.keys() & udf.inputs:
                 needed |= computed[column]
             needed &= self._wanted[place][offsets]
+            if udf.keeps_without:
+                needed &= values[udf.keeps_without].is_valid().to_numpy(zero_copy_only=False)
             rows = np.flatnonzero(needed)
             inputs = [values[column] if needed.all() else values[column].take(rows) for column in udf.inputs]
             try:
@@ -167,7 +175,10 @@ class SpanPass:
                 for offset, id, row in zip(failed, self._ids(failed), sorted(result.errors), strict=True)
             ]
             for column, array in zip(udf.columns, result.arrays, strict=True):
-                values[column] = scatter(array, rows, len(offsets), values[column] if computation.prior else None)
+                rest = values[column] if computation.prior else None
+                if rest is None and column in self._kept_columns(target):
+                    rest = pc.if_else(values[udf.keeps_without or ""].is_null(), values[column], None)
+                values[column] = scatter(array, rows, len(offsets), rest)
                 computed[column] = needed
 
     def _results(self, place: int, offsets: np.ndarray, inputs: list[pa.Array]) -> BatchResult:

@@ -99,7 +99,7 @@ def _makers(table: Snapshot, udfs: Sequence[Udf]) -> dict[str, Udf]:
 def require_free_names(table: Snapshot, udfs: Sequence[Udf]) -> None:
     for udf in udfs:
         for column in udf.columns:
-            if column in table.schema.names and column not in table.provenance:
+            if column in table.schema.names and column not in table.provenance and not udf.keeps_without:
                 fix = 'choose another name with udf(..., name="...")'
                 if udf.built_in:
                     renamed = commands.recorded(udf.command, table.name, prefix="new_")
@@ -159,6 +159,7 @@ def _target(table: Snapshot, udf: Udf, where: str | None) -> Target:
         command=list(udf.command),
         details=dict(udf.details),
         call=call,
+        keeps_without=udf.keeps_without,
     )
     covered = [where] if where else []
     # An unchanged UDF keeps the rows that it has: another filter adds to them.

@@ -187,7 +187,7 @@ class ServiceCaller:
         udf, count, first = self._udf, len(rows[0]), int(rows[0][0])
         if isinstance(error, FatalError):
             raise error
-        if error and udf.stop_on and not isinstance(error, QuintainError):
+        if error and udf.stop_on and not isinstance(error, QuintainError | TimeoutError):
             raise FatalError(udf.stop_on(error))
         if error and self._lenient:
             return BatchResult(nulls(udf, count), dict.fromkeys(range(count), users_traceback(error)))

@@ -68,6 +68,7 @@ def expand(
     if len(generators := [each for each in load_udfs([udf]) if each.yields]) != 1:
         raise QuintainError("Name one UDF that yields a value for each child, as in FILE.py:NAME.")
     generator, copied = generators[0], [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
+    copied.sort(key=lambda name: parent.schema.get_field_index(parent.field(name).name))
     where, schema = filters.checked(parent, where), _child_schema(parent, generator, copied)
     mentioned = filters.mentioned(where, parent.schema.names)
     reads = [parent.field(name).name for name in dict.fromkeys(["id", *generator.inputs, *copied, *mentioned])]
@@ -116,6 +117,10 @@ def _open_child(out: Location, parent: Snapshot, record: Parent) -> tuple[Snapsh
         raise QuintainError(
             f'{child.name} already has a column "{name}" from elsewhere. Drop it, or choose another name.'
         )
+    for name in set(record.writes).intersection(before.writes).difference(child.schema.names):
+        raise QuintainError(f'{child.name} has lost its column "{name}", so it cannot be updated. Give -o a new path.')
+    if record.where != before.where:
+        filters.require_matches(parent, record.where)
     if before.ingredients != record.ingredients:
         why = (
             differences(before.ingredients, record.ingredients)

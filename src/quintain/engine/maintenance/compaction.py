@@ -168,7 +168,9 @@ def _proofs(freshness: Freshness, rewrites: list[Rewrite]) -> Iterator[str]:
         yield from (proof(identities[column], MERGED) for column in merged)
         for column, provenance in table.provenance.items():
             if not provenance.whole_table and first.id not in freshness.gaps(column):
-                key = provenance.key(fragment.physical_rows, [identities[read] for read in provenance.reads], "")
+                key = provenance.key(
+                    fragment.physical_rows, [identities.get(read, "") for read in provenance.reads], ""
+                )
                 yield proof(identities[column], key)
 
 

@@ -6,6 +6,7 @@ from quintain.engine.backfill import results
 from quintain.engine.stages import saved_calls, scratch
 from quintain.errors import QuintainError
 from quintain.table import filters
+from quintain.table.freshness import Freshness
 from quintain.table.retries import with_restarts
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
@@ -31,9 +32,18 @@ def _drop(snapshot: Snapshot, columns: Sequence[str], unfinished_only: bool) -> 
         if not any(column in each.columns for each in pending) and not scratch_files[column]:
             snapshot.field(column)
     stored = [] if unfinished_only else [column for column in snapshot.schema.names if column in columns]
-    if needy := [
-        c for c, provenance in snapshot.provenance.items() if c not in stored and set(provenance.reads) & set(stored)
-    ]:
+    freshness, needy = Freshness(snapshot), []
+    for column, provenance in snapshot.provenance.items():
+        if column in stored or set(provenance.reads).isdisjoint(stored):
+            continue
+        if not provenance.keeps_without or provenance.keeps_without in set(snapshot.schema.names) - set(stored):
+            needy.append(column)
+        elif freshness.gaps(column):
+            raise QuintainError(
+                f'Some rows still need "{provenance.keeps_without}" for "{column}". '
+                f"First run: {freshness.remedy(column)}"
+            )
+    if needy:
         raise QuintainError(
             f"{', '.join(needy)} would be stale for good without {', '.join(stored)}. Drop them too, or keep it."
         )

@@ -106,7 +106,7 @@ def unfinished(table: Snapshot) -> list[dict[str, Any]]:
     for fingerprint, backfill in found.items():
         provenance = table.provenance.get(column := backfill["columns"][0])
         wanted = freshness.gaps(column).keys() if provenance and provenance.fingerprint == fingerprint else rows.keys()
-        done = calls[fingerprint] + Counter({id: _covered(spans) for id, spans in ranges[fingerprint].items()})
+        done = calls[fingerprint] | Counter({id: _covered(spans) for id, spans in ranges[fingerprint].items()})
         backfill["rows_done"] = sum(min(count, rows[id]) for id, count in done.items())
         backfill["rows"] = sum(rows[id] for id in wanted | done.keys())
     return list(found.values())

@@ -51,9 +51,30 @@ class Chunks:
     def read(
         self, table: Snapshot, chunk: int, columns: Sequence[str], where: str | None, only: np.ndarray | None = None
     ) -> pa.Table:
-        """The chunk's live rows that match `where` and are among the positions `only`, in order, with `POSITION`."""
+        return self.read_range(table, chunk * self.size, min((chunk + 1) * self.size, self.rows), columns, where, only)
+
+    def cut_by_size(self, table: Snapshot, column: str, most_bytes: int) -> np.ndarray:
+        """Returns the positions that cut the rows into ranges with about equally many stored bytes, and the end."""
+        ids = set(table.field_ids[column])
+        sizes = [
+            sum(f.file_size_bytes or 0 for f in each.files if not ids.isdisjoint(f.fields)) for each in table.fragments
+        ]
+        totals = np.cumsum([0, *(max(size, 1) for size in sizes)])
+        inner = np.interp(np.linspace(0, totals[-1], -(-totals[-1] // most_bytes) + 1), totals, self.bounds)
+        return np.unique([0, *inner.astype(np.int64), self.rows])
+
+    def read_range(
+        self,
+        table: Snapshot,
+        start: int,
+        stop: int,
+        columns: Sequence[str],
+        where: str | None,
+        only: np.ndarray | None = None,
+    ) -> pa.Table:
+        """Reads the live rows that match `where` and are among the positions `only`, in order, with `POSITION`."""
         schema = pa.schema([(POSITION, pa.int64()), *((column, table.field(column).type) for column in columns)])
-        start, stop, batches = chunk * self.size, min((chunk + 1) * self.size, self.rows), []
+        batches = []
         for place in range(np.searchsorted(self.bounds, start, "right") - 1, np.searchsorted(self.bounds, stop)):
             id, first, end = int(self.fragments[place]), int(self.bounds[place]), int(self.bounds[place + 1])
             wanted = np.full(end - first, only is None and not where)

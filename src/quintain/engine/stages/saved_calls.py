@@ -60,6 +60,7 @@ class SavedCalls:
         self._held: list[tuple[np.ndarray, list[pa.Array], BatchResult]] = []
         self._seconds, self._bytes = 0.0, 0
         self._saved: list[Checkpoint] = []
+        self._tables: list[pa.Table] = []
         for each in checkpoints.load_all(store, store.list(self._folder)):
             if each.result["first"] < span.stop and span.start <= each.result["last"]:
                 self._remember(each, store.session.open_reader(next(iter(each.files))).read_all().to_table())
@@ -74,6 +75,7 @@ class SavedCalls:
             )
             self._places.update((key, self._count + place) for key, place in usable)
             self._known.append(BatchResult(arrays, failed))
+            self._tables.append(rows)
             self._count += len(rows)
 
     def _find(self, offsets: np.ndarray, inputs: list[pa.Array]) -> np.ndarray:
@@ -114,6 +116,11 @@ class SavedCalls:
             self._hold(offsets, inputs, result, (now := time.monotonic()) - last)
             last = now
         self._save()
+        if len(self._saved) > 1:  # a service's results are kept until the commit, so they become one file
+            first, last = (f(each.result[key] for each in self._saved) for f, key in ((min, "first"), (max, "last")))
+            small, rows = self._paths_within(self._span.stop), pa.concat_tables(self._tables)
+            self._write(rows.take(np.sort(np.fromiter(self._places.values(), np.int64))), int(first), int(last))
+            self._store.delete_all(small)
 
     def _hold(self, offsets: np.ndarray, inputs: list[pa.Array], result: BatchResult, seconds: float) -> None:
         if rows := len(result):
@@ -131,27 +138,31 @@ class SavedCalls:
             keys = pa.array([key for each in self._held for key in _row_keys(*each[:2])], pa.binary(16))
             errors = pa.array(map(result.errors.get, range(len(result))), pa.large_string())
             rows = pa.table([keys, errors, *result.arrays], ["key", "error", *map(str, range(len(result.arrays)))])
-            name = f"{self._folder}/{secrets.token_hex(8)}"
-            (writer := FileWriter(self._store, f"{name}.lance", rows.schema, "2.2")).write(rows)
-            counts = {
-                "first": int(offsets.min()),
-                "last": int(offsets.max()),
-                "rows": len(rows),
-                "written": time.time(),
-            }
-            checkpoint = Checkpoint(
-                f"{name}.json", {f"{name}.lance": writer.close(len(rows))}, None, self._record | counts
-            )
-            checkpoint.save(self._store)
+            checkpoint = self._write(rows, int(offsets.min()), int(offsets.max()))
             self._remember(checkpoint, rows if self._udf.calls_service else None)
         self._held, self._seconds, self._bytes = [], 0, 0
 
-    def paths_before(self, stop: int) -> list[str]:
-        """Lists the files that are no longer needed once the span's rows up to `stop` have a checkpoint."""
+    def _write(self, rows: pa.Table, first: int, last: int) -> Checkpoint:
+        name = f"{self._folder}/{secrets.token_hex(8)}"
+        (writer := FileWriter(self._store, f"{name}.lance", rows.schema, "2.2")).write(rows)
+        result = self._record | {"first": first, "last": last, "rows": len(rows), "written": time.time()}
+        (checkpoint := Checkpoint(f"{name}.json", {f"{name}.lance": writer.close(len(rows))}, None, result)).save(
+            self._store
+        )
+        return checkpoint
+
+    def _paths_within(self, stop: int) -> list[str]:
         within = (
             each for each in self._saved if self._span.start <= each.result["first"] <= each.result["last"] < stop
         )
         return [path for each in within for path in (each.path, *each.files)]
+
+    def paths_before(self, stop: int) -> list[str]:
+        """Lists the files that are no longer needed once the span's rows up to `stop` have a checkpoint.
+
+        A service's stay, since that checkpoint would be of no use to a rerun with another filter.
+        """
+        return [] if self._udf.calls_service else self._paths_within(stop)
 
     def save_after_failure(self) -> None:
         with suppress(OSError, ValueError):  # the first error is the one to report

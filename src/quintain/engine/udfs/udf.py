@@ -61,7 +61,11 @@ class Udf:
     rate_limit: float | None = None
     # The parameters that are left out of the fingerprint.
     ignore: tuple[str, ...] = ()
-    # If set, only a `QuintainError` is the row's fault. Any other stops the run, with the message that this gives.
+    # As in `Provenance`.
+    keeps_without: str | None = None
+    # Whether a built-in UDF runs a library that may hang or crash.
+    may_hang: bool = False
+    # If set, only a `QuintainError` or a timeout is the row's fault. Any other error stops the run with this message.
     stop_on: Callable[[BaseException], str] | None = None
     # For a UDF whose values depend on other rows: the columns that it reads in all rows, the filter under which it
     # reads them if that is not the backfill's, and a function that runs its stages and returns parameters to bind.
@@ -97,8 +101,8 @@ class Udf:
 
     @property
     def needs_own_process(self) -> bool:
-        """Whether it may crash or hang. Built-in UDFs do neither, and an `async` call can be cancelled."""
-        return not (self.built_in or self.is_async)
+        """Whether it may crash or hang. Most built-in UDFs do neither, and an `async` call can be cancelled."""
+        return self.may_hang or not (self.built_in or self.is_async)
 
     @property
     def expression(self) -> str:

@@ -1,9 +1,15 @@
-"""The table's curation rules, and how many documents and tokens each leaves."""
+"""The table's curation rules, and how many documents and tokens or bytes each leaves."""
 
 from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import pyarrow.compute as pc
 
 from quintain.table import filters, roles
 from quintain.table.freshness import Freshness
+from quintain.table.numeric_text import is_text
+from quintain.table.provenance import Provenance
 from quintain.table.snapshot import Snapshot
 
 
@@ -20,11 +26,11 @@ class Rule:
 class Remaining:
     after: str
     documents: int
-    # None for a table without tokens.
-    tokens: int | None
+    # Their tokens or bytes; None if the report counts only documents.
+    size: int | None
 
 
-def _complete(table: Snapshot, role: str) -> list[str]:
+def complete(table: Snapshot, role: str) -> list[str]:
     """Lists the columns with this role that are neither incomplete nor stale, those without a prefix first."""
     gaps = Freshness(table).gaps
     columns = [name for name, provenance in table.provenance.items() if provenance.role == role and not gaps(name)]
@@ -35,32 +41,55 @@ def token_counts(table: Snapshot) -> str | None:
     """Finds the column of token counts. Tokens from another tool have no role, so theirs is known by its name."""
     imported = "n_tokens" in table.schema.names and "n_tokens" not in table.provenance
     fallback = "n_tokens" if imported and "int" in str(table.field("n_tokens").type) else None
-    return next(iter(_complete(table, "token_count")), fallback)
+    return next(iter(complete(table, "token_count")), fallback)
 
 
 def rules(table: Snapshot) -> list[Rule]:
     """Lists the flags on duplicates, then the verdicts, then the other flags."""
     flags = [
         Rule(column, f"NOT {filters.name(column)}", roles.sibling(table, column, "duplicate_of"))
-        for column in _complete(table, "flag")
+        for column in complete(table, "flag")
     ]
-    verdicts = [Rule(column, f"{filters.name(column)} = 'ok'", None) for column in _complete(table, "verdict")]
+    verdicts = [Rule(column, f"{filters.name(column)} = 'ok'", None) for column in complete(table, "verdict")]
     return sorted([*verdicts, *flags], key=lambda rule: rule.survivors is None)
 
 
-def remaining(table: Snapshot, after: str, where: str | None, tokens: str | None) -> Remaining:
-    with filters.translate_errors(table, where):
-        if tokens is None:
-            return Remaining(after, table.dataset.count_rows(where), None)
-        batches = table.dataset.to_batches([tokens], where, batch_size=65_536)
-        sums = [(len(batch), batch[0].sum().as_py() or 0) for batch in batches]
-    return Remaining(after, sum(each[0] for each in sums), sum(each[1] for each in sums))
+def named_filter(table: Snapshot) -> Provenance | None:
+    """Finds a filter that `derive` has made a column of. Its conditions are the steps that the table went through."""
+    gaps = Freshness(table).gaps
+    return next((each for name, each in table.provenance.items() if each.is_filter and not gaps(name)), None)
 
 
-def funnel(table: Snapshot, tokens: str | None, rules: list[Rule]) -> list[Remaining]:
-    """Counts all rows, and then what is left after each rule and those before it. A row that is null passes."""
-    stages, passing = [remaining(table, "all rows", None, tokens)], []
-    for rule in rules:
-        passing.append(f"({rule.filter}) IS NOT FALSE")
-        stages.append(remaining(table, rule.filter, filters.all_of(passing), tokens))
-    return stages
+def size_column(table: Snapshot, tokens: str | None) -> str | None:
+    """Chooses what to measure documents by: their tokens, or their text's bytes if only the kept rows have tokens."""
+    is_partial = tokens in table.provenance and table.provenance[tokens or ""].where
+    return "text" if (is_partial or named_filter(table)) and is_text(table, "text") else None if is_partial else tokens
+
+
+def remaining(table: Snapshot, steps: dict[str, str], size: str | None) -> list[Remaining]:
+    """Counts what each step's filter leaves, in one pass."""
+    columns = {f"step{at}": f"({where}) IS TRUE" for at, where in enumerate(steps.values())}
+    totals = np.zeros((len(steps), 2), np.int64)
+    with filters.translate_errors(table, filters.all_of(steps.values())):
+        columns |= {"size": filters.quote(size)} if size else {}
+        for batch in table.dataset.to_batches(
+            columns, batch_size=2048 if size == "text" else 65_536, with_row_address=True
+        ):
+            sizes = (pc.binary_length(batch["size"]) if size == "text" else batch["size"]) if size else None
+            for at in range(len(steps)):
+                kept = batch[f"step{at}"]
+                totals[at] += kept.true_count, (0 if sizes is None else sizes.filter(kept).sum().as_py() or 0)
+    return [
+        Remaining(after, rows, total if size else None)
+        for after, (rows, total) in zip(steps, totals.tolist(), strict=True)
+    ]
+
+
+def funnel(table: Snapshot, size: str | None, rules: list[Rule]) -> list[Remaining]:
+    """Counts all rows, and then what is left after each rule and those before it."""
+    if named := named_filter(table):
+        conditions = {each: each for each in filters.conditions(filters.checked(table, named.details["expression"]))}
+    else:  # a row that a rule has not judged passes it
+        conditions = {rule.filter: f"({rule.filter}) IS NOT FALSE" for rule in rules}
+    cumulative = accumulate(conditions.values(), lambda before, each: f"{before} AND ({each})", initial="true")
+    return remaining(table, dict(zip(["all rows", *conditions], cumulative, strict=True)), size)

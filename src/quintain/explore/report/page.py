@@ -35,15 +35,17 @@ def report(
     Freshness(snapshot).require_complete([], where)
     tokens, rules = funnel.token_counts(snapshot), funnel.rules(snapshot)
     lengths, scores, measurements = _histograms(snapshot, tokens)
+    size = funnel.size_column(snapshot, tokens)
     sections = {
         "name": os.path.basename(snapshot.uri),
         "status": status(table, version=snapshot.version),
-        "funnel": funnel.funnel(snapshot, tokens, rules),
-        "chosen": where and funnel.remaining(snapshot, where, filters.all_of([where]), tokens),
+        "funnel": funnel.funnel(snapshot, size, rules),
+        "unit": "bytes of text" if size == "text" else "tokens",
+        "chosen": where and funnel.remaining(snapshot, {where: where}, size)[0],
         "lengths": lengths,
         "scores": scores,
         "measurements": measurements,
-        "sources": _sources(snapshot, tokens),
+        "sources": _sources(snapshot, size),
         "clusters": [each for rule in rules if rule.survivors for each in samples.clusters(snapshot, rule.survivors)],
         "rejects": [each for rule in rules if not rule.survivors for each in samples.rejects(snapshot, rule.column)],
         "packing": _packing(snapshot, tokens, where),
@@ -87,12 +89,12 @@ def _histograms(table: Snapshot, tokens: str | None) -> tuple[list[charts.Histog
     return lengths, [each for each in found if each not in lengths + behind], behind
 
 
-def _sources(table: Snapshot, tokens: str | None) -> dict[str, Any] | None:
-    names = [name for name in ("source", "source_file") if is_text(table, name)]
+def _sources(table: Snapshot, size: str | None) -> dict[str, Any] | None:
+    names = [name for name in ("source", *funnel.complete(table, "source"), "source_file") if is_text(table, name)]
     if not names:
         return None
-    total = f"sum({filters.quote(tokens)})" if tokens else "NULL"
-    query = f"SELECT {names[0]} AS name, count(*) AS documents, {total} AS tokens FROM corpus GROUP BY 1"
+    total = "sum(octet_length(text))" if size == "text" else f"sum({filters.quote(size)})" if size else "NULL"
+    query = f"SELECT {filters.quote(names[0])} AS name, count(*) AS documents, {total} AS size FROM corpus GROUP BY 1"
     rows = queries.run(table, f"{query} ORDER BY 3 DESC NULLS LAST, 2 DESC, 1 LIMIT {_SOURCES}").read_all().to_pylist()
     return {"column": names[0], "rows": rows}
 

@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from quintain import commands
 from quintain.errors import QuintainError, cause
-from quintain.files.formats import columnar, delimited, jsonl, lance_table, plain
+from quintain.files.formats import columnar, delimited, jsonl, lance_table, plain, warc
 from quintain.files.inputs.listing import InputFile
-from quintain.files.inputs.options import BadInput, NeedsFlag, Note, Options
+from quintain.files.inputs.options import BadInput, NeedsFlag, Note, Options, PassedOver
 from quintain.files.inputs.pieces import Piece, open_raw
 from quintain.progress import say
 
@@ -22,6 +22,9 @@ _READERS = {
     "tsv": delimited.read,
     "text": plain.read,
     "lance": lance_table.read,
+    "warc": warc.read,
+    "wet": warc.read,
+    "html": plain.read_html,
 }
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _MAGIC = {b"\x1f\x8b": "gz", b"\x28\xb5\x2f\xfd": "zst", b"\xfd7zXZ\x00": "xz", b"PK\x03\x04": "zip"}
@@ -38,7 +41,7 @@ def split(source: InputFile, options: Options) -> Iterator[Piece]:
         return iter([Piece(source)])
 
 
-def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput | Note]:
+def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput | Note | PassedOver]:
     """Yields the piece's tables, bad lines and notes. Raises `BadInput` if the rest of the file cannot be read."""
     source = piece.source
     try:
@@ -65,7 +68,7 @@ def read_rows(source: InputFile, options: Options, flags: Sequence[str]) -> Iter
                 raise item
             if isinstance(item, Note):
                 say(commands.only_flags(item, flags))
-            else:
+            elif not isinstance(item, PassedOver):
                 yield from item.to_pylist()
     except BadInput as bad:
         message = bad.describe(source.uri).replace("--text-column", "--eval-column")

@@ -1,20 +1,32 @@
-"""Plain text and Markdown: one document a file."""
+"""Plain text, Markdown and HTML: one document a file."""
 
 from collections.abc import Iterator
 
 import pyarrow as pa
 
-from quintain.files.inputs.options import MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput, Options
+from quintain.files.inputs.options import MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput, NeedsFlag, Options
 from quintain.files.inputs.pieces import Piece, open_bytes
 
 
-def read(piece: Piece, options: Options) -> Iterator[pa.Table]:
+def _contents(piece: Piece) -> bytearray:
     data = bytearray()
     with open_bytes(piece.source) as file:
         while chunk := file.read(1 << 18):
             data += chunk
+            if data.startswith((b"WARC/1.0\r\n", b"WARC/1.1\r\n")):
+                raise NeedsFlag("it is a WARC or WET file, with many documents. Pass --format warc")
             if len(data) > MAX_DOCUMENT_BYTES:
                 raise BadInput(TOO_LARGE)
+    return data
+
+
+def read_html(piece: Piece, options: Options) -> Iterator[pa.Table]:
+    """Keeps a page as bytes, since it names its own encoding."""
+    yield pa.table({"html": pa.array([_contents(piece)], pa.binary())})
+
+
+def read(piece: Piece, options: Options) -> Iterator[pa.Table]:
+    data = _contents(piece)
     try:
         text = data.decode(options.encoding)
     except UnicodeDecodeError as error:

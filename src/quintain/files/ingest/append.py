@@ -13,6 +13,7 @@ from quintain.files.ingest.finalize import FinalizeStage, Placed, Widened
 from quintain.files.ingest.ledger import Entry
 from quintain.files.ingest.staging import DataFile, ReadStage
 from quintain.files.inputs.column_mapping import SOURCE_FILE, likely_text, text_names
+from quintain.files.inputs.listing import format_of
 from quintain.files.inputs.options import Options
 from quintain.files.inputs.schemas import SchemaConflict, SchemaUnion, require_within_limits
 from quintain.progress import counted, say
@@ -40,7 +41,7 @@ def append(
     `formats` has each source's format, by its URI. The paths of the second pass's checkpoints go into `checkpoints`.
     """
     if base:
-        _require_documents(base, placed, stage.options)
+        _require_documents(base, placed, stage.options, formats)
     schema = (union := _settle(base, placed)).schema
     if base:
         _require_declared_types(base, union, formats, stage.options)
@@ -66,8 +67,9 @@ def append(
     names = {name.lower(): name for name in schema.names}
     for each in placed:
         fragment, to_rewrite, staged = revision.add_fragment(each.rows), each.to_rewrite(schema), each.fragment
-        stored = [field if names[key] in to_rewrite else names[key] for key, field in staged.union.columns.items()]
-        revision.attach(fragment, staged.file.path, staged.file.size, stored)
+        for file, keys in staged.files:
+            stored = [staged.union.columns[key] if names[key] in to_rewrite else names[key] for key in keys]
+            revision.attach(fragment, file.path, file.size, stored)
         if to_rewrite:
             revision.attach(fragment, rewritten[id(each)].path, rewritten[id(each)].size, to_rewrite)
     revision.set_metadata(ledger.METADATA_KEY, ledger.save(stage.store, entries))
@@ -80,9 +82,9 @@ def append(
     return version
 
 
-def _require_documents(base: Snapshot, placed: list[Placed], options: Options) -> None:
+def _require_documents(base: Snapshot, placed: list[Placed], options: Options, formats: dict[str, str]) -> None:
     """Refuses rows that have no text and an id that the table knows: they are about its documents, and not new ones."""
-    names, by_file = text_names(options), {str(each): each.fragment for each in reversed(placed)}
+    names, by_file = {*text_names(options), "html"}, {str(each): each.fragment for each in reversed(placed)}
     if "id" not in base.schema.names or names.isdisjoint(map(str.lower, base.schema.names)):
         return
     without = {
@@ -101,9 +103,15 @@ def _require_documents(base: Snapshot, placed: list[Placed], options: Options) -
     for batch in base.dataset.to_batches(["id"], batch_size=1 << 20) if len(ids) else ():
         if len(known := ids.filter(pc.is_in(ids, batch[0].cast(pa.string())))):
             uri = next(uri for uri, each in firsts.items() if known[0].as_py() in each.cast(pa.string()).to_pylist())
+            flags = {
+                name: value
+                for name, value in options.given(formats[uri]).items()
+                if name not in ("text_column", "id_column", "where")
+            }
+            flags["format"] = None if formats[uri] in (format_of(uri)[0], "lance") else formats[uri]
             raise QuintainError(
                 f"{uri} has no text, and {base.name} already has its ids, such as {known[0].as_py()!r}. Nothing was "
-                f"added. To add its columns to those rows, run: {commands.shell('attach', base.name, uri)}"
+                f"added. To add its columns to those rows, run: {commands.shell('attach', base.name, uri, **flags)}"
             )
 
 
@@ -125,7 +133,7 @@ def _settle(base: Snapshot | None, placed: list[Placed]) -> SchemaUnion:
         return union
     for field in base.schema:
         have = [each for each in placed if field.name.lower() in each.fragment.union.columns]
-        if have and field.name in base.provenance:
+        if have and field.name in base.provenance and not base.provenance[field.name].keeps_without:
             raise QuintainError(
                 f'{have[0]} has a column "{field.name}", which Quintain computes in {base.name}. Leave it '
                 "out with --columns."
@@ -161,7 +169,9 @@ def _require_declared_types(base: Snapshot, union: SchemaUnion, formats: dict[st
 
 def _report_text(schema: pa.Schema, placed: list[Placed]) -> None:
     without = [each for each in placed if "text" not in each.fragment.union.columns]
-    if "text" not in schema.names:
+    if without and "html" in without[0].fragment.union.columns:
+        say("The pages have no text yet: `quintain extract` makes it from their HTML.")
+    elif "text" not in schema.names:
         if likely := likely_text(schema.names):
             say(f'There is no "text" column. Give later commands {commands.flags(text_column=likely[0])}.')
     elif (kind := schema.field("text").type) not in (pa.string(), pa.large_string(), pa.null()):

@@ -102,9 +102,8 @@ class FinalizeStage(Stage[Placed | Widened]):
 
     def _rewrite(self, item: Placed) -> pa.Table:
         schema, have = self._select(item.to_rewrite(self.schema)), item.fragment.union.columns
-        stored = [have[key].name for name in schema.names if (key := name.lower()) in have]
-        if stored:
-            table = self.store.session.open_reader(f"data/{item.fragment.file.path}", stored).read_all().to_table()
+        if stored := [key for name in schema.names if (key := name.lower()) in have]:
+            table = item.fragment.read(self.store, stored)
             table = pa.concat_tables([table.slice(each.start, each.rows) for each in item.kept])
         else:
             table = pa.table({"id": pa.nulls(item.rows)})

@@ -3,8 +3,9 @@
 import os
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from quintain import commands
@@ -18,7 +19,7 @@ from quintain.files.ingest.staging import ReadStage
 from quintain.files.inputs.declared_types import parse_types
 from quintain.files.inputs.listing import InputFile, find_files
 from quintain.files.inputs.options import Options, as_names
-from quintain.progress import say
+from quintain.progress import counted, say
 from quintain.table.layout import INGEST_CHECKPOINTS, INGEST_FILE
 from quintain.table.retries import commit_attempts, with_restarts
 from quintain.table.revision import NEW_TABLE_VERSION, storage_version
@@ -37,6 +38,8 @@ class Ingested:
     # The files and lines that `on_error="skip"` left out, each with the reason.
     skipped: list[str]
     seconds: float
+    # For each reason, how many of a crawl's records gave no row.
+    passed_over: dict[str, int] = field(default_factory=dict)
 
 
 def ingest(
@@ -55,6 +58,7 @@ def ingest(
     column_names: Sequence[str] | None = None,
     types: Mapping[str, Any] | None = None,
     where: str | None = None,
+    base_uri: str | None = None,
     workers: int | None = None,
     address: str | None = None,
 ) -> Ingested:
@@ -75,6 +79,7 @@ def ingest(
         column_names: The names of all columns, for CSV and TSV without a header and for JSON rows that are lists.
         types: Types for some columns, such as {"score": "float64"}. Cells of CSV and TSV are otherwise text.
         where: For sources that are Lance tables, a SQL filter for the rows to take.
+        base_uri: The sources are lists of files, such as a crawl's warc.paths.gz, whose paths begin here.
         workers: The most tasks to run at once; 0 runs them in this process.
         address: The Ray cluster to use.
     """
@@ -98,21 +103,29 @@ def ingest(
     executor = Executor(workers, address, written=(absolute(table),))
     _require_free_place(table)
     with tempfile.TemporaryDirectory() as scratch:
-        files, _, executor = find_sources(sources, format, absolute(table), scratch, executor)
+        files, _, executor = find_sources(sources, format, absolute(table), scratch, executor, base_uri)
         options = lance_table.check(files, options)
         done = with_restarts(absolute(table), lambda: _until_committed(table, files, options, limit, executor))
     return replace(done, seconds=time.monotonic() - began)
 
 
 def find_sources(
-    sources: Sequence[Any], format: str | None, table: str, scratch: str, executor: Executor
+    sources: Sequence[Any],
+    format: str | None,
+    table: str,
+    scratch: str,
+    executor: Executor,
+    base_uri: str | None = None,
 ) -> tuple[list[InputFile], list[str], Executor]:
     """Returns the files to read, the paths that named them, and an executor whose tasks can read them."""
     given = [each for source in sources for each in (source if isinstance(source, list | tuple) else [source])]
     if not given:
         raise QuintainError("Name at least one file, folder or glob to read.")
     if all(isinstance(each, str | os.PathLike) for each in given):
-        found, paths = find_files([os.fspath(each) for each in given], format, table), list(map(absolute, given))
+        found, paths = (
+            find_files([os.fspath(each) for each in given], format, table, base_uri),
+            list(map(absolute, given)),
+        )
         executor = replace(executor, read=tuple({os.path.dirname(each.uri): each.uri for each in found}.values()))
     else:  # only this process can read it
         found, paths, executor = [memory.spool(each, scratch) for each in given], [], replace(executor, limit=0)
@@ -161,6 +174,13 @@ def _try(
     selection, results = read_sources(stage, sources, entries, executor)
     checkpoints.update(stage.path(bundle) for bundle, _ in results)
     rows, skipped = sum(each.rows for each in selection.placed), changed + selection.skipped
+    passed = dict(sum((Counter(staged.passed_over) for _, staged in results), Counter()).most_common())
+    if passed:
+        say(
+            f"Passed over {counted(sum(passed.values()), 'record')}: "
+            + ", ".join(f"{n:,} {why}" for why, n in passed.items())
+            + "."
+        )
     if rows:
         if entries.keys().isdisjoint(source.uri for source in sources):  # otherwise an earlier run has checked
             _require_columns(options, [name for _, staged in results for name in staged.seen])
@@ -180,7 +200,7 @@ def _try(
     else:
         raise QuintainError(" ".join(["The sources have no rows, so no table was made.", *skipped[:3]]))
     _report_skipped(stage.store, version, skipped)
-    return Ingested(version, rows, len(selection.entries) if rows else 0, skipped, 0)
+    return Ingested(version, rows, len(selection.entries) if rows else 0, skipped, 0, passed)
 
 
 def _require_columns(options: Options, seen: list[str]) -> None:

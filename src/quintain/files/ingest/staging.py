@@ -6,6 +6,7 @@ a field may first appear anywhere without the input being read twice.
 
 import base64
 import secrets
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
@@ -24,6 +25,7 @@ from quintain.files.inputs.options import (
     NeedsFlag,
     Note,
     Options,
+    PassedOver,
 )
 from quintain.files.inputs.partitions import with_partition
 from quintain.files.inputs.pieces import Bundle, Piece, checksum
@@ -45,6 +47,23 @@ class StagedFragment:
     # Whose rows it has, in order: a source's URI and how many.
     runs: list[tuple[str, int]]
     lacks_ids: bool
+    # The column `html` has a file of its own, so that dropping it frees the space.
+    html: DataFile | None = None
+
+    @property
+    def files(self) -> list[tuple[DataFile, list[str]]]:
+        """Its files, each with its columns' names in lower case."""
+        rest = [key for key in self.union.columns if not (self.html and key == "html")]
+        return [(self.file, rest), *([(self.html, ["html"])] if self.html else [])]
+
+    def read(self, store: Store, keys: list[str]) -> pa.Table:
+        """Reads the columns with these names in lower case."""
+        columns: dict[str, pa.ChunkedArray] = {}
+        for file, held in self.files:
+            if names := [self.union.columns[key].name for key in held if key in keys]:
+                rows = store.session.open_reader(f"data/{file.path}", names).read_all(batch_size=16_384).to_table()
+                columns.update(zip(rows.column_names, rows.columns, strict=True))
+        return pa.table(columns)
 
 
 @dataclass
@@ -62,6 +81,7 @@ class Staged:
     # The source at which an error ended it. The driver raises that, unless the rows before are enough.
     failed_in: str | None = None
     error: str = ""
+    passed_over: dict[str, int] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
@@ -75,10 +95,11 @@ class Staged:
                 "origins": each.union.first_files,
                 "runs": each.runs,
                 "lacks_ids": each.lacks_ids,
+                "html": each.html and asdict(each.html),
             }
             for each in self.fragments
         ]
-        files = {f"data/{each.file.path}": each.file.size for each in self.fragments}
+        files = {f"data/{file.path}": file.size for each in self.fragments for file, _ in each.files}
         return files, {**vars(self), "fragments": fragments}
 
     @classmethod
@@ -90,7 +111,8 @@ def _fragment(record: dict[str, Any]) -> StagedFragment:
     schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(record["schema"])))
     union = SchemaUnion(SchemaUnion.of(schema, "").columns, record["origins"])
     runs = [(uri, rows) for uri, rows in record["runs"]]
-    return StagedFragment(DataFile(**record["file"]), union, runs, record["lacks_ids"])
+    html = DataFile(**record["html"]) if record.get("html") else None
+    return StagedFragment(DataFile(**record["file"]), union, runs, record["lacks_ids"], html)
 
 
 def write_data_file(store: Store, table: pa.Table, version: str) -> DataFile:
@@ -165,6 +187,8 @@ class _Writer:
             for item in formats.read(piece, self._options):
                 if isinstance(item, Note):
                     self._note(item)
+                elif isinstance(item, PassedOver):
+                    staged.passed_over = dict(Counter(staged.passed_over) + item)
                 elif not isinstance(item, BadInput):
                     self._add(uri, self._mapped(with_partition(item, piece.source.partition), first))
                     first = False
@@ -230,9 +254,10 @@ class _Writer:
             table = table.combine_chunks()
         lacks_ids = "id" not in schema.names or pc.any(is_blank(table["id"])).as_py()
         self._union.add(SchemaUnion.of(table.schema, runs[0][0]))
-        file = write_data_file(self._store, table, self._version)
+        html = write_data_file(self._store, table.select(["html"]), self._version) if "html" in schema.names else None
+        file = write_data_file(self._store, table.drop_columns(["html"] if html else []), self._version)
         self._note(*self._union.notes.values())
-        self.staged.fragments.append(StagedFragment(file, self._union, runs, lacks_ids))
+        self.staged.fragments.append(StagedFragment(file, self._union, runs, lacks_ids, html))
         self._tables, self._union, self._rows, self._bytes = [], SchemaUnion(), 0, 0
 
 

@@ -13,6 +13,7 @@ from quintain.errors import QuintainError, cause, require_choice
 from quintain.files.inputs.partitions import Partition, partition_of
 from quintain.progress import counted, say
 from quintain.table.snapshot import Snapshot
+from quintain.table.store import absolute, in_threads
 
 FORMATS = {
     "parquet": ("parquet", "pq"),
@@ -21,6 +22,9 @@ FORMATS = {
     "csv": ("csv",),
     "tsv": ("tsv", "tab"),
     "text": ("txt", "text", "md", "markdown"),
+    "warc": ("warc",),
+    "wet": ("wet",),
+    "html": ("html", "htm", "xhtml"),
 }
 _COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
 _METADATA_FILE = re.compile(
@@ -28,6 +32,7 @@ _METADATA_FILE = re.compile(
     r"|.*\.(md5|sha\d+)\.txt|(dataset_infos?|dataset_dict|state|_manifest)\.json|cache-[0-9a-f]{16}.*\.arrow|~\$.*",
     re.IGNORECASE,
 )
+_PATH_LIST = re.compile(r"\.paths(\.gz)?$")
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -83,7 +88,7 @@ def format_of(name: str) -> tuple[str | None, str | None]:
     return format, compression
 
 
-def find_files(specs: Sequence[str], format: str | None, table: str) -> list[InputFile]:
+def find_files(specs: Sequence[str], format: str | None, table: str, base_uri: str | None = None) -> list[InputFile]:
     """Lists the files in the order given. Those within one folder or glob are sorted by path."""
     if format is not None:
         require_choice("format", format.replace("jsonl", "json"), FORMATS)
@@ -92,7 +97,11 @@ def find_files(specs: Sequence[str], format: str | None, table: str) -> list[Inp
     skipped: list[str] = []
     for spec in specs:
         try:
-            files, others = _expand(spec, format, table)
+            files, others = (
+                (_listed(spec, base_uri, format), [])
+                if base_uri or _PATH_LIST.search(spec)
+                else _expand(spec, format, table)
+            )
         except (OSError, ValueError, NotImplementedError) as error:
             raise QuintainError(f"Cannot list {spec}: {cause(error)}. {_access_advice(spec)}") from None
         if not files:
@@ -153,7 +162,36 @@ def _expand(spec: str, format: str | None, table: str) -> tuple[list[InputFile],
             files.append(file)
         else:
             skipped.append(relative)
+    # A few pages among other data are its documentation or a folder's listing.
+    if not format and 2 * len(pages := [each for each in files if each.format == "html"]) < len(files):
+        files, skipped = (
+            [each for each in files if each.format != "html"],
+            skipped + [os.path.basename(each.uri) for each in pages],
+        )
     return files, list(dict.fromkeys(skipped))
+
+
+def _listed(spec: str, base_uri: str | None, format: str | None) -> list[InputFile]:
+    """Finds the files of a list such as a crawl's `warc.paths.gz`, which has a path below `base_uri` in each line."""
+    if not base_uri or base_uri.startswith(("http://", "https://")):
+        raise QuintainError(
+            f"{spec} is a list of files. Name their folder or bucket with --base-uri, such as s3://commoncrawl."
+        )
+    filesystem, path = locate(absolute(spec.removeprefix("file://")))
+    with filesystem.open_input_stream(path) as file:
+        names = file.read().decode("utf-8-sig").split()
+    filesystem, folder = locate(base := absolute(base_uri.removeprefix("file://")))
+
+    def find(name: str) -> InputFile:
+        if (info := filesystem.get_file_info(f"{folder}/{name.lstrip('/')}")).type != pafs.FileType.File:
+            raise QuintainError(
+                f"{spec} lists {name[:200]}, and there is no such file in {base_uri}. Check --base-uri."
+            )
+        if not (found := _input_file(base.removesuffix(folder), filesystem, info, format, os.path.dirname(info.path))):
+            raise QuintainError(f"Cannot tell the format of {name} from its name. Name it with --format.")
+        return found
+
+    return [*map(find, names[:1]), *in_threads(find, names[1:])]
 
 
 def _lance_table(uri: str, target: str) -> InputFile:

@@ -1,6 +1,7 @@
 """How to read the files, the limits on what is in them, and the error for a file that breaks either."""
 
 import codecs
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -79,7 +80,7 @@ class Options:
             "types": self.types or None,
             "where": self.where,
         }
-        if format not in ("parquet", "arrow", "lance") and self.encoding != "utf-8":
+        if format not in ("parquet", "arrow", "lance", "warc", "wet", "html") and self.encoding != "utf-8":
             given["encoding"] = self.encoding
         if format in ("csv", "tsv", "json") and self.column_names:
             given["column_names"] = list(self.column_names)
@@ -99,6 +100,10 @@ def as_names(names: str | Sequence[str] | None) -> tuple[str, ...] | None:
 
 class Note(str):
     """A message that tells the user of a guess or a change that was made in reading a file."""
+
+
+class PassedOver(Counter[str]):
+    """For each reason, how many of a crawl's records give no row."""
 
 
 class BadInput(Exception):

@@ -1,0 +1,76 @@
+"""Finds the passages that occur earlier in the table, in stages that each hold a small share of the hashes.
+
+Every run of N words is hashed and shuffled by its hash. A run whose hash came earlier is a repeat. The repeats are
+shuffled back to their rows, where those that overlap are joined into spans.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from quintain.columns.buffers import text_buffers
+from quintain.engine.executors.executor import Executor
+from quintain.engine.stages.chunks import POSITION, Chunks
+from quintain.engine.stages.scratch import Scratch
+from quintain.engine.stages.shuffle import Partitioned, RowResults, Shuffle, Spill, read_partition
+from quintain.table.provenance import digest
+from quintain.table.snapshot import Snapshot
+
+SPANS = "spans"
+# The stored text for one task. It is about 25 MB of text, and takes some 300 MB of memory.
+_TASK_BYTES = 11_000_000
+
+
+@dataclass(frozen=True)
+class RepeatedSpans:
+    column: str
+    where: str | None
+    words: int
+
+    def run(self, scratch: Scratch, executor: Executor) -> RowResults:
+        """Returns `SPANS` for the rows that have any: for each, its first word and the word after its last."""
+        table, chunks = scratch.table, Chunks.of(scratch.table)
+        cuts = chunks.cut_by_size(table, self.column, _TASK_BYTES)
+        folder = scratch.open(digest("spans", self.words, self.where, scratch.rows, chunks.size, cuts.tolist()))
+        shuffle, count = Shuffle(table, chunks, folder, executor, "clean"), len(cuts) - 1
+        runs = shuffle.run("runs", partial(self._runs, chunks, cuts), count, count)
+        repeats = shuffle.run("repeats", partial(self._repeats, cuts, runs), count, count)
+        return shuffle.gather("rows", shuffle.run("spans", partial(self._spans, chunks, repeats), count, len(chunks)))
+
+    def _runs(self, chunks: Chunks, cuts: np.ndarray, table: Snapshot, task: int) -> Partitioned:
+        from quintain.columns.clean.word_runs import hash_runs
+
+        rows = chunks.read_range(table, cuts[task], cuts[task + 1], [self.column], self.where)
+        texts = rows[self.column].combine_chunks() if len(rows) else pa.array([""]).slice(1)
+        hashes, places = hash_runs(*text_buffers(texts), np.array(rows[POSITION]), self.words)
+        return pa.table({"hash": hashes, "place": places}), hashes.astype(np.uint32) % np.uint32(len(cuts) - 1)
+
+    def _repeats(self, cuts: np.ndarray, runs: list[Spill], table: Snapshot, partition: int) -> Partitioned:
+        from quintain.columns.clean.word_runs import WORD_BITS, seen_before
+
+        rows = read_partition(table.store, runs, partition)  # which come in the table's order
+        places = rows["place"].to_numpy()[seen_before(np.array(rows["hash"]))]
+        return pa.table({"place": places}), np.searchsorted(cuts, places >> WORD_BITS, "right") - 1
+
+    def _spans(self, chunks: Chunks, repeats: list[Spill], table: Snapshot, task: int) -> Partitioned:
+        from quintain.columns.clean.word_runs import WORD_BITS
+
+        places = np.sort(read_partition(table.store, repeats, task)["place"].to_numpy())
+        # Runs that overlap or touch are one span. Those of different rows are always farther apart.
+        edges = np.flatnonzero(np.diff(places, prepend=-(2**60), append=2**62) > self.words)
+        spans = np.stack([places[edges[:-1]], places[edges[1:] - 1] + self.words], axis=1)
+        positions, firsts = np.unique(spans[:, 0] >> WORD_BITS, return_index=True)
+        words = (spans & (2**WORD_BITS - 1)).astype(np.int32).ravel()
+        lists = pa.LargeListArray.from_arrays(2 * np.append(firsts, len(spans)), words)
+        return pa.table({POSITION: positions, SPANS: lists}), positions // chunks.size
+
+
+def without_spans(texts: pa.Array, spans: pa.Array) -> pa.Array:
+    """Cuts each text's spans out. A null text becomes empty."""
+    from quintain.columns.clean.word_runs import cut_words
+
+    bounds = np.append(0, np.cumsum(spans.value_lengths().fill_null(0).to_numpy())) // 2
+    offsets, data = cut_words(*text_buffers(texts), bounds, np.array(spans.flatten()).reshape(-1, 2))
+    return pa.LargeStringArray.from_buffers(len(texts), pa.py_buffer(offsets), pa.py_buffer(data)).cast(pa.string())

@@ -1,0 +1,170 @@
+"""`extract`: each page's main text, from trafilatura or Resiliparse."""
+
+import importlib.util
+import logging
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from quintain import commands
+from quintain.columns.flagged import tally
+from quintain.engine.backfill.backfill import backfill
+from quintain.engine.udfs.udf import udf
+from quintain.errors import QuintainError, require_at_least, require_choice
+from quintain.table import filters
+from quintain.table.arrow_types import BYTES, TEXT
+from quintain.table.layout import INGEST_FILE
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Location
+
+
+@dataclass(frozen=True)
+class Extracted:
+    version: int
+    # The pages that have a text, and for each reason, those that have none.
+    documents: int
+    without_text: dict[str, int]
+    seconds: float
+
+
+def _trafilatura() -> Callable[[str | bytes], str | None]:
+    import trafilatura
+
+    logging.getLogger("trafilatura").setLevel(logging.CRITICAL)
+    return lambda html: trafilatura.extract(html, include_comments=False)
+
+
+def _resiliparse() -> Callable[[str | bytes], str | None]:
+    from resiliparse.extract.html2text import extract_plain_text
+    from resiliparse.parse.encoding import bytes_to_str, detect_encoding
+
+    def text_of(html: str | bytes) -> str:
+        page = (
+            html if isinstance(html, str) else bytes_to_str(html, detect_encoding(html, from_html_meta=True) or "utf-8")
+        )
+        return extract_plain_text(page, main_content=True, alt_texts=False, list_bullets=False)
+
+    return text_of
+
+
+_EXTRACTORS = {"trafilatura": _trafilatura, "resiliparse": _resiliparse}
+
+
+class _TimedOut(BaseException):
+    """No `Exception`, since the libraries catch those and carry on."""
+
+
+@contextmanager
+def _alarm(seconds: float) -> Iterator[None]:
+    """Interrupts Python code. A hang in compiled code is left to the backfill's timeout, which kills the worker."""
+
+    def ring(*_: object) -> None:
+        raise _TimedOut
+
+    if not seconds or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGALRM, ring)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+
+
+class _Extractor:
+    def __init__(self, extractor: str, max_bytes: int, timeout: float) -> None:
+        self._text_of, self._max_bytes, self._timeout = _EXTRACTORS[extractor](), max_bytes, timeout
+
+    def __call__(self, html: bytes | str, charset: str | None = None) -> tuple[str | None, str | None]:
+        import webencodings
+
+        if len(html) > self._max_bytes:
+            return None, "too large"
+        if isinstance(html, bytes) and charset and webencodings.lookup(charset):
+            html = webencodings.decode(html, charset)[0]  # as a browser does
+        try:
+            with _alarm(self._timeout):
+                text = (self._text_of(html) or "").strip()
+        except _TimedOut:
+            return None, "timed out"
+        except Exception as error:
+            return None, f"failed: {type(error).__name__}"
+        return (text, None) if text else (None, "no text")
+
+
+def extract(
+    table: Location,
+    *,
+    extractor: str = "trafilatura",
+    max_bytes: int = 5_000_000,
+    timeout: float = 30,
+    prefix: str = "",
+    where: str | None = None,
+    workers: int | None = None,
+    address: str | None = None,
+) -> Extracted:
+    """Write `text` from `html`, and `extract_error` for a page that gives none. Rows without `html` keep their text.
+
+    Args:
+        table: A Lance table's path or URI.
+        extractor: "trafilatura", or "resiliparse", which is about eight times as fast and a little less exact.
+        max_bytes: A larger page gets no text.
+        timeout: Nor does one that takes more seconds than this; 0 for no limit.
+        prefix: Put before the new columns' names.
+        where, workers, address: As in `backfill`.
+    """
+    began, snapshot, name = time.monotonic(), Snapshot(table), f"{prefix}text"
+    require_choice("extractor", extractor, _EXTRACTORS)
+    require_at_least(0, max_bytes=max_bytes, timeout=timeout)
+    if not all(map(importlib.util.find_spec, (extractor, "webencodings"))):
+        raise QuintainError(f'This extractor needs an extra, on every node. Run: pip install "quintain[{extractor}]"')
+    if (
+        kind := snapshot.field("html", "`quintain ingest` makes it from WARC and HTML files.").type
+    ) not in TEXT + BYTES:
+        raise QuintainError(f'Column "html" holds {kind}. It must hold each page as bytes or text.')
+    outputs = {name: _type_of_text(snapshot, name), f"{prefix}extract_error": pa.string()}
+    has_charset = "charset" in snapshot.schema.names and snapshot.field("charset").type in TEXT
+    identity = {"extractor": extractor, "max_bytes": max_bytes}
+    declared = udf(
+        outputs,
+        name="extract",
+        inputs=["html", *["charset"] * has_charset],
+        version=1,
+        identity=identity,
+        details={"extractor": extractor},
+    )
+    command = commands.arguments("extract", extractor=extractor, max_bytes=max_bytes, prefix=prefix)
+    texts = replace(
+        declared(_Extractor).bind(**identity, timeout=timeout), command=command, keeps_without="html", may_hang=True
+    )
+    done = backfill(table, texts, where=where, on_error="null", timeout=2 * timeout, workers=workers, address=address)
+    dataset, where = snapshot.at(done.version).dataset, filters.checked(snapshot, where)
+    errors = dataset.to_batches([f"{prefix}extract_error"], where, batch_size=65_536)
+    reasons = {each.name: each.documents for each in tally((batch[0], pa.repeat(0, len(batch))) for batch in errors)}
+    reasons |= {"crashed or hung (see `quintain status`)": done.failed} if done.failed else {}
+    documents = dataset.count_rows(filters.narrowed(where, f"{filters.quote(name)} IS NOT NULL"))
+    return Extracted(done.version, documents, reasons, time.monotonic() - began)
+
+
+def _type_of_text(table: Snapshot, name: str) -> pa.DataType:
+    """Returns the type of the column to write, or refuses if writing it would replace a text that was given."""
+    if name not in table.schema.names or pa.types.is_null(kind := table.field(name).type):
+        return pa.string()
+    provenance, fix = table.provenance.get(name), "Pass --prefix to write the extracted text beside it."
+    if kind not in TEXT or (provenance and not provenance.keeps_without):
+        raise QuintainError(f'{table.name} already has a column "{name}" of another kind. {fix}')
+    for fragment in table.dataset.get_fragments():
+        stored = table.identity(fragment.metadata, name)
+        is_given = (
+            stored and table.identity(fragment.metadata, "html") and (not provenance or INGEST_FILE.match(stored))
+        )
+        if is_given and fragment.count_rows(f"html IS NOT NULL AND {filters.quote(name)} IS NOT NULL"):
+            raise QuintainError(f'Some rows of {table.name} have both "html" and a "{name}" that was given. {fix}')
+    return kind

@@ -1,0 +1,145 @@
+"""Reads WARC and WET files with FastWARC: a row for each HTML page with status 200, and for each converted text."""
+
+import io
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from quintain.files.inputs.options import MAX_DOCUMENT_BYTES, BadInput, Options, PassedOver
+from quintain.files.inputs.pieces import Piece, open_bytes, open_raw
+
+_HTML_TYPES = ("text/html", "application/xhtml+xml")
+_RECORD = {"id": pa.string(), "url": pa.string(), "date": pa.string()}
+_PAGES = pa.schema({**_RECORD, "html": pa.binary(), "charset": pa.string()})
+_TEXTS = pa.schema({**_RECORD, "text": pa.string()})
+_BATCH_BYTES = 4_000_000
+
+
+def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput | PassedOver]:
+    rows: dict[pa.Schema, list[tuple[Any, ...]]] = {_PAGES: [], _TEXTS: []}
+    size, passed, damage = 0, PassedOver(), None
+
+    def flush() -> Iterator[pa.Table | PassedOver]:
+        yield PassedOver(passed)
+        passed.clear()
+        for schema, found in rows.items():
+            if found:
+                yield pa.table(
+                    [
+                        pa.array(values, each.type)
+                        for values, each in zip(zip(*found, strict=True), schema, strict=True)
+                    ],
+                    schema=schema,
+                )
+                found.clear()
+
+    try:
+        for record, block in _records(piece):
+            if isinstance(row := _row(record, block), str):
+                passed[row] += 1
+                continue
+            rows[_PAGES if len(row) == len(_PAGES) else _TEXTS].append(row)
+            if (size := size + len(row[3])) >= _BATCH_BYTES:
+                yield from flush()
+                size = 0
+    except BadInput as error:
+        damage = error
+    yield from flush()
+    if damage:  # yielded, so that --on-error skip keeps the records before it
+        yield damage
+
+
+def _records(piece: Piece) -> Iterator[tuple[Any, bytes | None]]:
+    """Yields each complete record with its content, which is None if that is over the limit."""
+    from fastwarc.warc import ArchiveIterator
+
+    count = 0
+    # FastWARC's own gzip is quicker than Arrow's.
+    with (open_raw if piece.source.compression == "gzip" else open_bytes)(piece.source) as file:
+        try:
+            for record in ArchiveIterator(file, parse_http=False, buffer_size=1 << 20):
+                length = record.content_length
+                block = record.reader.read(length) if length <= MAX_DOCUMENT_BYTES else None
+                if (
+                    (record.reader.consume() if block is None else len(block)) < length
+                    or not record.headers.get("Content-Length")
+                    or not (length or record.headers.get("WARC-Date"))
+                ):
+                    raise EOFError
+                yield record, block
+                count += 1
+        except (OSError, EOFError) as error:
+            if isinstance(error, OSError) and not any(
+                word in str(error).lower() for word in ("warc", "compress", "trunc", "end of file")
+            ):
+                raise  # the storage's fault
+            what = (
+                f"it is cut off or damaged after {count:,} complete records"
+                if count
+                else "it is cut off, or no WARC file"
+            )
+            raise BadInput(f"{what}. Fetch it again") from None
+
+
+def _row(record: Any, block: bytes | None) -> tuple[Any, ...] | str:
+    """Returns a record's row, or the reason why it has none."""
+    kind, header = str(record.record_type), record.headers.get
+    if kind not in ("response", "conversion"):
+        return f"{kind} records"
+    if block is None:
+        return f"over {MAX_DOCUMENT_BYTES // 1_000_000} MB"
+    named = record.record_id, (header("WARC-Target-URI") or "").strip("<>") or None, header("WARC-Date")
+    if kind == "conversion":
+        return (*named, block.decode(errors="replace"))
+    if not record.is_http:
+        return "not HTTP"
+    try:
+        record.set_bytes_content(block)
+        record.parse_http("none", quirks_mode=True)
+    except OSError:
+        return "broken HTTP headers"
+    if (status := record.http_headers.status_code) != 200:
+        return f"status {status}" if status else "broken HTTP headers"
+    if (record.http_content_type or header("WARC-Identified-Payload-Type") or "").strip().lower() not in _HTML_TYPES:
+        return "not HTML"
+    html = _decoded(record.reader.read(len(block)), record.http_headers)
+    return html if isinstance(html, str) else (*named, html, (record.http_charset or "").strip("\"' ") or None)
+
+
+def _decoded(body: bytes, headers: Any) -> bytes | str:
+    """Undoes the transfer and content encodings, the last first. Returns the page, or the reason why there is none."""
+    named = ",".join([*headers.get_multiple("Content-Encoding"), *headers.get_multiple("Transfer-Encoding")])
+    for name in reversed(named.lower().split(",")):
+        if decode := _decoder(name.strip().removeprefix("x-")):
+            try:
+                body = decode(body)
+            except (OSError, zlib.error):
+                # Some crawlers store a page decoded, and leave its headers as they were.
+                if name.strip() != "chunked" and not body.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+                    return "damaged content encoding"
+        if len(body) > MAX_DOCUMENT_BYTES:
+            return f"over {MAX_DOCUMENT_BYTES // 1_000_000} MB"
+    return body
+
+
+def _decoder(name: str) -> Callable[[bytes], bytes] | None:
+    from fastwarc import stream_io as streams
+
+    if name == "deflate":  # which servers send with or without zlib's header
+        return lambda body: zlib.decompressobj(15 if body[:1] == b"x" else -15).decompress(body, MAX_DOCUMENT_BYTES + 1)
+    readers = {
+        "chunked": streams.ChunkedReader,
+        "gzip": streams.GzipReader,
+        "br": streams.BrotliReader,
+        "zstd": streams.ZstdReader,
+    }
+
+    def decode(body: bytes) -> bytes:
+        reader, page = readers[name](io.BytesIO(body)), bytearray()
+        while len(page) <= MAX_DOCUMENT_BYTES and (part := reader.read(1 << 18)):
+            page += part
+        return bytes(page)
+
+    return decode if name in readers else None
