@@ -18,6 +18,7 @@ SUITES = (
     "packing",
     "explore",
     "crawl",
+    "web",
     "export",
     "far",
     "scale",

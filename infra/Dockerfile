@@ -13,7 +13,7 @@ WORKDIR /opt/quintain
 COPY pyproject.toml constraints.txt README.md ./
 COPY src src
 # boto3 is for the autoscaler on AWS.
-RUN pip install --no-cache-dir --constraint constraints.txt ".[language]" "ray[default]" boto3
+RUN pip install --no-cache-dir --constraint constraints.txt ".[language,resiliparse,trafilatura]" "ray[default]" boto3
 COPY jobs jobs
 
 RUN useradd --create-home --uid 1000 ray

@@ -9,6 +9,7 @@ def record(kind, number, block, content_type="application/http; msgtype=response
         "WARC-Record-ID": f"<urn:test:{number}>",
         "WARC-Date": "2024-01-02T03:04:05Z",
         "WARC-Target-URI": url or f"https://example.com/{number}",
+        **({"WARC-Identified-Payload-Type": "text/html"} if b"Content-Type: text/html" in block[:100] else {}),
         "Content-Type": content_type,
         "Content-Length": len(block),
     }

@@ -147,7 +147,7 @@ def test_a_sample_shows_answers_and_an_estimate_and_writes_nothing(ask, server, 
         ({"base_url": "localhost:8000"}, "--base-url"),
         ({"base_url": "http://me:secret@127.0.0.1:1/v1"}, "no password"),
         ({"prompt": "{id} {my-text}"}, 'no column "my-text"'),
-        ({"base_url": f"http://127.0.0.1:{free_port()}/v1", "retries": 0}, "Connection error.*--base-url"),
+        ({"base_url": f"http://127.0.0.1:{free_port()}/v1", "retries": 0}, "[Cc]onnect.*--base-url"),
     ],
 )
 def test_mistakes_are_named(options, message, ask, server):

@@ -40,7 +40,9 @@ class Server:
         status = getattr(error, "status_code", None)
         fixes: dict[Any, str] = {401: "Set OPENAI_API_KEY", 403: "Check OPENAI_API_KEY", 429: "Lower --rate-limit"}
         fix = fixes.get(status, "Check --base-url and --model" if status in (None, 400, 404) else "Check the server")
-        said = self.without_key(" ".join(str(error).split()))[:500].rstrip(".")
+        while status is None and error.__cause__:  # the client calls even a refused connection a timeout
+            error = error.__cause__
+        said = self.without_key(" ".join((str(error) or repr(error)).split()))[:500].rstrip(".")
         return f"The request to {self.base_url} failed: {said}. {fix}, and run this again. Finished answers are kept."
 
 

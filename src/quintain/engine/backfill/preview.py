@@ -125,7 +125,7 @@ def try_sample(
     how = "at full concurrency" if any(udf.concurrency for udf in udfs) else "on one worker"
     estimate = seconds / count * rows * len(matching) / every
     say(
-        f"{counted(count, 'row')} took {time.monotonic() - began:.3g} s. Estimate for what is left: {duration(estimate)} {how}, "
-        "besides reading and writing. Nothing was written."
+        f"{counted(count, 'row')} took {time.monotonic() - began:.3g} s. Estimate for what is left: "
+        f"{duration(estimate)} {how}, besides reading and writing. Nothing was written."
     )
     return sample
