@@ -3,6 +3,9 @@
 #   ray job submit --working-dir jobs --runtime-env jobs/runtime-env.yaml -- python prepare.py TABLE SOURCE...
 pip:
   - ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/quintain-0.1.0-py3-none-any.whl
-  - py3langid>=0.4,<0.5  # for fineweb.py
+  # For fineweb.py:
+  - py3langid>=0.4,<0.5
+  - trafilatura>=2.4,<3
+  - webencodings>=0.5,<1
 config:
   setup_timeout_seconds: 1800  # torch is large
