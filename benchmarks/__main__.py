@@ -15,6 +15,7 @@ SUITES = (
     "ingest",
     "curation",
     "enrichment",
+    "classifier",
     "packing",
     "explore",
     "crawl",

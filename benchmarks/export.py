@@ -66,5 +66,6 @@ def run(corpus: Path, scratch: Path) -> None:
     against("the export's speed to the scan's", peer / parquet, "x", least=1)
     tokens = qt.export(table, scratch / "megatron", format="megatron", where=WHERE).tokens or 0
     against("Megatron", tokens / megatron / 1e6, " M tokens/s", least=20)
-    figure("JSON Lines", f"{ours('jsonl'):.1f} s")
+    jsonl = statistics.median(ours("jsonl") for _ in range(ROUNDS))
+    against(f"JSON Lines, in {jsonl:.2f} s, to Parquet's speed", parquet / jsonl, "x", least=1)
     read_back(table, scratch)

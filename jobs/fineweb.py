@@ -15,6 +15,7 @@ parser.add_argument("--blocklist", action="append", help="a file or folder of do
 parser.add_argument("--extractor", default="trafilatura")
 parser.add_argument("--crawl-column", help="names each row's crawl; by default `dump`, and without that all are one")
 parser.add_argument("--tokenizer", default="gpt2")
+parser.add_argument("--out", help="a folder to export the kept rows to, with the cleaned text")
 parser.add_argument("--workers", type=int, help="the most tasks to run at once")
 
 
@@ -51,6 +52,8 @@ def main() -> None:
     qt.derive(table, "keep", where, workers=workers)
     tokens = qt.sql(table, "SELECT sum(n_tokens) FROM corpus WHERE keep")[0][0].as_py()
     print(f"{tokens:,} tokens are left by: keep")
+    if given.out:
+        qt.export(table, given.out, where="keep", columns=["id", "clean_text AS text"], workers=workers)
 
 
 try:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from quintain.columns.ask.ask import ask as ask
     from quintain.columns.attach.attach import attach as attach
+    from quintain.columns.classifier.classify import classify as classify
+    from quintain.columns.classifier.fit import fit_classifier as fit_classifier
     from quintain.columns.clean.clean import clean as clean
     from quintain.columns.contamination.decontaminate import decontaminate as decontaminate
     from quintain.columns.derive import derive as derive
@@ -33,8 +35,8 @@ if TYPE_CHECKING:
     from quintain.pipelines.prepare import prepare as prepare
     from quintain.streaming.attention import cu_seqlens as cu_seqlens
     from quintain.streaming.attention import document_mask as document_mask
-    from quintain.streaming.source import Source as Source
     from quintain.streaming.stream import Stream as Stream
+    from quintain.table.source import Source as Source
     from quintain.training.train import train as train
 
 # Lance reads this when it is imported, and would otherwise warn of ordinary things in every job's log.
@@ -42,13 +44,14 @@ os.environ.setdefault("LANCE_LOG", "error")
 
 _MODULES = {
     "QuintainError": "errors",
-    "Source": "streaming.source",
+    "Source": "table.source",
     "Stream": "streaming.stream",
     "ask": "columns.ask.ask",
     "attach": "columns.attach.attach",
     "backfill": "engine.backfill.backfill",
     "blocklist": "columns.web.blocklist",
     "chunk": "columns.tokens.chunk",
+    "classify": "columns.classifier.classify",
     "clean": "columns.clean.clean",
     "cu_seqlens": "streaming.attention",
     "decontaminate": "columns.contamination.decontaminate",
@@ -59,6 +62,7 @@ _MODULES = {
     "expand": "engine.expand.expand",
     "export": "files.export.export",
     "extract": "columns.web.extract",
+    "fit_classifier": "columns.classifier.fit",
     "ingest": "files.ingest.ingest",
     "language": "columns.language",
     "prepare": "pipelines.prepare",

@@ -5,6 +5,9 @@ import os
 import subprocess
 import sys
 
+import numpy as np
+
+from quintain.columns.classifier.linear import LinearModel
 from tests.support import illustrated_table, rows, states
 
 # Python runs this file at the start of every process that has it on its path.
@@ -33,6 +36,7 @@ DATA_COMMANDS = [
     "clean t --repeated-lines 3 --workers 1",
     "language t",
     "derive t twice 'n * 2'",
+    "classify t model",
     "search t word --save-as found",
     "sql t 'SELECT count(*) FROM corpus'",
     "show t r1",
@@ -62,6 +66,7 @@ def test_the_data_commands_run_on_ray_and_no_process_imports_torch_or_scipy(tmp_
     (tmp_path / "sitecustomize.py").write_text(SITECUSTOMIZE)
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows(0, 9).to_pylist())))
     (tmp_path / "eval.txt").write_text("document 3 word")
+    (tmp_path / "model").write_bytes(LinearModel("number", [], *map(np.ones, (1, 1, (1, 1), 1))).to_bytes())
     illustrated_table(tmp_path / "chats", 20)
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, "-c", DRIVER, ray_address, *DATA_COMMANDS]

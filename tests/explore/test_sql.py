@@ -109,7 +109,6 @@ def test_a_derived_column_is_made_like_any_other(table):
 @pytest.mark.parametrize(
     ("name", "expression", "message"),
     [
-        ("x", "n - avg(n) OVER ()", "its own row"),
         ("x", "count(n)", "its own row"),
         ("x", "n > (SELECT avg(n) FROM corpus)", "its own row"),
         ("x", "random()", "reads no column"),

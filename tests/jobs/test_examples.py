@@ -104,3 +104,20 @@ def test_rephrase_rewrites_each_chunk_once(job, table, server, tmp_path):
         out = job("rephrase.py", table, child := tmp_path / "child", "--model=m", f"--base-url={server.url}")
     assert "40 of 40 chunks" in out and len(server.requests) == 40
     assert read(child, "rephrased") == [text.upper().strip() for text in read(table, "text")]
+
+
+def test_edu_keeps_the_top_of_each_source_and_the_report_quotes_along_the_score(job, server, tmp_path):
+    texts = [f"w{n} x{n % 7} y{n % 11} z{n % 13} " + "lesson " * (n % 5) + f"a{n} b{n} c{n}" for n in range(200)]
+    columns = {"id": range(200), "text": texts, "source": ["a"] * 150 + ["b"] * 50}
+    lance.write_dataset(pa.table(columns), table := tmp_path / "t")
+    qt.derive(table, "keep", "id >= 50", workers=0)
+    server.reply = lambda prompt, _: str(prompt.count("lesson"))
+    for _ in range(2):
+        job("edu.py", table, "--model=m", f"--base-url={server.url}", "--share=0.6", "--out", tmp_path / "out")
+    kept = pq.read_table(tmp_path / "out")["id"].to_pylist()
+    assert 70 < len(server.requests) < 110 and all(n >= 50 and n % 5 >= 3 for n in kept)
+    assert (sum(n < 150 for n in kept), len(kept)) == (10, 15)
+    cli("report", table, "-o", tmp_path / "report.html")
+    quoted = (tmp_path / "report.html").read_text().partition("Samples along each score")[2].partition("</section>")[0]
+    lessons = [each.count("lesson") for each in quoted.split("<blockquote>")[1:]]
+    assert lessons[0] >= 3 and lessons[-1] == 0

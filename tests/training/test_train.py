@@ -259,3 +259,25 @@ def test_every_option_that_decides_the_result_is_recorded_under_its_own_name(cou
     qt.train(counting, tmp_path / "run", workers=0, **given)
     record = json.loads((tmp_path / "run/run.json").read_text())
     assert {name: record[name] for name in given} == given
+
+
+def test_a_run_repeats_documents_and_changes_its_mix_on_the_way(counting, tmp_path, capsys):
+    flags = [*FLAGS, "--steps", 6, "--workers", 0, "--repeat", "CASE WHEN id % 2 = 0 THEN 2 ELSE 0 END"]
+    for _ in range(2):
+        cli(
+            "train",
+            counting,
+            "--out",
+            tmp_path / "a",
+            "--mix",
+            "1,0@384 WHERE id < 99",
+            "--mix",
+            "0,1@384 WHERE id >= 99",
+            *flags,
+        )
+    for step in range(1, 7):
+        assert {(each["id"] % 2, each["id"] >= 99) for each in trace(tmp_path / "a", step)} == {(0, step > 3)}
+    with pytest.raises(qt.QuintainError, match="its repeat is"):
+        qt.train(counting, tmp_path / "a", repeat=2, workers=0)
+    qt.train(counting, tmp_path / "b", where="id = 0", repeat=4, steps=1, workers=0, **SMALL | {"validation": 0})
+    assert "From " in (said := capsys.readouterr().err) and "1 passes over 52 tokens" in said

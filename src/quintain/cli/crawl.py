@@ -100,17 +100,22 @@ def export(
     out: Annotated[str, Option("--out", "-o", metavar="DIR", help="A new or empty folder: a path or s3://...")],
     format: Annotated[str, Option(help="parquet, jsonl or megatron.")] = "parquet",
     where: Annotated[str | None, Option(help="A SQL filter for the rows to write.")] = None,
-    columns: Annotated[str | None, Option(help="The columns to write, with commas between.")] = None,
+    columns: Annotated[str | None, Option(help='The columns to write, such as "id,clean_text AS text".')] = None,
     shard_size: Annotated[str, Option(help="A number of rows, or a size before compression.")] = "256MB",
     shuffle: Annotated[bool, Option("--shuffle", help="Write the rows in a random order.")] = False,
-    seed: Annotated[int, Option(help="For --shuffle.")] = 0,
+    seed: Annotated[int, Option(help="For --shuffle, --repeat and --mix.")] = 0,
+    repeat: o.Repeat = None,
+    mix: o.Mix = None,
+    tokens: Annotated[float | None, Option(help="The size of a mixture, such as 2e9.")] = None,
     eos_id: Annotated[int | None, Option(help="For Megatron, if the column records no end-of-text token.")] = None,
     version: o.Version = None,
     workers: o.Workers = None,
     address: o.Address = None,
 ) -> None:
     """Write rows as Parquet, JSON Lines or Megatron files."""
-    done = quintain.export(**{**locals(), "columns": o.names(columns), "version": o.version(version)})
+    given = {**locals(), "columns": o.names(columns), "version": o.version(version), "tokens": tokens and int(tokens)}
+    del given["mix"]
+    done = quintain.export(**{**given, "table": o.sources(table, mix) if mix else table})
     held = counted(done.rows, "row") + ("" if done.tokens is None else f" and {counted(done.tokens, 'token')}")
     files = counted(len(done.files), "file")
     show(f"{out} holds {held} of version {done.version}, in {files}. It took {duration(done.seconds)}.")

@@ -79,5 +79,5 @@ def derive(
     expression: Annotated[str, Argument(metavar="EXPRESSION", help='SQL, such as "n_chars / n_tokens".')],
     **shared: Any,
 ) -> None:
-    """Write a column from a SQL expression over each row's other columns."""
+    """Write a column from a SQL expression over other columns, windows included."""
     show_backfilled(quintain.derive(table, name, expression, **shared))

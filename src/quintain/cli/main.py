@@ -7,7 +7,7 @@ import sys
 
 from typer import Typer
 
-from quintain.cli import crawl, curation, data, enrichment, explore, maintenance, model, training
+from quintain.cli import classifiers, crawl, curation, data, enrichment, explore, maintenance, model, training
 from quintain.errors import QuintainError, cause
 from quintain.progress import say
 
@@ -18,7 +18,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (data, curation, crawl, enrichment, explore, training, model, maintenance):
+for commands in (data, curation, crawl, enrichment, classifiers, explore, training, model, maintenance):
     app.add_typer(commands.app)
 
 

@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import quintain
 from quintain.errors import QuintainError
 
 Table = Annotated[str, Argument(metavar="TABLE", help="The Lance table: a path or s3://...", show_default=False)]
@@ -18,12 +20,21 @@ Version = Annotated[str | None, Option(help="The table's version or tag; the lat
 Tokenizer = Annotated[str, Option(help="gpt2, a tiktoken encoding, a Hugging Face name or a tokenizer.json.")]
 Prefix = Annotated[str, Option(help="Put before the new columns' names.", show_default=False)]
 Types = Annotated[str | None, Option(help="Types for some columns, such as score=float64,year=int64.")]
+Repeat = Annotated[str | None, Option(metavar="SQL", help="How often each document comes, such as 3, 0.25 or a CASE.")]
+Mix = Annotated[
+    list[str] | None, Option(help='A part of a mixture: "WEIGHT[,WEIGHT@TOKENS...] [OTHER_TABLE] [WHERE FILTER]".')
+]
 Timeout = Annotated[float, Option(help="Seconds after which one call counts as hung; 0 for never.")]
 Wait = Annotated[float, Option(help="Seconds to wait for a node with the UDFs' resources.")]
 Inputs = Annotated[
     list[str],
     Argument(metavar="SOURCE...", help="Files, folders, globs and Lance tables: local, s3:// or hf://datasets/..."),
 ]
+_NUMBER = r"\d*\.?\d+(?:e-?\d+)?"
+_MIX = re.compile(
+    rf"\s*(?P<weight>{_NUMBER})(?P<stages>(?:,\s*{_NUMBER}@{_NUMBER})*)(\s+(?P<table>.*?))??(\s+where\s+(?P<where>.*))?\s*",
+    re.I | re.S,
+)
 
 
 def including(*groups: Callable[..., dict[str, Any]]) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -99,6 +110,19 @@ def version(text: str | None) -> int | str | None:
 
 def names(listed: str | None) -> list[str] | None:
     return None if listed is None else [name.strip() for name in listed.split(",") if name.strip()]
+
+
+def sources(table: str, mix: list[str]) -> list[Any]:
+    parsed = []
+    for text in mix:
+        if not (found := _MIX.fullmatch(text)):
+            examples = '"3 WHERE score > 2" or "1,4@2e9 books.lance"'
+            raise QuintainError(f'Cannot read --mix "{text}". Write it like {examples}.')
+        first, stages = float(found["weight"]), (each.split("@") for each in found["stages"].split(",")[1:])
+        later = {int(float(tokens)): float(weight) for weight, tokens in stages}
+        weight = {0: first, **later} if later else first
+        parsed.append(quintain.Source(found["table"] or table, where=found["where"], weight=weight))
+    return parsed
 
 
 def column_types(listed: str | None) -> dict[str, str]:

@@ -1,8 +1,7 @@
 """The commands that train a model."""
 
-import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Context, Option, Typer
 
@@ -10,22 +9,11 @@ import quintain
 from quintain.cli import options
 from quintain.cli.options import Address, Table, Version, Workers
 from quintain.cli.output import show
-from quintain.errors import QuintainError
 from quintain.progress import counted, duration
 
 app = Typer()
 
-_MIX = re.compile(r"\s*(?P<weight>\d*\.?\d+(e-?\d+)?)(\s+(?P<table>.*?))??(\s+where\s+(?P<where>.*))?\s*", re.I | re.S)
 _NOTHING_HELD_OUT = "nothing was held out to validate on"
-
-
-def _sources(table: str, mix: list[str]) -> list[Any]:
-    sources = []
-    for text in mix:
-        if not (found := _MIX.fullmatch(text)):
-            raise QuintainError(f'Cannot read --mix "{text}". Write it like "3 WHERE score > 2" or "1 books.lance".')
-        sources.append(quintain.Source(found["table"] or table, where=found["where"], weight=float(found["weight"])))
-    return sources
 
 
 @app.command()
@@ -34,7 +22,7 @@ def train(
     table: Table,
     out: Annotated[str, Option(metavar="DIR", help="For the metrics and the checkpoints. A run there carries on.")],
     where: Annotated[str | None, Option(help="A SQL filter, in place of NOT is_dup AND NOT is_contaminated.")] = None,
-    mix: Annotated[list[str] | None, Option(help='A part of a mixture: "WEIGHT [OTHER_TABLE] [WHERE FILTER]".')] = None,
+    mix: options.Mix = None,
     version: Version = None,
     column: Annotated[str | None, Option(help="The column of token ids, if not input_ids.")] = None,
     packing: Annotated[str | None, Option(help="concat for text and balanced for conversations by default.")] = None,
@@ -43,6 +31,7 @@ def train(
     validation: Annotated[float | None, Option(help="The share of documents to hold out; 0.005 by default.")] = None,
     vocab_size: Annotated[int | None, Option(help="For tokens that Quintain did not make.")] = None,
     eos_id: Annotated[int | None, Option(help="For tokens that Quintain did not make.")] = None,
+    repeat: options.Repeat = None,
     model: Annotated[str | None, Option(help="tiny (the default), gpt2, gpt2-medium, gpt2-large or gpt2-xl.")] = None,
     layers: Annotated[int | None, Option(help="In place of the model's own.")] = None,
     heads: Annotated[int | None, Option(help="In place of the model's own.")] = None,
@@ -75,7 +64,7 @@ def train(
 ) -> None:
     """Train a GPT-2 on the table's tokens, under Ray Train."""
     arguments = {name: value for name, value in context.params.items() if name != "mix"}
-    arguments |= {"table": _sources(table, mix) if mix else table, "version": options.version(version)}
+    arguments |= {"table": options.sources(table, mix) if mix else table, "version": options.version(version)}
     done = quintain.train(**arguments)
     held_out = f"validation loss {done.val_loss:.3f}" if done.val_loss is not None else _NOTHING_HELD_OUT
     taken = f"{counted(done.steps, 'step')} done, in {duration(done.seconds)}"

@@ -1,40 +1,42 @@
 """`derive`: a column made from a SQL expression."""
 
-import re
-import uuid
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import lance
 import pyarrow as pa
 
+from quintain.columns.windows import ORDER, Windows
 from quintain.engine.backfill.backfill import Backfilled, backfill
+from quintain.engine.backfill.groups import Groups
 from quintain.engine.backfill.targets import require_own_name
 from quintain.engine.udfs.udf import udf
-from quintain.errors import QuintainError, cause
-from quintain.table import filters, queries
+from quintain.errors import FatalError, QuintainError
+from quintain.table import expressions, filters
 from quintain.table.freshness import Freshness
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
 
-def _select(expression: str, table: str) -> str:
-    return f"SELECT (\n{expression}\n) AS value FROM {table}"  # on a line of its own, in case it ends in a comment
-
-
 class Expression:
     def __init__(self, expression: str, columns: list[str], kind: pa.DataType) -> None:
-        self._query, self._columns, self._kind = _select(expression, "batch"), columns, kind
-        # Lance offers its SQL engine only as a method of a dataset.
-        self._engine = lance.write_dataset(pa.table({"unused": [0]}), f"memory://{uuid.uuid4().hex}")
+        self._evaluate, self._columns = expressions.Evaluator(expression, kind), columns
 
     def __call__(self, *columns: pa.Array | None) -> tuple[pa.Array]:
-        query = self._engine.sql(self._query).register_arrow("batch", pa.table(list(columns), self._columns))
+        return (self._evaluate(pa.table(list(columns), self._columns)),)
+
+
+class WindowExpression:
+    """Gets complete partitions, in the table's order."""
+
+    def __init__(self, expression: str, columns: list[str], kind: pa.DataType) -> None:
+        self._evaluate, self._columns = expressions.Evaluator(expression, kind, ORDER), [*columns, ORDER]
+
+    def __call__(self, *columns: pa.Array) -> tuple[pa.Array]:
         try:
-            return (query.build().to_stream_reader().read_all()[0].cast(self._kind),)
-        except (OSError, ValueError) as error:
-            raise QuintainError(f"{cause(error)}. Guard the expression with CASE, NULLIF or TRY_CAST.") from None
+            return (self._evaluate(pa.table([*columns, pa.arange(0, len(columns[0]))], self._columns)),)
+        except QuintainError as error:  # which no single row would show
+            raise FatalError(f"derive failed: {error}") from None
 
 
 def _as_filter(table: Snapshot, expression: str, columns: list[str], where: str | None) -> str | None:
@@ -61,30 +63,32 @@ def derive(
     workers: int | None = None,
     address: str | None = None,
 ) -> Backfilled:
-    """Write a column from a SQL expression over each row's other columns, such as `n_chars / n_tokens`.
+    """Write a column from a SQL expression over other columns, such as `n_chars / n_tokens`.
 
     Args:
         table: A Lance table's path or URI.
         name: The name of the new column.
-        expression: As in a `SELECT` of `sql`, without aggregates, windows or subqueries.
+        expression: As in a `SELECT` of `sql`, without subqueries. Aggregates need a window, such as
+            `percent_rank() OVER (PARTITION BY source ORDER BY score)`, which sees only the rows under `where`.
         where, workers, address: As in `backfill`.
     """
     snapshot = Snapshot(table)
     require_own_name(snapshot, name, "derive")
-    plan = queries.plan_of(snapshot, _select(expression, "corpus"))
-    operators = re.findall(r"^(?:  )*([A-Z]\w+(?: Join)?):", re.sub(r'"[^"]*"', "", plan), re.MULTILINE)
-    if [operator for operator in operators if operator != "Projection"] != ["TableScan"]:
+    if set(operators := expressions.operators(snapshot, expression)) - {"WindowAggr"}:
         raise QuintainError(
-            "A derived value must follow from its own row, so it cannot use an aggregate, a window or a subquery. "
-            "Work that number out with `quintain sql`, and write it into the expression."
+            "A derived value must follow from its own row or from a window, so it cannot use a plain aggregate or a "
+            "subquery. Write a window, as in avg(score) OVER (), or work the number out with `quintain sql`."
         )
-    queries.require_number_order(snapshot, _select(expression, "corpus"))
-    (kind,) = queries.run(snapshot, f"{_select(expression, 'corpus')} LIMIT 0").schema.types
-    if not (columns := filters.mentioned(expression, snapshot.schema.names)) or pa.types.is_null(kind):
+    kind, has_windows, names = expressions.type_of(snapshot, expression), bool(operators), snapshot.schema.names
+    # A window such as row_number() OVER () names no column, and any will do to count the rows.
+    columns = filters.mentioned(expression, names) or (["id" if "id" in names else names[0]] if has_windows else [])
+    if not columns or pa.types.is_null(kind):
         raise QuintainError("The expression reads no column. For a random but repeatable number, hash one: md5(id).")
     identity = {"expression": expression.strip()}
     details: dict[str, Any] = {"expression": expression}
-    as_filter = _as_filter(snapshot, expression, columns, where) if kind == pa.bool_() else None
+    as_filter = _as_filter(snapshot, expression, columns, where) if kind == pa.bool_() and not has_windows else None
+    if has_windows:  # other rows would give other values, so here a new filter cannot just add to the old
+        identity["where"] = str(where := filters.checked(snapshot, where))
     declared = udf(
         {name: kind},
         name="derive",
@@ -100,4 +104,8 @@ def derive(
         command=command,
         reads_where=as_filter,
     )
+    if has_windows:
+        windows = Windows.of(expression, [each for each in columns if not snapshot.field(each).type.num_fields])
+        values = replace(values, function=WindowExpression).bind(expression=windows.expression)
+        values = replace(Groups(values, where, False, None, windows.keys).as_lookup(), whole_table=tuple(columns))
     return backfill(table, values, where=where, timeout=0, workers=workers, address=address)

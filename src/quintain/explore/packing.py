@@ -11,7 +11,7 @@ from quintain.streaming.planning.order import default_lanes
 from quintain.streaming.planning.packed_source import PackedSource, PackingOptions
 from quintain.streaming.planning.schedule import Position, Schedule, rows_per_rank
 from quintain.streaming.planning.stats import Stats, images_in_rows, measure
-from quintain.streaming.source import find_token_column
+from quintain.streaming.token_column import find_token_column
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 

@@ -18,11 +18,14 @@ from quintain.streaming.planning.schedule import BlockSpans, MixtureSchedule, Po
 from quintain.streaming.planning.stats import Stats, measure
 from quintain.streaming.reading.batches import Batch, load_batches
 from quintain.streaming.reading.images import add_images
-from quintain.streaming.source import Source, TokenColumn, as_sources, find_token_column, require_one_vocabulary
 from quintain.streaming.state import ResumePoint, read_state, write_state
+from quintain.streaming.token_column import TokenColumn, find_token_column, require_one_vocabulary
+from quintain.table.flags import note_flagged
 from quintain.table.freshness import IncompleteColumnError
 from quintain.table.provenance import digest
+from quintain.table.repeats import Repeat
 from quintain.table.snapshot import Snapshot
+from quintain.table.source import Source, as_sources
 from quintain.table.store import Location
 
 # Each source of a mixture adds this to the seed, so that two sources over the same rows get different orders.
@@ -51,7 +54,11 @@ class Stream(IterableDataset[Batch]):
         max_images: The most images in a block.
         image_size: The height and width of `pixel_values`.
         isolate_documents: Add `position_ids`, and give a document's first token no label.
+        repeat: A SQL expression for how often a document comes in an epoch. 0.25 keeps a quarter of them, which
+            their `id` and the `seed` choose.
     """
+
+    _notes_flags = True
 
     def __init__(
         self,
@@ -75,6 +82,7 @@ class Stream(IterableDataset[Batch]):
         max_images: int | None = None,
         image_size: int = 224,
         isolate_documents: bool = False,
+        repeat: Repeat = None,
     ) -> None:
         require_at_least(1, seq_len=seq_len, batch_size=batch_size, world_size=world_size, image_size=image_size)
         require_at_least(0, epoch=epoch, rank=rank, steps=steps, bos_id=bos_id, eos_id=eos_id, max_images=max_images)
@@ -95,7 +103,9 @@ class Stream(IterableDataset[Batch]):
         packing = packing or ("balanced" if any(column.is_chat for column in self._columns) else "concat")
         shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
         max_images = None if max_images is None else int(max_images)
-        self._options = PackingOptions(packing, int(seq_len), max_images, too_long, shuffle, int(seed), bos_id, eos_id)
+        self._options = PackingOptions(
+            packing, int(seq_len), max_images, too_long, shuffle, int(seed), bos_id, eos_id, repeat
+        )
         self._beginning = Position(0, int(epoch), 0, default_lanes(self._batch_size, shuffle))
         # Where the latest pass began, where it is, and where the next begins if not at the beginning.
         self._start = self._position = self._beginning
@@ -116,13 +126,18 @@ class Stream(IterableDataset[Batch]):
         sources = []
         for at, (source, column) in enumerate(zip(self._sources, columns, strict=True)):
             seed, too_long = self._options.seed + at * _SEED_STRIDE, source.too_long or self._options.too_long
-            sources.append(packed := PackedSource(column, replace(self._options, seed=seed, too_long=too_long)))
+            repeat = self._options.repeat if source.repeat is None else source.repeat
+            sources.append(
+                packed := PackedSource(column, replace(self._options, seed=seed, too_long=too_long, repeat=repeat))
+            )
+            if not self._rank and self._notes_flags:
+                note_flagged(column.open_table(), column.where)
             if packed.dropped_tokens and not self._rank:
                 tokens = counted(packed.dropped_tokens, "token")
                 documents = counted(packed.dropped_documents or packed.truncated_documents, "document")
                 say(f'Note: too_long="{packed.too_long}" leaves out {tokens} of {documents} in {column.table_name}.')
         if self._mixed:
-            return MixtureSchedule(sources, self._batch_size, [source.weight for source in self._sources])
+            return MixtureSchedule(sources, self._batch_size, [each.stored_weight for each in self._sources])
         return Schedule(sources, self._batch_size)
 
     @cached_property
@@ -175,7 +190,7 @@ class Stream(IterableDataset[Batch]):
 
     def _fingerprint(self, schedule: Schedule) -> str:
         options = self._options
-        weights = [float(each.weight) for each in self._sources] if self._mixed else None
+        weights = [each.stored_weight for each in self._sources] if self._mixed else None
         order = options.packing, options.seq_len, options.max_images, options.shuffle, options.seed
         return digest([source.identity for source in schedule.sources], weights, *order)
 
@@ -204,12 +219,18 @@ class Stream(IterableDataset[Batch]):
         if fingerprint != self._fingerprint(schedule):
             raise QuintainError(
                 "The state is from a stream with other documents or another order. Use the table, where, column, "
-                "weights, seq_len, packing, too_long, max_images, seed, shuffle, bos_id and eos_id that it was "
-                "saved with."
+                "weights, repeat, seq_len, packing, too_long, max_images, seed, shuffle, bos_id and eos_id that it "
+                "was saved with."
             )
         self._columns, self._schedule = columns, schedule
         self._start, self._position, self._resume_point = position, position, ResumePoint(position)
         vars(self).pop("stats", None)
+
+
+def passes_over(stream: Stream, steps: int) -> list[tuple[int, float]]:
+    """Returns each source's tokens, and how many times the stream's first steps go through them."""
+    schedule = stream._schedule
+    return list(zip((each.tokens for each in schedule.sources), schedule.passes(stream._beginning, steps), strict=True))
 
 
 def next_blocks(stream: Stream) -> list[BlockSpans]:

@@ -10,7 +10,7 @@ from quintain.errors import QuintainError, cause, choices
 from quintain.table import numeric_text
 from quintain.table.snapshot import Snapshot
 
-_TOKEN = re.compile(
+TOKEN = re.compile(
     r"""(?P<comment>--[^\n]*|/\*.*?\*/)|'(?:[^']|'')*'|"(?:[^"]|"")*"|`(?:[^`]|``)*`|\w+|<>|[<>]=|\S""", re.DOTALL
 )
 _NESTING = {"(": 1, "[": 1, "CASE": 1, ")": -1, "]": -1, "END": -1}
@@ -19,7 +19,7 @@ _CLOCKS = ("now", "today", "current_date", "current_time", "current_timestamp")
 
 
 def _without_comments(where: str) -> str:
-    return _TOKEN.sub(lambda token: " " if token["comment"] else token[0], where).strip()
+    return TOKEN.sub(lambda token: " " if token["comment"] else token[0], where).strip()
 
 
 def quote(column: str) -> str:
@@ -61,7 +61,7 @@ def any_of(filters: Iterable[str]) -> str | None:
 
 def mentioned(where: str | None, columns: Iterable[str]) -> list[str]:
     """Returns the columns that `where` may read. Like Lance, it ignores letter case."""
-    tokens = (token[0].lower() for token in _TOKEN.finditer(where or ""))
+    tokens = (token[0].lower() for token in TOKEN.finditer(where or ""))
     words = {each[1:-1].replace(each[0] * 2, each[0]) if each[0] in '`"' else each for each in tokens}
     return [column for column in columns if column.lower() in words]
 
@@ -76,7 +76,7 @@ def conditions(where: str | None) -> list[str]:
     """Splits a filter at every top-level AND."""
     if not where:
         return []
-    tokens = list(_TOKEN.finditer(where))
+    tokens = list(TOKEN.finditer(where))
     depth, between, wrapped, parts, start = 0, False, tokens[0][0] == "(", [], 0
     for token in tokens:
         word = token[0].upper()
@@ -130,7 +130,7 @@ def checked(table: Snapshot, where: str | None, repeatable: bool = True) -> str 
     if not (where := _without_comments(where or "")):
         return None
     depth = 0
-    for token in _TOKEN.finditer(where):
+    for token in TOKEN.finditer(where):
         depth += {"(": 1, ")": -1}.get(token[0], 0)
         if depth < 0:
             raise QuintainError(f'Cannot use the filter "{where}": it has a ")" too many.')
@@ -142,7 +142,7 @@ def checked(table: Snapshot, where: str | None, repeatable: bool = True) -> str 
     with translate_errors(table, where):
         # Without the parentheses, Lance ignores whatever follows the first complete expression.
         plan = table.dataset.scanner([], f"({where})", with_row_address=True, use_scalar_index=False).explain_plan()
-    if reason := (repeatable and _unrepeatable(table, where)) or _wrong_order(table, plan):
+    if reason := (repeatable and unrepeatable(table, where)) or _wrong_order(table, plan):
         raise QuintainError(f'Cannot use the filter "{where}": {reason}')
     return where
 
@@ -153,8 +153,8 @@ def require_matches(table: Snapshot, where: str | None) -> None:
             raise QuintainError(f'The filter "{where}" matches no row of {table.name}. Loosen it.')
 
 
-def _unrepeatable(table: Snapshot, where: str) -> str | None:
-    words = [token[0] for token in _TOKEN.finditer(where)]
+def unrepeatable(table: Snapshot, where: str) -> str | None:
+    words = [token[0] for token in TOKEN.finditer(where)]
     for word, following in zip((each.lower().strip('`"') for each in words), [*words[1:], ""], strict=True):
         if word in _CLOCKS and (following == "(" or (word.startswith("current_") and word not in table.schema.names)):
             return (

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import pyarrow as pa
 
 from quintain.errors import QuintainError, require_choice
-from quintain.table.arrow_types import TEXT, is_list
+from quintain.table.arrow_types import TEXT, is_list, is_number
 from quintain.table.snapshot import Snapshot
 
 # For each role, what its column must hold, and the test of that.
@@ -18,6 +18,7 @@ _TYPES: dict[str, tuple[str, Callable[[pa.DataType], bool]]] = {
     "length": ("integers", pa.types.is_integer),
     "edited_text": ("text", lambda kind: kind in TEXT),
     "source": ("text", lambda kind: kind in TEXT),
+    "score": ("numbers", is_number),
     "measurement": ("anything", lambda kind: True),
     "intermediate": ("anything", lambda kind: True),
 }

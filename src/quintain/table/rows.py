@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
+from quintain.table.arrow_types import is_blob
 from quintain.table.provenance import ROW_ADDRESS
 from quintain.table.snapshot import Snapshot, offsets_of
 
@@ -60,6 +61,17 @@ def read_offsets(
             yield offsets, values
         elif kept.any():
             yield offsets[kept], {name: column.filter(kept) for name, column in values.items()}
+
+
+def take_rows(table: Snapshot, addresses: np.ndarray, columns: Sequence[str]) -> pa.Table:
+    """Reads the rows at these addresses, in this order. Blob columns give their bytes."""
+    if not any(map(is_blob, map(table.field, columns))):
+        return table.dataset.take(table.positions_of(addresses), list(columns))
+    wanted, places = np.unique(addresses, return_inverse=True)
+    # `take` would give only where each blob lies.
+    chosen = f"{ROW_ADDRESS} IN ({', '.join(map(str, wanted))})"
+    found = table.dataset.to_table(list(columns), chosen, with_row_address=True, blob_handling="all_binary")
+    return found.sort_by(ROW_ADDRESS).select(columns).take(places)
 
 
 def _spelling(value: object) -> str:

@@ -10,10 +10,13 @@ from quintain.errors import QuintainError, require_choice
 from quintain.progress import counted, say
 from quintain.streaming.planning.packed_source import NoDocumentsError
 from quintain.streaming.reading.batches import NO_TARGET
-from quintain.streaming.source import Source, TokenColumn, find_token_column
+from quintain.streaming.stream import passes_over
+from quintain.streaming.token_column import TokenColumn, find_token_column
 from quintain.table import filters
+from quintain.table.flags import note_flagged
 from quintain.table.freshness import Freshness
 from quintain.table.snapshot import Snapshot
+from quintain.table.source import Source, describe_use
 from quintain.table.store import Store, absolute
 from quintain.training.runs.data import open_stream, stream_after
 from quintain.training.runs.settings import PRESETS, Settings
@@ -34,8 +37,8 @@ def describe_mixture(sources: Sequence[Source]) -> list[dict[str, Any]]:
     return [
         {
             "table": absolute(each.table),
-            "weight": float(each.weight),
-            "asked": [each.where, each.version, each.column, each.too_long],
+            "weight": each.stored_weight,
+            "asked": [each.where, each.version, each.column, each.too_long, *[each.repeat] * (each.repeat is not None)],
         }
         for each in sources
     ]
@@ -47,6 +50,8 @@ def _resolve_source(source: Source, asked: dict[str, Any], values: dict[str, Any
     default = " AND ".join(f"NOT {name}" for name in _EXCLUDED_BY_DEFAULT if name in table.schema.names)
     where = find_token_column(table, column, filters.checked(table, asked.get("where", default)), source.where).where
     resolved = {"version": table.version, "where": where, "column": column}
+    repeat = values.get("repeat") if source.repeat is None else str(source.repeat)
+    resolved |= {"repeat": repeat} if repeat else {}
     return {**describe_mixture([source])[0], **resolved, "too_long": source.too_long or values.get("too_long")}
 
 
@@ -99,11 +104,14 @@ def plan(sources: list[Source], asked: dict[str, Any], parent: SavedModel | None
         resolved = [_resolve_source(each, asked, values) for each in sources]
         values |= {"version": resolved[0]["version"], "mixture": resolved if "mixture" in asked else None}
         values["where"] = asked.get("where") if "mixture" in asked else resolved[0]["where"]
+    elif "repeat" in asked and values.get("mixture"):  # inherited from the parent
+        values["mixture"] = [{**each, "repeat": asked["repeat"]} for each in values["mixture"]]
     columns, validation = [], values.get("validation", Settings.validation)
     for source in values["mixture"] or [values]:
         table = Snapshot(source["table"], source["version"])
         table.name = next((str(each.table) for each in sources if absolute(each.table) == table.uri), table.name)
         columns.append(_trainable_column(table, source.get("column", "input_ids"), source["where"], validation))
+        note_flagged(table, source["where"])
 
     # In a mixture, conversations may have added tokens, so the largest vocabulary is the model's.
     largest = max(columns, key=lambda each: each.details.get("vocab_size", 0))
@@ -171,6 +179,8 @@ def _with_steps(settings: Settings, asked: dict[str, Any], parent: SavedModel | 
         if same_order := all(getattr(settings, name) == getattr(parent.settings, name) for name in _ORDER):
             stream.load_state_dict(parent.checkpoint["stream"])
         say(f"The data {'goes on from where it was' if same_order else 'differs, so it is read from its beginning'}.")
+    for source, use in zip(settings.sources, passes_over(stream, steps + settings.skip_steps), strict=True):
+        say(describe_use(source["table"], source["where"], *use))
     start = stream.state_dict(step=stream.state_dict()["step"] + settings.skip_steps)
     warmup = settings.warmup_steps if "warmup_steps" in asked else min(settings.warmup_steps, steps // 10)
     return replace(settings, steps=steps, warmup_steps=warmup, stream_start=start)

@@ -8,10 +8,10 @@ from typing import Any
 
 from quintain.errors import QuintainError, cause
 from quintain.progress import say
-from quintain.streaming.source import Source, as_sources
 from quintain.table import filters
 from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot
+from quintain.table.source import Source, Weight, as_sources
 from quintain.table.store import Location, absolute
 from quintain.training.execution.launch import launch
 from quintain.training.execution.loop import Job, run_rank
@@ -47,6 +47,7 @@ def train(
     validation: float | None = None,
     vocab_size: int | None = None,
     eos_id: int | None = None,
+    repeat: str | float | None = None,
     model: str | None = None,
     layers: int | None = None,
     heads: int | None = None,
@@ -83,7 +84,7 @@ def train(
         table: A Lance table's path or URI, or a list of `Source`s to mix.
         out: The folder for run.json, metrics.jsonl and the checkpoints.
         where: A SQL filter. By default, rows with `is_dup` or `is_contaminated` are left out.
-        version, column, packing, too_long, isolate_documents: As in `Stream`.
+        version, column, packing, too_long, isolate_documents, repeat: As in `Stream`.
         validation: The share of documents to hold out, by a hash of `id`; 0.005 by default.
         vocab_size, eos_id: For a token column that does not record its tokenizer.
         model: "tiny" (the default), "gpt2", "gpt2-medium", "gpt2-large" or "gpt2-xl". Each has its own defaults.
@@ -105,7 +106,18 @@ def train(
         wait: The most seconds to wait for the cluster to have the workers.
     """
     began, sources, folder = time.monotonic(), as_sources(table), RunFolder(absolute(out))
-    data = DataOptions(where, version, column, packing, too_long, isolate_documents, validation, vocab_size, eos_id)
+    data = DataOptions(
+        where,
+        version,
+        column,
+        packing,
+        too_long,
+        isolate_documents,
+        validation,
+        vocab_size,
+        eos_id,
+        None if repeat is None else str(repeat),
+    )
     run = RunOptions(model, layers, heads, width, steps, seq_len, batch_size, seed, from_run, skip_steps)
     rates = OptimizerOptions(
         optimizer, learning_rate, muon_learning_rate, warmup_steps, weight_decay, beta1, beta2, clip
@@ -132,7 +144,7 @@ def train(
     if settings.from_run and not folder.checkpoints():
         _copy_checkpoint(folder, settings, parent or models.load(settings.from_run))
     for source in settings.sources:
-        weight = f", weight {source['weight']:g}" if settings.mixture else ""
+        weight = f", weight {_spell_weight(source['weight'])}" if settings.mixture else ""
         say(f"Filter: {source['where'] or 'none, all rows'} (version {source['version']} of {source['table']}{weight})")
 
     if done := max(folder.checkpoints(), default=0):
@@ -152,6 +164,14 @@ def train(
             "conversations' roles, and choose another --out."
         )
     return Trained(folder.uri, last["step"], loss, last.get("val_loss"), time.monotonic() - began)
+
+
+def _spell_weight(weight: Weight) -> str:
+    return (
+        ", then ".join(f"{each:g} from {at:,} tokens" for at, each in weight)
+        if isinstance(weight, list)
+        else f"{weight:g}"
+    )
 
 
 def _asked_settings(table: Location, data: DataOptions, run: RunOptions, rates: OptimizerOptions) -> dict[str, Any]:

@@ -134,3 +134,30 @@ def test_the_released_order_of_a_mixture_never_changes(tmp_path):
     ids, state = torch.cat([batch["input_ids"] for batch in stream]).numpy().astype("<i8"), stream.state_dict()
     assert hashlib.sha256(ids.tobytes()).hexdigest()[:16] + state.pop("fingerprint")[:8] == "7e3458fe2cccd524b3ce123e"
     assert state == {"format": 1, "order": 1, "version": [1] * 3, "step": 30, "epoch": 0, "blocks": 2880, "lanes": 1056}
+
+
+@settings(max_examples=8)
+@given(st.lists(st.tuples(*[st.sampled_from([0, 0.3, 1, 7])] * 3).filter(any), min_size=2, max_size=3), st.data())
+def test_each_stage_has_its_shares_and_resumes_on_other_ranks_and_batch_sizes(tmp_path_factory, stages, data):
+    weights = [{4 * 360 * stage: each[n] for stage, each in enumerate(stages)} for n in range(3)]
+    sources = sources_in(tmp_path_factory.mktemp("t"), [([7] * 30, weight) for weight in weights])
+    arguments = {"seq_len": 4, "eos_id": EOS, "seed": data.draw(st.integers(0, 99))}
+    steps = steps_of(stream := qt.Stream(sources, batch_size=36, steps=10 * len(stages), **arguments))
+    for stage, expected in enumerate(stages):
+        owners = [row[0] // APART for step in steps[10 * stage :][:10] for row in step["input_ids"]]
+        assert np.bincount(owners, minlength=3) / 360 == pytest.approx(np.divide(expected, sum(expected)), abs=0.01)
+    for n in range(3):
+        seen = Counter(token for token in real_tokens(steps) if token != EOS and token // APART == n)
+        assert not seen or max(seen.values()) - min(seen.values()) <= (len(seen) == 210)
+    done = data.draw(st.integers(0, len(steps)))
+    left = {"batch_size": 18, "steps": done + 2 * (len(steps) - done)}
+    assert real_tokens(all_ranks(sources, 3, stream.state_dict(step=done), **left, **arguments)) == real_tokens(
+        steps[done:]
+    )
+
+
+def test_staged_weights_must_start_at_zero_and_leave_a_source(tokens):
+    with pytest.raises(qt.QuintainError, match="starting at 0"):
+        qt.Source(tokens, weight={5: 1})
+    with pytest.raises(qt.QuintainError, match="After 50 tokens"):
+        qt.Stream([qt.Source(tokens, weight={0: 1, 50: 0})], steps=9, eos_id=EOS)

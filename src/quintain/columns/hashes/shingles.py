@@ -33,7 +33,7 @@ class Shingles:
 
 
 @functools.cache
-def _tables() -> tuple[np.ndarray, np.ndarray]:
+def character_tables() -> tuple[np.ndarray, np.ndarray]:
     """Returns each character's kind, and the factor and the term that add its folded spelling to a word's hash."""
     major = categories().astype("U1")
     kinds = np.select([(major == "L") | (major == "N"), major == "M", major == "S"], [_LETTER, _MARK, _SYMBOL], _GAP)
@@ -53,11 +53,11 @@ def _tables() -> tuple[np.ndarray, np.ndarray]:
 
 def shingles(texts: pa.Array, size: int) -> Shingles:
     """Hashes every run of `size` words in each text. A null counts as an empty text."""
-    return Shingles(*_shingles(*text_buffers(texts), size, *_tables()))
+    return Shingles(*_shingles(*text_buffers(texts), size, *character_tables()))
 
 
 @njit(cache=True, nogil=True)
-def _words(data: np.ndarray, kinds: np.ndarray, updates: np.ndarray, out: np.ndarray) -> tuple[int, np.uint64]:
+def hash_words(data: np.ndarray, kinds: np.ndarray, updates: np.ndarray, out: np.ndarray) -> tuple[int, np.uint64]:
     """Puts the hash of each word into `out`. Returns their number, and a hash of the symbols between them."""
     count, at, within = 0, 0, _GAP
     word = symbols = np.uint64(1)
@@ -91,7 +91,7 @@ def _shingles(
         oldest *= BASE
     for text in range(texts):
         own, out = data[offsets[text] : offsets[text + 1]], hashes[bounds[text] :]
-        count, symbols = _words(own, kinds, updates, out)
+        count, symbols = hash_words(own, kinds, updates, out)
         rolling = np.uint64(0)
         for place in range(min(size - 1, count)):
             rolling = rolling * BASE + out[place]

@@ -38,6 +38,8 @@ class Groups:
     where: str | None
     lenient: bool
     timeout: float | None
+    # For a UDF without `by` that tells the groups apart itself: it gets many at once, shuffled by these columns.
+    keys: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self._callers = Callers(self.lenient, self.timeout)
@@ -61,19 +63,19 @@ class Groups:
 
     def _partition(self, chunks: Chunks, columns: list[str], table: Snapshot, chunk: int) -> Partitioned:
         rows = chunks.read(table, chunk, columns, self.where)
-        return rows, hash_keys(rows, self.udf.by) % np.uint64(len(chunks))
+        return rows, hash_keys(rows, self.udf.by or self.keys) % np.uint64(len(chunks))
 
     def _call(
         self, chunks: Chunks, spills: list[Spill], table: Snapshot, partition: int, isolated: bool = False
     ) -> Partitioned:
         rows = read_partition(table.store, spills, partition)
-        # The rows arrive in the table's order, and this sort is stable.
-        keys = np.stack([encode_keys(rows[column]).indices.to_numpy() for column in self.udf.by])
-        order = np.lexsort(keys)
-        groups = np.cumsum(np.diff(keys[:, order], prepend=-1).any(axis=0))
         try:
-            rows = rows.take(order)
-            inputs = [*(rows[column].combine_chunks() for column in self.udf.inputs), pa.array(groups)]
+            groups = []
+            if self.udf.by:  # the rows arrive in the table's order, and this sort is stable
+                keys = np.stack([encode_keys(rows[column]).indices.to_numpy() for column in self.udf.by])
+                rows = rows.take(order := np.lexsort(keys))
+                groups = [pa.array(np.cumsum(np.diff(keys[:, order], prepend=-1).any(axis=0)))]
+            inputs = [*(rows[column].combine_chunks() for column in self.udf.inputs), *groups]
         except (pa.ArrowInvalid, pa.ArrowCapacityError):
             raise QuintainError(
                 f"A group of the UDF {self.udf.name} has over 2 GB in one column. Choose a key with more values, or "

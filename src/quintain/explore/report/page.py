@@ -44,6 +44,12 @@ def report(
         "chosen": where and funnel.remaining(snapshot, {where: where}, size)[0],
         "lengths": lengths,
         "scores": scores,
+        "scored": [
+            quoted
+            for each in scores
+            if roles.of(snapshot, each.title) == "score"
+            for quoted in samples.along_score(snapshot, each.title, each.edges)
+        ],
         "measurements": measurements,
         "sources": _sources(snapshot, size),
         "clusters": [each for rule in rules if rule.survivors for each in samples.clusters(snapshot, rule.survivors)],
@@ -76,7 +82,8 @@ def _histograms(table: Snapshot, tokens: str | None) -> tuple[list[charts.Histog
     gaps, kinds = Freshness(table).gaps, {field.name: field.type for field in table.schema}
     role = {name: roles.of(table, name) for name in kinds}
     numbers = [name for name, kind in kinds.items() if is_number(kind) and name != "id" and not gaps(name)]
-    numbers = [name for name in numbers if role[name] not in ("duplicate_of", "intermediate")][:_SCORES]
+    numbers = [name for name in numbers if role[name] not in ("duplicate_of", "intermediate")]
+    numbers = sorted(numbers, key=lambda name: role[name] != "score")[:_SCORES]
     integers = [name for name in numbers if pa.types.is_integer(kinds[name])]
     passes = (table.dataset.to_batches(numbers, batch_size=16_384) if numbers else [] for _ in range(2))
     found = charts.histograms(next(passes), next(passes), integers)

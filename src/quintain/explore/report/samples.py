@@ -14,6 +14,7 @@ from quintain.table import filters, queries, roles
 from quintain.table.snapshot import Snapshot
 
 _EXCERPT, _CLUSTERS, _REASONS, _ILLUSTRATED, _IMAGES, _TURNS, _THUMBNAIL = 400, 10, 12, 6, 4, 6, 320
+_RANGES = 6
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,19 @@ def rejects(table: Snapshot, column: str) -> list[Quoted]:
         Quoted(f"{column}: {reason}", count, _quote(table, text, f"{name} = {filters.literal(reason)}", 2))
         for reason, count in commonest(table, column, f"{filters.quote(column)} <> 'ok'", _REASONS)
     ]
+
+
+def along_score(table: Snapshot, column: str, edges: list[float]) -> list[Quoted]:
+    """Quotes documents from a few equal ranges of a score's histogram, the highest first."""
+    name, text = f"CAST({filters.quote(column)} AS double)", roles.source_text(table, column)
+    cuts = edges[: -1 : -(-(len(edges) - 1) // _RANGES)]
+    found: list[Quoted] = []
+    for low, high in zip(cuts, [*cuts[1:], None], strict=True):
+        where = f"{name} >= {low:.17e}" + ("" if high is None else f" AND {name} < {high:.17e}")
+        if count := table.dataset.count_rows(where):
+            title = f"{column}: {low:.3g} to {edges[-1] if high is None else high:.3g}"
+            found.insert(0, Quoted(title, count, _quote(table, text, where, 2)))
+    return found
 
 
 def _thumbnail(stored: Any) -> str | None:

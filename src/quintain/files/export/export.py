@@ -1,28 +1,37 @@
 """`export`: tasks write the shards, and the driver writes the manifest last."""
 
+import os
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from quintain.engine.executors.executor import Executor
-from quintain.errors import QuintainError, require_choice
+from quintain.errors import QuintainError, require_at_least, require_choice
 from quintain.files.export import selection
+from quintain.files.export.columns import default_columns, framing_of, note_raw_text, renamed, schema_of
 from quintain.files.export.folder import WORK, Folder, Shard
+from quintain.files.export.mixture import mix
+from quintain.files.export.selection import Rows
 from quintain.files.export.task import ExportStage, ShardRows
+from quintain.files.export.writers import features_if_needed
 from quintain.progress import say
 from quintain.table import filters
-from quintain.table.freshness import Freshness, IncompleteColumnError
+from quintain.table.flags import note_flagged
+from quintain.table.freshness import Freshness
+from quintain.table.repeats import Repeat
 from quintain.table.retries import Conflict, with_retries
 from quintain.table.snapshot import Snapshot
+from quintain.table.source import Source, as_sources, describe_use
 from quintain.table.store import Location, absolute
 
 
 @dataclass(frozen=True)
 class Exported:
-    # The table's.
+    # The table's; in a mixture, the first source's.
     version: int
     rows: int
     # For Megatron, with the start and end-of-text tokens.
@@ -32,7 +41,7 @@ class Exported:
 
 
 def export(
-    table: Location,
+    table: Location | Sequence[Source],
     out: Location,
     *,
     format: str = "parquet",
@@ -41,6 +50,8 @@ def export(
     shard_size: int | str = "256MB",
     shuffle: bool = False,
     seed: int = 0,
+    repeat: Repeat = None,
+    tokens: int | None = None,
     eos_id: int | None = None,
     version: int | str | None = None,
     workers: int | None = None,
@@ -49,26 +60,35 @@ def export(
     """Write rows as files for other tools, and then `_manifest.json`. Safe to kill and run again.
 
     Args:
-        table: A Lance table's path or URI.
+        table: A Lance table's path or URI. A list of `Source`s is a mixture, which needs `tokens`.
         out: A new or empty folder: a path or a URI.
         format: "parquet", "jsonl" (with gzip) or "megatron" (`.bin` and `.idx`).
         where: A SQL filter for the rows to write.
-        columns: By default all but hashes and signatures; for Megatron, `input_ids`.
+        columns: By default all but hashes and signatures, so the raw text too; for Megatron, `input_ids`.
+            "clean_text AS text" writes a column under another name.
         shard_size: A number of rows, or about how much data, before compression, such as "500MB".
-        shuffle, seed: Whether to write the rows in a random order, and which.
+        shuffle, seed: Whether to write the rows in a random order, and which. A mixture is always shuffled.
+        repeat: A SQL expression for how often to write each row, as in `Stream`.
+        tokens: The size of a mixture. It is made of complete documents, so it comes close to this number.
         eos_id: For Megatron, in place of the end-of-text token that the column records.
         version: A version or a tag to read; the latest by default.
         workers: The most tasks to run at once; 0 runs them in this process.
         address: The Ray cluster to use.
     """
-    began = time.monotonic()
+    began, sources, is_mixture = time.monotonic(), as_sources(table), not isinstance(table, str | os.PathLike)
     require_choice("export format", format, ["parquet", "jsonl", "megatron"])
-    if (eos_id is not None and format != "megatron") or (seed and not shuffle):
+    require_at_least(1, tokens=tokens)
+    is_random = shuffle or is_mixture or repeat is not None
+    if (eos_id is not None and format != "megatron") or (seed and not is_random):
         raise QuintainError(
             "--eos-id goes with --format megatron, and --seed with --shuffle. Add that, or leave it out."
         )
-    size, snapshot = selection.parse_size(shard_size), Snapshot(table, version)
-    if f"{absolute(out)}/".startswith(f"{snapshot.uri}/"):
+    if is_mixture != (tokens is not None):
+        raise QuintainError("A mixture needs a size in --tokens, and only a mixture takes one.")
+    size = selection.parse_size(shard_size)
+    versions = [version if each.version is None else each.version for each in sources]
+    tables = [Snapshot(each.table, at) for each, at in zip(sources, versions, strict=True)]
+    if any(f"{absolute(out)}/".startswith(f"{each.uri}/") for each in tables):
         raise QuintainError(f"{out} is inside the table. Name a new or empty folder elsewhere.")
     folder = Folder(out)
     asked: dict[str, Any] = {
@@ -79,70 +99,116 @@ def export(
         "seed": seed if shuffle else None,
         "eos_id": eos_id,
     }
+    if repeat is not None:
+        asked["repeat"] = [str(repeat), seed]
+    if is_mixture:
+        described = [[each.where, each.stored_weight, each.column, each.repeat] for each in sources]
+        asked |= {"mixture": described, "tokens": tokens, "seed": seed}
     if folder.plan:
-        snapshot = _as_before(snapshot, folder, asked, pinned=version is not None)
-    where = filters.checked(snapshot, where)
-    names = asked["columns"] or (["input_ids"] if format == "megatron" else selection.default_columns(snapshot))
-    framing = selection.framing_of(snapshot, names, eos_id) if format == "megatron" else None
-    schema = _schema(snapshot, names, where, shuffle)
-    rows = selection.addresses(snapshot, where, names[0] if framing else None, asked["seed"])
-    step = folder.plan["rows_a_shard"] if folder.plan else selection.rows_per_shard(snapshot, names, rows, size)
+        tables = _as_before(tables, folder, asked, versions)
+    sources = [_resolve(each, table, where, repeat) for each, table in zip(sources, tables, strict=True)]
+    listed = asked["columns"] or ([sources[0].column] if format == "megatron" else default_columns(tables))
+    names = renamed(tables[0], listed)
+    read = list(names.values())
+    framing = _same("tokens", [framing_of(each, read, eos_id) for each in tables]) if format == "megatron" else None
+    schema = _schema(tables, sources, names)
+    if tokens:
+        rows = _mixture(tables, sources, tokens, seed)
+    else:
+        rows, _ = selection.find(tables[0], sources[0].where, read[0] if framing else None, repeat, seed)
+        rows = rows[selection.permutation(len(rows), seed)] if shuffle else rows
+    step = folder.plan["rows_a_shard"] if folder.plan else selection.rows_per_shard(tables, [*{*read}], rows, size)
+    stored = {"table": "uri", "version": "version", "data": "stored_rows"}
     plan: dict[str, Any] = {
-        "table": snapshot.uri,
-        "version": snapshot.version,
+        **{
+            key: [getattr(each, it) for each in tables] if tokens else getattr(tables[0], it)
+            for key, it in stored.items()
+        },
         "asked": asked,
-        "columns": names,
+        "columns": list(names),
         "tokens": asdict(framing) if framing else None,
-        "tokenizer": snapshot.details(names[0]).get("tokenizer"),
+        "tokenizer": tables[0].details(read[0]).get("tokenizer"),
         "rows_a_shard": step,
-        "data": snapshot.stored_rows,
     }
     if (shards := folder.shards()) is None:
         cuts = [ShardRows(number, rows[start : start + step]) for number, start in enumerate(range(0, len(rows), step))]
+        places = [(each.uri, each.version) for each in tables]
         stage = ExportStage(
-            snapshot.uri, snapshot.version, WORK, folder.uri, format, schema, framing, shuffle, len(cuts)
+            *places[0], WORK, folder.uri, format, places, read, schema, framing, not is_random, len(cuts)
         )
-        executor = Executor(workers, address, written=(folder.uri,), read=(snapshot.uri,))
-        with_retries(folder.uri, lambda: folder.begin(plan))
+        executor = Executor(workers, address, written=(folder.uri,), read=tuple(each.uri for each in tables))
+        features = features_if_needed(schema, rows[:1].take(tables, [*{*read}])) if format == "jsonl" else None
+        with_retries(folder.uri, lambda: folder.begin(plan, features))
         shards = [Shard(**each.result) for each in stage.run_all(cuts, executor, "export")]
-    tokens = sum(shard.tokens or 0 for shard in shards) if framing else None
-    with_retries(folder.uri, lambda: folder.end(plan, shards, tokens))
+    written = sum(shard.tokens or 0 for shard in shards) if framing else None
+    with_retries(folder.uri, lambda: folder.end(plan, shards, written))
     files = [f"{folder.uri}/{name}" for shard in shards for name in shard.files]
-    return Exported(snapshot.version, len(rows), tokens, files, time.monotonic() - began)
+    return Exported(tables[0].version, len(rows), written, files, time.monotonic() - began)
 
 
-def _as_before(table: Snapshot, folder: Folder, asked: dict[str, Any], pinned: bool) -> Snapshot:
-    """Checks that the folder holds the same export, and returns the table version that it began from."""
+def _resolve(source: Source, table: Snapshot, where: str | None, repeat: Repeat) -> Source:
+    """Fills in what a source takes from the export's own arguments."""
+    wheres = [checked for each in (where, source.where) if (checked := filters.checked(table, each))]
+    return replace(
+        source,
+        where=wheres[0] if len(wheres) == 1 else filters.all_of(wheres),
+        column=source.column or "input_ids",
+        repeat=repeat if source.repeat is None else source.repeat,
+    )
+
+
+def _same(what: str, values: list[Any]) -> Any:
+    for other in (each for each in values if each != values[0]):
+        raise QuintainError(f"The sources differ in their {what}: {values[0]} and {other}. Choose other --columns.")
+    return values[0]
+
+
+def _schema(tables: list[Snapshot], sources: list[Source], names: dict[str, str]) -> pa.Schema:
+    schemas = [schema_of(table, names, source.where) for table, source in zip(tables, sources, strict=True)]
+    for name, column in names.items():
+        _same(f'column "{column}"', [each.field(name).type for each in schemas])
+        _same(f'tokenizer for "{column}"', [each.details(column).get("tokenizer_digest") for each in tables])
+    for table, source in zip(tables, sources, strict=True):
+        note_flagged(table, source.where)
+    for table in {each.uri: each for each in tables}.values():
+        note_raw_text(table, names)
+    return pa.unify_schemas(schemas)
+
+
+def _mixture(tables: list[Snapshot], sources: list[Source], tokens: int, seed: int) -> Rows:
+    found = []
+    for table, source in zip(tables, sources, strict=True):
+        table.require_tokens(column := str(source.column))
+        Freshness(table).require_complete([column], source.where)
+        rows, lengths = selection.find(table, source.where, column, source.repeat, seed)
+        # As in a stream, each document counts with its start and end-of-text tokens.
+        found.append((rows.addresses, lengths + 1 + (table.details(column).get("bos_id") is not None)))
+    numbers, indices = mix([each for _, each in found], [each.stored_weight for each in sources], tokens, seed)
+    addresses = np.empty(len(numbers), np.uint64)
+    for number, (table, source, (own, lengths)) in enumerate(zip(tables, sources, found, strict=True)):
+        addresses[numbers == number] = own[chosen := indices[numbers == number]]
+        say(describe_use(table.name, source.where, lengths.sum(), lengths[chosen].sum() / lengths.sum()))
+    return Rows(numbers.astype(np.uint16), addresses)
+
+
+def _as_before(tables: list[Snapshot], folder: Folder, asked: dict[str, Any], pinned: list[Any]) -> list[Snapshot]:
+    """Checks that the folder holds the same export, and returns the table versions that it began from."""
     assert folder.plan is not None
-    before, fix = folder.plan["asked"], "Name a new or empty folder"
-    if changed := [f"{name}={before[name]!r}, not {value!r}" for name, value in asked.items() if value != before[name]]:
-        raise QuintainError(f"{folder.name} holds an export with {'; '.join(changed)}. {fix}, or ask as before.")
-    version = folder.plan["version"]
-    if version != table.version and not pinned and not folder.is_complete and table.uri == folder.plan["table"]:
-        say(f"Carrying on from version {version}, where this export began. The table is now at {table.version}.")
-        try:
-            table = table.at(version)
-        except Conflict:
-            raise QuintainError(f"A clean-up has removed version {version} of {table.name}. {fix}.") from None
-    if table.stored_rows != folder.plan["data"]:
-        raise QuintainError(
-            f"{folder.name} holds an export of other data: version {version} of {folder.plan['table']}, as it was "
-            f"then. {fix}."
-        )
-    return table
-
-
-def _schema(table: Snapshot, columns: list[str], where: str | None, shuffle: bool) -> pa.Schema:
-    """Checks the columns, and returns their schema without the provenance, which holds only in the table."""
-    fields = [table.field(name) for name in columns]
-    Freshness(table).require_complete([], where)
-    try:
-        Freshness(table).require_complete(columns, where)
-    except IncompleteColumnError as error:
-        raise IncompleteColumnError(f"Fix this column, or leave it out with --columns. {error}") from None
-    for field in fields:
-        if b"lance-encoding:blob" in (field.metadata or {}) and shuffle:
+    before, fix, found = folder.plan["asked"], "Name a new or empty folder", []
+    changed = [name for name in {**asked, **before} if asked.get(name) != before.get(name)]
+    if differences := "; ".join(f"{name}={before.get(name)!r}, not {asked.get(name)!r}" for name in changed):
+        raise QuintainError(f"{folder.name} holds an export with {differences}. {fix}, or ask as before.")
+    stored = (folder.plan[key] if "mixture" in asked else [folder.plan[key]] for key in ("table", "version", "data"))
+    for table, pin, uri, version, data in zip(tables, pinned, *stored, strict=True):
+        if version != table.version and pin is None and not folder.is_complete and table.uri == uri:
+            say(f"Carrying on from version {version}, where this export began. The table is now at {table.version}.")
+            try:
+                table = table.at(version)
+            except Conflict:
+                raise QuintainError(f"A clean-up has removed version {version} of {table.name}. {fix}.") from None
+        if table.stored_rows != data:
             raise QuintainError(
-                f'Column "{field.name}" holds blobs, which cannot be shuffled. Leave out one of the two.'
+                f"{folder.name} holds an export of other data: version {version} of {uri}, as it was then. {fix}."
             )
-    return pa.schema(field.remove_metadata() for field in fields)
+        found.append(table)
+    return found

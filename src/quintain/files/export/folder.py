@@ -15,6 +15,8 @@ FORMAT = 1
 # Arrow, Spark and their like pass over names that start with an underscore.
 MANIFEST, WORK = "_manifest.json", "_quintain"
 _PLAN = f"{WORK}/plan.json"
+# Where `datasets` looks for the types of a folder's columns.
+_FEATURES = ".huggingface.yaml"
 _CLAIM = f"{WORK}/claim-"
 
 
@@ -81,9 +83,11 @@ class Folder:
         intact = listed and all(in_threads(lambda each: each.is_intact(self._store), listed))
         return [Shard(**each.result) for each in listed] if intact else None
 
-    def begin(self, plan: dict[str, Any]) -> None:
+    def begin(self, plan: dict[str, Any], features: dict[str, Any] | None) -> None:
         self._claim(plan)
         self._store.write_json(_PLAN, {"format": FORMAT, "export": plan})
+        if features:
+            self._store.write(_FEATURES, json.dumps(features, ensure_ascii=False).encode())  # JSON is YAML too
         if self._manifest:  # it has lost a shard, so it is no longer complete
             in_threads(lambda each: each.save(self._store), self._checkpoints())
             self._store.delete(MANIFEST)

@@ -1,6 +1,5 @@
 """The formats of a shard. Each writer takes batches, and gives the files that it made from one stem."""
 
-import gzip
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from isal import igzip
 
 from quintain.errors import QuintainError
 from quintain.files.export.writers import json_lines
@@ -32,7 +32,7 @@ def write_parquet(stem: Path, batches: Iterable[pa.RecordBatch], schema: pa.Sche
 
 
 def write_jsonl(stem: Path, batches: Iterable[pa.RecordBatch]) -> None:
-    with gzip.GzipFile(f"{stem}.jsonl.gz", "wb", compresslevel=3, mtime=0) as file:
+    with igzip.IGzipFile(f"{stem}.jsonl.gz", "wb", compresslevel=1, mtime=0) as file:
         for batch in batches:
             file.write(json_lines(batch))
 

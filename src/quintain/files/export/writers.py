@@ -3,15 +3,17 @@
 import base64
 import csv
 import io
-import json
-import math
 import re
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any
 
+import orjson
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from quintain.progress import inert
+from quintain.table.arrow_types import is_list
 
 # A spreadsheet takes a cell that starts so for a formula.
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\n]")
@@ -21,34 +23,49 @@ def _plain(value: Any) -> str:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _json(value: Any) -> bytes:
+    return orjson.dumps(value, _plain, orjson.OPT_PASSTHROUGH_DATETIME | orjson.OPT_SERIALIZE_NUMPY)
 
 
-_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_plain, separators=(",", ":")).encode
-
-
-def _json(value: Any) -> str:
-    try:
-        return _encode(value)
-    except ValueError:  # JSON has no NaN
-        return _encode(_finite(value))
+def _values(column: pa.Array) -> list[Any]:
+    """Like `to_pylist`, but lists of integers, such as tokens, stay NumPy arrays: that is ten times as fast."""
+    if not (is_list(column.type) and pa.types.is_integer(column.type.value_type)) or column.flatten().null_count:
+        return column.to_pylist()
+    numbers, lengths = column.flatten().to_numpy(), pc.list_value_length(column).to_pylist()
+    ends = accumulate(length or 0 for length in lengths)
+    return [None if length is None else numbers[end - length : end] for length, end in zip(lengths, ends, strict=True)]
 
 
 def json_lines(batch: pa.RecordBatch) -> bytes:
     """Bytes become base64, times and decimals text, and a number that is not finite null."""
-    data = "".join(_json(row) + "\n" for row in batch.to_pylist()).encode()
+    names, rows = batch.schema.names, zip(*map(_values, batch.columns), strict=True)
+    data = b"\n".join([*(_json(dict(zip(names, row, strict=True))) for row in rows), b""])
     # JSON leaves the second range of control characters as it is, and terminals obey some of them.
     return re.sub(rb"\xc2([\x80-\x9f])", lambda found: b"\\u%04x" % found[1][0], data)
 
 
+def features_if_needed(schema: pa.Schema, first_row: pa.Table) -> dict[str, Any] | None:
+    """Describes JSON Lines for `datasets`, which otherwise guesses types from the first rows, and fails after nulls."""
+    if not re.search(rb"[:,\[](null|\[\])[,\]}]", _json(first_row.to_pylist())):
+        return None
+    return {"dataset_info": {"features": _feature(pa.struct(schema))["struct"]}}
+
+
+def _feature(kind: pa.DataType) -> dict[str, Any]:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else getattr(kind, "storage_type", kind)
+    if pa.types.is_struct(kind):
+        return {"struct": [{"name": each.name, **_feature(each.type)} for each in kind]}
+    if pa.types.is_map(kind):  # whose entries are pairs of a key and a value
+        return {"dtype": "json"}
+    if is_list(kind):
+        return {"list": _feature(kind.value_type)}
+    plain = pa.types.is_integer(kind) or kind in (pa.bool_(), pa.null())
+    return {"dtype": str(kind) if plain else "float64" if pa.types.is_floating(kind) else "string"}
+
+
 def _cell(value: Any) -> Any:
     if isinstance(value, dict | list | bytes):
-        value = _plain(value) if isinstance(value, bytes) else _json(value)
+        value = _plain(value) if isinstance(value, bytes) else _json(value).decode()
     return "'" * bool(_FORMULA.match(value)) + inert(value) if isinstance(value, str) else value
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from quintain.errors import QuintainError
 from quintain.streaming.planning.order import SLICE_SIZE, index_type
-from quintain.streaming.source import TokenColumn
+from quintain.streaming.token_column import TokenColumn
 from quintain.table import filters
 from quintain.table.freshness import Freshness
 from quintain.table.provenance import ROW_ADDRESS

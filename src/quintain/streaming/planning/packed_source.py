@@ -12,7 +12,8 @@ from quintain.packers.concat import count_blocks
 from quintain.progress import counted
 from quintain.streaming.planning.documents import find_documents
 from quintain.streaming.planning.order import EpochOrder, order_by_block, shuffle_documents
-from quintain.streaming.source import TokenColumn
+from quintain.streaming.token_column import TokenColumn
+from quintain.table.repeats import Repeat, copies
 
 
 class NoDocumentsError(QuintainError):
@@ -29,6 +30,7 @@ class PackingOptions:
     seed: int
     bos_id: int | None
     eos_id: int | None
+    repeat: Repeat = None
 
 
 class PackedSource:
@@ -57,12 +59,16 @@ class PackedSource:
 
     def _read_lengths(self) -> None:
         column, options = self.column, self.options
-        self.documents = find_documents(column.open_table(), column)
+        self.documents = find_documents(table := column.open_table(), column)
         if not len(self.documents.lengths):
             raise NoDocumentsError(
                 f'The filter "{column.where}" matches no document of {column.table_name}. Loosen it.'
                 if column.where
                 else f"{column.table_name} has no document with tokens."
+            )
+        if options.repeat is not None:
+            self.documents = self.documents.take(
+                copies(table, options.repeat, column.where, self.documents.positions, options.seed)
             )
         lengths = self._full_lengths()
         over = over_limits(self.too_long, lengths, self.documents.images, options.seq_len, options.max_images)

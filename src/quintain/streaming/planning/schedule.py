@@ -15,9 +15,8 @@ from quintain.errors import QuintainError
 from quintain.packers.concat import count_blocks, pieces
 from quintain.streaming.planning.order import EpochOrder, index_type, interleave, permutation
 from quintain.streaming.planning.packed_source import PackedSource
-
-# A source's share of a mixture is a fixed-point number, in which this stands for 1.
-_ONE = 1 << 30
+from quintain.streaming.planning.shares import Shares
+from quintain.table.source import Weight, stages_of
 
 
 @dataclass(frozen=True)
@@ -124,38 +123,21 @@ class Schedule:
 
 
 class MixtureSchedule(Schedule):
-    """Spreads several sources over the slots as evenly as their shares allow. Each has epochs of its own.
+    """Fills the slots from several sources, by their `Shares`. Each source has epochs of its own."""
 
-    The first source takes its share of all slots by Bresenham's rounding, the second its share of those that are
-    left, and so on. So the source of any slot can be computed directly, with no need to replay the earlier ones.
-    """
-
-    def __init__(self, sources: Sequence[PackedSource], batch_size: int, weights: Sequence[float]) -> None:
+    def __init__(self, sources: Sequence[PackedSource], batch_size: int, weights: Sequence[Weight]) -> None:
         super().__init__(sources, batch_size)
-        # Weights are in tokens, so a source whose blocks have more padding gets more of them.
-        wants = [Fraction(weight) * each.blocks(0) / each.tokens for weight, each in zip(weights, sources, strict=True)]
-        shares = [round(_ONE * want / sum(wants[index:])) for index, want in enumerate(wants[:-1])]
-        self._shares = [*(min(max(share, 1), _ONE - 1) for share in shares), _ONE]
+        stages = {}
+        for tokens, now in stages_of(weights).items():
+            # Weights are in tokens, so a source whose blocks have more padding gets more of them.
+            wants = [Fraction(weight) * each.blocks(0) / each.tokens for weight, each in zip(now, sources, strict=True)]
+            stages[count_blocks(tokens, self.options.seq_len)] = wants
+        self._shares = Shares(stages)
         self._block_orders: dict[int, tuple[tuple[int, ...], np.ndarray]] = {}
         self._epoch_starts: dict[tuple[int, int], list[int]] = {}
 
     def after(self, position: Position, steps: int) -> Position:
         return replace(position, step=position.step + steps, blocks=position.blocks + steps * self.batch_size)
-
-    def _taken_before(self, slots: np.ndarray) -> list[np.ndarray]:
-        """Returns, for each source, how many blocks it has given before each of these slots."""
-        taken = []
-        for share in self._shares:
-            taken.append((slots * share + _ONE // 2) // _ONE)
-            slots = slots - taken[-1]
-        return taken
-
-    def _slots_of(self, index: int, taken: np.ndarray) -> np.ndarray:
-        """Inverts `_taken_before`: returns the slot in which a source gives its next block after `taken` others."""
-        slots = (taken * _ONE + _ONE // 2 - 1) // self._shares[index]
-        for share in reversed(self._shares[:index]):
-            slots = (slots * _ONE + _ONE // 2) // (_ONE - share)
-        return slots
 
     def _epoch_of(self, index: int, first_epoch: int, taken: int) -> tuple[int, int]:
         """Returns the epoch that a source is in after `taken` blocks, and how many of those came before that epoch."""
@@ -170,7 +152,9 @@ class MixtureSchedule(Schedule):
         if index not in self._block_orders or self._block_orders[index][0] != (epoch, first, lanes):
             count = self.sources[index].blocks(epoch)
             lane_order = permutation(lanes, self.options.seed, epoch, 3).astype(np.min_scalar_type(lanes))
-            by_lane = np.argsort(lane_order[self._slots_of(index, first + np.arange(count)) % lanes], kind="stable")
+            by_lane = np.argsort(
+                lane_order[self._shares.slots_of(index, first + np.arange(count)) % lanes], kind="stable"
+            )
             blocks = np.empty(count, index_type(count))
             blocks[by_lane] = np.arange(count)
             self._block_orders[index] = (epoch, first, lanes), blocks
@@ -178,7 +162,7 @@ class MixtureSchedule(Schedule):
 
     def _spans(self, slots: np.ndarray, ends: list[Position]) -> Iterator[BlockSpans]:
         lanes, seq_len = ends[0].lanes, self.options.seq_len
-        taken = self._taken_before(slots), self._taken_before(slots + 1)
+        taken = self._shares.taken_before(slots), self._shares.taken_before(slots + 1)
         for index, source, before, after in zip(itertools.count(), self.sources, *taken):
             left = np.flatnonzero(after > before)
             while len(left):
@@ -189,5 +173,5 @@ class MixtureSchedule(Schedule):
                 yield BlockSpans(source, order, rows, slots[rows] % lanes, *order.block_ranges(blocks, seq_len))
 
     def passes(self, start: Position, steps: int) -> list[float]:
-        taken = self._taken_before(np.array(steps * self.batch_size))
+        taken = self._shares.taken_before(np.array([steps * self.batch_size]))[:, 0]
         return [int(blocks) / source.blocks(start.epoch) for blocks, source in zip(taken, self.sources, strict=True)]

@@ -10,7 +10,7 @@ from quintain.errors import QuintainError
 from quintain.packers.concat import ranges
 from quintain.streaming.planning.order import EpochOrder
 from quintain.streaming.planning.packed_source import PackedSource
-from quintain.streaming.source import TokenColumn
+from quintain.streaming.token_column import TokenColumn
 from quintain.table.retries import with_retries
 from quintain.table.snapshot import Snapshot
 
@@ -21,7 +21,8 @@ def fetch(table: Snapshot, source: PackedSource, wanted: Sequence[tuple[EpochOrd
     found = [_segments(order, np.array([window for _, window in windows])) for order, windows in by_epoch]
     counts, documents, first, stop = map(np.concatenate, zip(*found, strict=True))
     # Rows are asked for in the table's order, so that Lance reads neighbours in one request.
-    rows, row_of = np.unique(documents, return_inverse=True)
+    _, firsts, row_of = np.unique(source.documents.positions[documents], return_index=True, return_inverse=True)
+    rows = documents[firsts]
     names = [column.name, *filter(None, [column.assistant_mask])]
     positions = pa.array(source.documents.positions[rows], pa.int64())
     taken = with_retries(table.uri, lambda: table.dataset.take(positions, names))

@@ -7,8 +7,8 @@ from typing import Any
 from quintain.errors import QuintainError
 from quintain.streaming.planning.packed_source import NoDocumentsError
 from quintain.streaming.reading.batches import Batch
-from quintain.streaming.source import Source
 from quintain.streaming.stream import Stream
+from quintain.table.source import Source, weight_at
 from quintain.training.gpt.step import Trainer
 from quintain.training.runs.settings import Settings
 
@@ -32,17 +32,27 @@ def split_filter(where: str | None, validation: float, held_out: bool) -> str | 
 
 def _source_arguments(settings: Settings, source: dict[str, Any], held_out: bool) -> dict[str, Any]:
     where = split_filter(source["where"], settings.validation, held_out)
-    return {**{key: value for key, value in source.items() if key not in ("weight", "asked")}, "where": where}
+    unused = "weight", "asked", *["repeat"] * held_out
+    return {**{key: value for key, value in source.items() if key not in unused}, "where": where}
+
+
+class _RunStream(Stream):
+    # A run opens many streams, so `train` says this itself, once.
+    _notes_flags = False
 
 
 def _stream(settings: Settings, **arguments: Any) -> Stream:
-    return Stream(**{name: getattr(settings, name) for name in _STREAM_SETTINGS}, **arguments)
+    return _RunStream(**{name: getattr(settings, name) for name in _STREAM_SETTINGS}, **arguments)
 
 
 def open_stream(settings: Settings, steps: int | None, **ranks: int) -> Stream:
     if not settings.mixture:
         return _stream(settings, **_source_arguments(settings, settings.sources[0], False), steps=steps, **ranks)
-    sources = [Source(**_source_arguments(settings, each, False), weight=each["weight"]) for each in settings.mixture]
+    sources = [
+        Source(**_source_arguments(settings, each, False), weight=dict(weight) if isinstance(weight, list) else weight)
+        for each in settings.mixture
+        for weight in [each["weight"]]
+    ]
     return _stream(settings, table=sources, steps=steps, **ranks)
 
 
@@ -69,11 +79,12 @@ def held_out(settings: Settings, **ranks: int) -> HeldOut:
     for source in settings.sources if settings.validation else []:
         with suppress(NoDocumentsError):
             batches = islice(_stream(settings, **_source_arguments(settings, source, True), **ranks), _VALIDATION_STEPS)
-            found.append((source["weight"], [within_vocabulary(settings, batch) for batch in batches]))
+            # A staged mixture is judged by its first weights throughout, so that the curve means one thing.
+            found.append((weight_at(source["weight"], 0), [within_vocabulary(settings, batch) for batch in batches]))
     return found
 
 
 def validation_loss(trainer: Trainer, sources: HeldOut) -> float | None:
     """Averages the sources' losses by their weights. One without a target has a loss of 0, and is left out."""
-    losses = [(weight, loss) for weight, batches in sources if (loss := trainer.evaluate(batches))]
+    losses = [(weight, loss) for weight, batches in sources if weight and (loss := trainer.evaluate(batches))]
     return sum(weight * loss for weight, loss in losses) / sum(weight for weight, _ in losses) if losses else None

@@ -54,7 +54,8 @@ class RunFolder:
             )
         if tokenizer:
             tokenizer.save(self.store, _TOKENIZER)
-        self.store.write(_SETTINGS, json.dumps({"format": FORMAT, **asdict(settings)}, indent=2).encode())
+        record = {name: value for name, value in asdict(settings).items() if value or name != "repeat"}
+        self.store.write(_SETTINGS, json.dumps({"format": FORMAT, **record}, indent=2).encode())
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.load(self.store, _TOKENIZER)

@@ -24,6 +24,7 @@ class DataOptions:
     validation: float | None
     vocab_size: int | None
     eos_id: int | None
+    repeat: str | None
 
     def __post_init__(self) -> None:
         require_at_least(1, vocab_size=self.vocab_size)

@@ -27,7 +27,7 @@ class Settings(OptimizerSettings):
     table: str
     version: int
     where: str | None
-    # For a mixture: each source's table, version, complete filter, weight, column and too_long.
+    # For a mixture: each source's table, version, complete filter, weight, column, too_long and any repeat.
     mixture: list[dict[str, Any]] | None = None
     column: str = "input_ids"
     tokenizer: str | None = None
@@ -36,6 +36,7 @@ class Settings(OptimizerSettings):
     eos_id: int
     packing: str | None = None
     too_long: str | None = None
+    repeat: str | None = None
     isolate_documents: bool = False
     validation: float = 0.005
     seed: int = 0
@@ -64,4 +65,4 @@ class Settings(OptimizerSettings):
     @property
     def sources(self) -> list[dict[str, Any]]:
         only_source = {name: getattr(self, name) for name in ("table", "version", "where", "column", "too_long")}
-        return self.mixture or [{**only_source, "weight": 1.0}]
+        return self.mixture or [{**only_source, "weight": 1.0, **({"repeat": self.repeat} if self.repeat else {})}]

@@ -1,10 +1,8 @@
-"""Describes what a stream reads: a `Source` as the user gives it, and the `TokenColumn` that it resolves to."""
+"""Resolves a source to the token column that a stream reads."""
 
 import itertools
-import math
-import os
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -13,42 +11,6 @@ from quintain.errors import QuintainError
 from quintain.table import filters
 from quintain.table.arrow_types import is_list
 from quintain.table.snapshot import Snapshot
-from quintain.table.store import Location
-
-
-@dataclass(frozen=True)
-class Source:
-    """One part of a mixture: `Stream([Source(...), Source(...)], steps=...)`.
-
-    Args:
-        table: A Lance table's path or URI.
-        where: A SQL filter, which holds together with the stream's.
-        weight: This part's share of the tokens, relative to the others' weights.
-        version, column, too_long: As in `Stream`, whose values they take by default.
-    """
-
-    table: Location
-    _: KW_ONLY
-    where: str | None = None
-    weight: float = 1.0
-    version: int | str | None = None
-    column: str | None = None
-    too_long: str | None = None
-
-    def __post_init__(self) -> None:
-        if not 0 < self.weight < math.inf:
-            raise QuintainError(f"A source's weight must be a number above 0, not {self.weight}.")
-
-
-def as_sources(table: Location | Sequence[Source]) -> list[Source]:
-    if isinstance(table, str | os.PathLike):
-        return [Source(table)]
-    if not isinstance(table, list | tuple) or not table or not all(isinstance(each, Source) for each in table):
-        raise QuintainError(
-            "table must be a path, a URI or a list of sources, as in "
-            '[Source("a.lance", weight=3), Source("b.lance", weight=1)].'
-        )
-    return list(table)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,80 @@
+"""Evaluates SQL expressions over rows, with all that `sql` has. Lance's own filters lack CASE, for one."""
+
+import re
+import uuid
+from collections.abc import Iterator
+
+import lance
+import numpy as np
+import pyarrow as pa
+
+from quintain.errors import QuintainError, cause
+from quintain.table import filters, queries
+from quintain.table.freshness import Freshness
+from quintain.table.provenance import ROW_ADDRESS
+from quintain.table.snapshot import Snapshot
+
+_BYTES_AT_ONCE = 32_000_000
+
+
+def select(expression: str, table: str = "corpus") -> str:
+    return f"SELECT (\n{expression}\n) AS value FROM {table}"  # on a line of its own, in case it ends in a comment
+
+
+def operators(table: Snapshot, expression: str) -> list[str]:
+    """Names what an expression needs beyond the values of its own row, such as "Aggregate" or "WindowAggr"."""
+    plan = re.sub(r'"[^"]*"', "", queries.plan_of(table, select(expression)))
+    found = re.findall(r"^(?:  )*([A-Z]\w+(?: Join)?):", plan, re.MULTILINE)
+    return [operator for operator in found[:-1] if operator != "Projection"]  # the last is the table's scan
+
+
+def type_of(table: Snapshot, expression: str) -> pa.DataType:
+    queries.require_number_order(table, select(expression))
+    return queries.run(table, f"{select(expression)} LIMIT 0").schema.types[0]
+
+
+class Evaluator:
+    def __init__(self, expression: str, kind: pa.DataType, order_by: str | None = None) -> None:
+        self._query, self._kind = select(expression, "batch") + (f" ORDER BY {order_by}" if order_by else ""), kind
+        # Lance offers its SQL engine only as a method of a dataset.
+        self._engine = lance.write_dataset(pa.table({"unused": [0]}), f"memory://{uuid.uuid4().hex}")
+
+    def __call__(self, rows: pa.Table) -> pa.ChunkedArray:
+        query = self._engine.sql(self._query).register_arrow("batch", rows)
+        try:
+            return query.build().to_stream_reader().read_all()[0].cast(self._kind)
+        except (OSError, ValueError) as error:
+            raise QuintainError(f"{cause(error)}. Guard the expression with CASE, NULLIF or TRY_CAST.") from None
+
+
+def evaluate(table: Snapshot, expression: str, where: str | None) -> Iterator[tuple[np.ndarray, pa.ChunkedArray]]:
+    """Yields the addresses of the rows that match `where`, with the expression's values, in large parts."""
+    if operators(table, expression):
+        raise QuintainError("It must follow from each row alone. Store a window as a column first: `quintain derive`.")
+    if reason := filters.unrepeatable(table, expression):
+        raise QuintainError(reason)
+    columns, evaluator = (
+        filters.mentioned(expression, table.schema.names),
+        Evaluator(expression, type_of(table, expression)),
+    )
+    Freshness(table).require_complete(columns, where)
+    batches = table.dataset.to_batches(columns, filters.all_of([where]), with_row_address=True, batch_size=8192)
+    for rows in _in_large_parts(batches):
+        yield np.asarray(rows[ROW_ADDRESS]), evaluator(rows)
+
+
+def _in_large_parts(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
+    held, size = [], 0
+    for batch in batches:
+        held.append(batch)
+        if (size := size + batch.nbytes) >= _BYTES_AT_ONCE:
+            yield pa.Table.from_batches(held)
+            held, size = [], 0
+    if size:
+        yield pa.Table.from_batches(held)
+
+
+def id_hashes(table: Snapshot, key: str, where: str | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Like `evaluate`, for a random number from 0 to 1 that depends only on the key and on each row's id."""
+    for addresses, hashes in evaluate(table, f"md5(concat({filters.literal(key)}, CAST(id AS string)))", where):
+        yield addresses, np.frombuffer(bytes.fromhex("".join(hashes.to_pylist())), ">u4")[::4] / 2**32
