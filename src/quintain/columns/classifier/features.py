@@ -67,7 +67,7 @@ def _score(
     offsets: np.ndarray, data: np.ndarray, kinds: np.ndarray, updates: np.ndarray, terms: np.ndarray, table: np.ndarray
 ) -> np.ndarray:
     words, counts = np.empty(np.diff(offsets).max() // 2 + 2, np.uint64), np.zeros(BUCKETS, np.uint8)
-    buckets, values = np.empty(2 * len(words), np.int32), np.empty(2 * len(words), np.float32)
+    buckets, values = np.empty(2 * len(words), np.uint32), np.empty(2 * len(words), np.float32)
     scores = np.zeros((len(offsets) - 1, table.shape[1] - 1))
     for text in range(len(offsets) - 1):
         found, _ = hash_words(data[offsets[text] : offsets[text + 1]], kinds, updates, words)

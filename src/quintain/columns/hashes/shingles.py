@@ -6,6 +6,7 @@ Stored signatures depend on every detail here.
 import functools
 import unicodedata
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -56,26 +57,56 @@ def shingles(texts: pa.Array, size: int) -> Shingles:
     return Shingles(*_shingles(*text_buffers(texts), size, *character_tables()))
 
 
+@njit(forceinline=True)
+def _ascii_words(
+    data: np.ndarray,
+    at: int,
+    kinds: np.ndarray,
+    updates: np.ndarray,
+    out: np.ndarray,
+    count: int,
+    word: Any,
+    within: int,
+) -> tuple[int, int, Any, int]:
+    """Does what `hash_words` does, up to the next symbol or character beyond ASCII, with no branch at a word's end."""
+    one = np.uint64(1)
+    place, written, was_letter = np.uint64(at), np.uint64(count), np.uint64(within)
+    word = word if was_letter else one
+    while place < np.uint64(len(data)) and data[place] < 0x80 and kinds[data[place]] != _SYMBOL:
+        is_letter = np.uint64(kinds[data[place]])
+        out[written] = word
+        written += was_letter & ~is_letter
+        word = ((word * BASE + updates[data[place], 1]) & (np.uint64(0) - is_letter)) | (is_letter ^ one)
+        place, was_letter = place + one, is_letter
+    return np.int64(place), np.int64(written), word, np.int64(was_letter)  # type: ignore[return-value]
+
+
 @njit(cache=True, nogil=True)
 def hash_words(data: np.ndarray, kinds: np.ndarray, updates: np.ndarray, out: np.ndarray) -> tuple[int, np.uint64]:
     """Puts the hash of each word into `out`. Returns their number, and a hash of the symbols between them."""
     count, at, within = 0, 0, _GAP
     word = symbols = np.uint64(1)
     while at < len(data):
+        if within != _ALONE and data[at] < 0x80:
+            at, count, word, within = _ascii_words(data, at, kinds, updates, out, count, word, within)
+            if at == len(data):
+                break
         point, at = decode(data, at)
         point = min(point, LAST_POINT)
         kind = kinds[point]
         if not (kind == _MARK or kind == within == _LETTER):
             if within != _GAP:
-                out[count] = mix(word)
+                out[count] = word
                 count += 1
             word, within = np.uint64(1), kind
             if kind == _SYMBOL:
                 symbols, within = symbols * BASE + np.uint64(point), _GAP
         word = word * updates[point, 0] + updates[point, 1]
     if within != _GAP:
-        out[count] = mix(word)
+        out[count] = word
         count += 1
+    for place in range(count):
+        out[place] = mix(out[place])
     return count, symbols
 
 
