@@ -24,6 +24,7 @@ SUITES = (
     "far",
     "scale",
     "learning",
+    "evaluation",
 )
 
 

@@ -1,40 +1,63 @@
-"""Muon beside AdamW, GPT-2 124M on a CPU, and OpenAI's weights on LAMBADA. This takes about half an hour."""
+"""The modern recipe beside GPT-2 with AdamW, on a small model, and GPT-2 124M on a CPU."""
 
 import json
+import statistics
 from pathlib import Path
 
+import pyarrow.parquet as pq
+from tokenizers import ByteLevelBPETokenizer
+
+import quintain as qt
 from benchmarks.measure import against, figure, quintain
 
-SMALL = ["--layers", 4, "--heads", 4, "--width", 64, "--seq-len", 64, "--batch-size", 8, "--steps", 300]
-RATES = (3e-3, 1e-2)
+# A small vocabulary, or so small a model would be nearly all output layer.
+VOCAB_SIZE, STEPS, SEEDS = 2048, 400, range(3)
+SMALL = {
+    "layers": 4,
+    "heads": 2,
+    "width": 64,
+    "seq_len": 64,
+    "batch_size": 16,
+    "validation_where": "true",
+    "workers": 0,
+}
+# For each recipe: its steps, and the options for three learning rates.
+RECIPES = {
+    "gpt2": (STEPS, [{"learning_rate": rate} for rate in (0.002, 0.005, 0.012)]),
+    "modern": (
+        STEPS // 2,
+        [{"learning_rate": 0.004 * each, "muon_learning_rate": 0.025 * each} for each in (0.5, 1, 2)],
+    ),
+}
 
 
-def metrics(run: Path) -> list[dict[str, float]]:
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+def recipes(corpus: Path, table: Path, scratch: Path) -> None:
+    sample = pq.read_table(corpus)["text"][::50].to_pylist()
+    (tokenizer := ByteLevelBPETokenizer()).train_from_iterator(
+        sample, VOCAB_SIZE, show_progress=False, special_tokens=["<|endoftext|>"]
+    )
+    tokenizer.save(str(file := scratch / "tokenizer.json"))
+    quintain("tokenize", table, "--tokenizer", file, "--prefix", "small_")
+    best = {}
+    for name, (steps, rates) in RECIPES.items():
+        means = []
+        for at, rate in enumerate(rates):
+            options = SMALL | rate | {"architecture": name, "steps": steps, "column": "small_input_ids"}
+            losses = [qt.train(table, scratch / f"{name}{at}-{seed}", seed=seed, **options).val_loss for seed in SEEDS]
+            means.append(statistics.fmean(losses))
+            what = f"{name}, {steps} steps at {rate['learning_rate']:g}: validation loss"
+            figure(what, f"{means[-1]:.3f}, from {min(losses):.3f} to {max(losses):.3f}")
+        best[name] = min(means)
+    against("GPT-2's best less the modern recipe's in half the steps", best["gpt2"] - best["modern"], "", least=0)
 
 
 def run(corpus: Path, scratch: Path) -> None:
-    quintain("ingest", table := scratch / "corpus.lance", corpus, "--workers", 0)
-    quintain("tokenize", table, "--workers", 0)
+    quintain("ingest", table := scratch / "corpus.lance", corpus)
+    recipes(corpus, table, scratch)
 
-    best = {}
-    for optimizer in ("adamw", "muon"):
-        losses = []
-        for rate in RATES:
-            flags = [*SMALL, "--optimizer", optimizer, "--learning-rate", rate, "--workers", 0]
-            quintain("train", table, "--out", out := scratch / f"{optimizer}-{rate}", *flags)
-            losses.append(metrics(out)[-1]["val_loss"])
-        figure(f"{optimizer}: validation loss at rates {RATES}", ", ".join(f"{loss:.3f}" for loss in losses))
-        best[optimizer] = min(losses)
-    against("AdamW's best less Muon's", best["adamw"] - best["muon"], "", least=0)
-
+    quintain("tokenize", table)
     flags = ["--model", "gpt2", "--batch-size", 2, "--steps", 6, "--validation", 0, "--compile", "--workers", 0]
     quintain("train", table, "--out", scratch / "gpt2", *flags)
-    lines = metrics(scratch / "gpt2")
+    lines = [json.loads(line) for line in (scratch / "gpt2/metrics.jsonl").read_text().splitlines()]
     figure("GPT-2 124M, compiled: loss over 6 steps of 2 blocks", f"{lines[0]['loss']:.2f} to {lines[-1]['loss']:.2f}")
     figure("its last step", f"{lines[-1]['tokens_per_second']:.0f} tokens/s")
-
-    passages = corpus.with_name("evals") / "lambada_openai_test.jsonl.gz"
-    score = json.loads(quintain("eval", "gpt2", "--lambada", passages, "--json").output.splitlines()[-1])["lambada"]
-    figure("OpenAI's GPT-2 on LAMBADA: accuracy, perplexity", f"{score['accuracy']:.2%}, {score['perplexity']:.2f}")
-    against("from lm-evaluation-harness's 32.56%", abs(100 * score["accuracy"] - 32.56), " points", most=0.3)

@@ -1,9 +1,10 @@
 """Times Quintain's training step beside a plain compiled one, and checks that both lose loss alike.
 
     python benchmarks/train_step.py                        # GPT-2 124M on a GPU
+    python benchmarks/train_step.py --architecture modern  # beside the same plain GPT-2
     python benchmarks/train_step.py --model tiny --batch-size 8    # a trial of this script on a CPU
 
-It needs only torch, NumPy and this source tree. The default batch is one rank's factor of the published run's.
+It needs only torch, NumPy and this source tree. The default batch is one rank's share of the published run's.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -21,11 +23,12 @@ from torch.nn import functional as F
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
-from quintain.training.gpt.hardware import best_device, has_bf16, peak_flops
-from quintain.training.gpt.model import GPT, Architecture
+from quintain.training.gpt.hardware import best_device, has_bf16, peak_flops, rows_that_fit
+from quintain.training.gpt.model import ARCHITECTURES, GPT, Architecture, LanguageModel
+from quintain.training.gpt.modern import build_model
 from quintain.training.gpt.optimizers import OPTIMIZERS, OptimizerSettings, learning_rate_factor
 from quintain.training.gpt.step import Trainer
-from quintain.training.runs.settings import PRESETS
+from quintain.training.runs.settings import MODERN, PRESETS
 
 VOCAB_SIZE, WARMUP_STEPS = 50257, 10
 
@@ -61,7 +64,7 @@ class PlainGPT(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def plain(start: GPT, settings: OptimizerSettings, device: torch.device, micro_batch: int | None) -> TakeStep:
+def plain(start: GPT, settings: OptimizerSettings, device: torch.device, micro_batch: int) -> TakeStep:
     model = PlainGPT(start.shape).to(device)
     model.load_state_dict(dict(zip(model.state_dict(), start.state_dict().values(), strict=True)))
     groups = [
@@ -72,7 +75,7 @@ def plain(start: GPT, settings: OptimizerSettings, device: torch.device, micro_b
 
     def step(ids: Tensor, factor: float) -> Callable[[], float]:
         total = torch.zeros((), device=device)
-        for rows in (ids.pin_memory() if device.type == "cuda" else ids).split(micro_batch or 32):
+        for rows in (ids.pin_memory() if device.type == "cuda" else ids).split(micro_batch):
             rows = rows.to(device, non_blocking=True)
             with torch.autocast(device.type, torch.bfloat16, has_bf16(device)):
                 loss = compiled(rows, F.pad(rows[:, 1:], (0, 1), value=-100)) * len(rows) / len(ids)
@@ -88,11 +91,17 @@ def plain(start: GPT, settings: OptimizerSettings, device: torch.device, micro_b
     return step
 
 
-def ours(start: GPT, settings: OptimizerSettings, device: torch.device, micro_batch: int | None) -> TakeStep:
+def ours(
+    start: LanguageModel, settings: OptimizerSettings, device: torch.device, micro_batch: int, isolate: bool
+) -> TakeStep:
     trainer = Trainer(start.to(device), settings, micro_batch, compile=True)
 
     def step(ids: Tensor, factor: float) -> Callable[[], float]:
-        result = trainer.step({"input_ids": ids, "labels": ids}, factor)
+        # Documents of 700 tokens, which begin at another place in each row.
+        positions = (torch.arange(ids.numel()).view_as(ids) % 700).minimum(torch.arange(ids.shape[1]))
+        result = trainer.step(
+            {"input_ids": ids, "labels": ids} | ({"position_ids": positions} if isolate else {}), factor
+        )
         return lambda: result.wait()[0]
 
     return step
@@ -131,7 +140,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", choices=PRESETS, default="gpt2")
     parser.add_argument("--batch-size", type=int, default=64)
-    parser.add_argument("--micro-batch", type=int)
+    parser.add_argument("--micro-batch", type=int, help="for both steps; by default, what Quintain would choose")
+    parser.add_argument("--architecture", choices=ARCHITECTURES, default="gpt2", help="Quintain's")
+    parser.add_argument("--isolate-documents", action="store_true", help="in Quintain's step")
     parser.add_argument("--steps", type=int, default=50, help="timed, after ten more that warm up")
     parser.add_argument(
         "--optimizer", choices=OPTIMIZERS, default="adamw", help="Quintain's; the plain step's is AdamW"
@@ -145,13 +156,23 @@ def main() -> None:
     machine = torch.cuda.get_device_name() if device.type == "cuda" else "a CPU"
     print(f"{given.model} on {machine}, torch {torch.__version__}")
 
+    most = given.micro_batch or rows_that_fit(shape, shape.context, device, compiled=True)
+    rows = max(size for size in range(1, most + 1) if given.batch_size % size == 0)
+    recipe = {each.name: MODERN[each.name] for each in fields(settings) if each.name in MODERN}
+    own = replace(settings, **recipe) if given.architecture == "modern" else settings
+    makers = {
+        "plain": lambda: plain(GPT(shape), settings, device, rows),
+        "Quintain": lambda: ours(
+            build_model(replace(shape, name=given.architecture)), own, device, rows, given.isolate_documents
+        ),
+    }
     results = []
-    for name, make in (("plain", plain), ("Quintain", ours)):
+    for name, make in makers.items():
         step = None  # frees the other's memory
         gc.collect()
         torch.cuda.reset_peak_memory_stats() if device.type == "cuda" else None
         torch.manual_seed(0)
-        step = make(GPT(shape), settings, device, given.micro_batch)
+        step = make()
         results.append(measure(name, step, text, shape, device))
     if given.profile:
         with torch.profiler.profile() as profile:
@@ -160,7 +181,7 @@ def main() -> None:
     (their_rate, theirs), (rate, curve) = results
     print(f"Quintain's step is {rate / their_rate:.2f}x as fast.")
     fall, their_fall = (each[0] - statistics.fmean(each[-5:]) for each in (curve, theirs))
-    alike = fall > 0.95 * their_fall and (given.optimizer == "muon" or fall < 1.05 * their_fall)
+    alike = fall > 0.95 * their_fall and (own.optimizer == "muon" or fall < 1.05 * their_fall)
     if not (their_fall > 1 and alike):
         sys.exit(f"The losses differ: Quintain's fell by {fall:.3f} and the plain one by {their_fall:.3f}.")
 

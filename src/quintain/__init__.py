@@ -32,11 +32,14 @@ if TYPE_CHECKING:
     from quintain.explore.sql import sql as sql
     from quintain.files.export.export import export as export
     from quintain.files.ingest.ingest import ingest as ingest
+    from quintain.pipelines.ablation.ablate import ablate as ablate
     from quintain.pipelines.prepare import prepare as prepare
     from quintain.streaming.attention import cu_seqlens as cu_seqlens
     from quintain.streaming.attention import document_mask as document_mask
     from quintain.streaming.stream import Stream as Stream
+    from quintain.streaming.trainer import StreamTrainer as StreamTrainer
     from quintain.table.source import Source as Source
+    from quintain.training.evaluation.evaluate import evaluate as evaluate
     from quintain.training.train import train as train
 
 # Lance reads this when it is imported, and would otherwise warn of ordinary things in every job's log.
@@ -46,6 +49,8 @@ _MODULES = {
     "QuintainError": "errors",
     "Source": "table.source",
     "Stream": "streaming.stream",
+    "StreamTrainer": "streaming.trainer",
+    "ablate": "pipelines.ablation.ablate",
     "ask": "columns.ask.ask",
     "attach": "columns.attach.attach",
     "backfill": "engine.backfill.backfill",
@@ -59,6 +64,7 @@ _MODULES = {
     "derive": "columns.derive",
     "document_mask": "streaming.attention",
     "embed": "columns.embed",
+    "evaluate": "training.evaluation.evaluate",
     "expand": "engine.expand.expand",
     "export": "files.export.export",
     "extract": "columns.web.extract",
@@ -74,7 +80,8 @@ _MODULES = {
     "train": "training.train",
     "udf": "engine.udfs.udf",
 }
-__all__ = list(_MODULES)
+# `from quintain import *` must work without any extra.
+__all__ = [name for name in _MODULES if name != "StreamTrainer"]
 
 
 def __getattr__(name: str) -> Any:
@@ -84,4 +91,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return list(_MODULES)

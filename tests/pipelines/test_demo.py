@@ -11,7 +11,7 @@ def test_the_demo_reports_each_stage_and_a_falling_loss(tmp_path):
     for stage in ("ingest", "dedup", "tokenize", "train"):
         assert re.search(rf"^{stage} +[\d.]+ s .*/s +\+[\d.]+ [kM]B", report, re.MULTILINE)
     losses = [float(loss) for loss in re.findall(r"to step +\d+ +([\d.]+)", report)]
-    assert losses[-1] < losses[0] - 1
+    assert losses[-1] < losses[0] - 0.3
     assert "model:\nThe function returns" in report
     assert "\n".join(demo(tmp_path / "demo", 12, 0, None)).count("done before") == 3
 

@@ -6,9 +6,10 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
+import quintain
+from quintain.cli import options
 from quintain.cli.output import cell, show, show_table
-from quintain.errors import QuintainError
-from quintain.progress import counted, say
+from quintain.progress import counted
 
 app = Typer()
 
@@ -34,26 +35,32 @@ def generate(
 @app.command("eval")
 def evaluate(
     run: Model,
+    table: Annotated[str | None, Option(help="A Lance table whose texts to measure.")] = None,
+    where: Annotated[str | None, Option(help="A SQL filter for its rows.")] = None,
+    version: options.Version = None,
+    text: Annotated[str | None, Option(metavar="FILE", help="A file of texts, in place of a table.")] = None,
+    text_column: options.TextColumn = "text",
+    choices: Annotated[str | None, Option(metavar="FILE", help="Questions with query, choices and gold.")] = None,
     lambada: Annotated[str | None, Option(metavar="FILE", help="OpenAI's LAMBADA test set, local or remote.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Give a model's validation loss, and its score on LAMBADA."""
-    from quintain.training.saved import evaluation, models
-
-    passages, model = evaluation.read_passages(lambada) if lambada else None, models.load(run)
-    loss = evaluation.validation_loss(model)
-    if loss is None and not passages:
-        raise QuintainError(f"{run} has no held-out documents, so there is nothing to measure. Pass --lambada FILE.")
-    score = evaluation.lambada(model, passages) if passages else None
-    step = model.checkpoint["step"]
+    """Measure a model on texts, on multiple-choice questions, or on its validation set."""
+    given = {name: value for name, value in locals().items() if name != "as_json"}
+    done = quintain.evaluate(**{**given, "version": options.version(version)})
     if as_json:
-        return show(json.dumps({"step": step, "val_loss": loss, "lambada": score and asdict(score)}))
-    if loss is not None:
-        show(f"Validation loss at step {step:,}: {loss:.4f}")
-    if score is None:
-        return say("For LAMBADA too, pass --lambada FILE.")
-    passed = f"accuracy {score.accuracy:.2%}, perplexity {score.perplexity:.2f}"
-    return show(f"LAMBADA, {counted(score.passages, 'passage')}: {passed}")
+        return show(json.dumps(asdict(done)))
+    lines = [] if done.val_loss is None else [f"Validation loss at step {done.step:,}: {done.val_loss:.4f}"]
+    if texts := done.text:
+        size = f"{counted(texts.documents, 'document')}, {counted(texts.tokens, 'token')}"
+        lines.append(f"{size}: loss {texts.loss:.4f}, {texts.bits_per_byte:.4f} bits per byte")
+    if answers := done.choices:
+        right = f"acc {answers.acc:.2%}, acc_norm {answers.acc_norm:.2%}"
+        bits = f"{answers.bits_per_byte:.4f} bits per byte for the right answers"
+        lines.append(f"{counted(answers.questions, 'question')}: {right}, {bits}")
+    if score := done.lambada:
+        passed = f"accuracy {score.accuracy:.2%}, perplexity {score.perplexity:.2f}"
+        lines.append(f"LAMBADA, {counted(score.passages, 'passage')}: {passed}")
+    return show("\n".join(lines))
 
 
 @app.command()

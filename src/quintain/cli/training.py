@@ -1,28 +1,25 @@
 """The commands that train a model."""
 
+import json
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Context, Option, Typer
+from typer import Argument, Option, Typer
 
 import quintain
 from quintain.cli import options
 from quintain.cli.options import Address, Table, Version, Workers
-from quintain.cli.output import show
-from quintain.progress import counted, duration
+from quintain.cli.output import cell, show, show_table
+from quintain.errors import QuintainError
+from quintain.progress import counted, duration, scaled
 
 app = Typer()
 
 _NOTHING_HELD_OUT = "nothing was held out to validate on"
 
 
-@app.command()
-def train(
-    context: Context,
-    table: Table,
-    out: Annotated[str, Option(metavar="DIR", help="For the metrics and the checkpoints. A run there carries on.")],
-    where: Annotated[str | None, Option(help="A SQL filter, in place of NOT is_dup AND NOT is_contaminated.")] = None,
-    mix: options.Mix = None,
+def run_options(
     version: Version = None,
     column: Annotated[str | None, Option(help="The column of token ids, if not input_ids.")] = None,
     packing: Annotated[str | None, Option(help="concat for text and balanced for conversations by default.")] = None,
@@ -31,15 +28,18 @@ def train(
     validation: Annotated[float | None, Option(help="The share of documents to hold out; 0.005 by default.")] = None,
     vocab_size: Annotated[int | None, Option(help="For tokens that Quintain did not make.")] = None,
     eos_id: Annotated[int | None, Option(help="For tokens that Quintain did not make.")] = None,
-    repeat: options.Repeat = None,
+    validation_where: Annotated[
+        str | None, Option(metavar="SQL", help="Validate on these held-out rows, whatever the run trains on.")
+    ] = None,
     model: Annotated[str | None, Option(help="tiny (the default), gpt2, gpt2-medium, gpt2-large or gpt2-xl.")] = None,
+    architecture: Annotated[str | None, Option(help="gpt2 (the default), or modern, which learns faster.")] = None,
     layers: Annotated[int | None, Option(help="In place of the model's own.")] = None,
     heads: Annotated[int | None, Option(help="In place of the model's own.")] = None,
     width: Annotated[int | None, Option(help="In place of the model's own.")] = None,
     steps: Annotated[int | None, Option(help="200 for tiny; one epoch for the others.")] = None,
     seq_len: Annotated[int | None, Option(help="The tokens in a block.")] = None,
     batch_size: Annotated[int | None, Option(help="The blocks in a step, over all workers.")] = None,
-    optimizer: Annotated[str | None, Option(help="adamw (the default) or muon.")] = None,
+    optimizer: Annotated[str | None, Option(help="adamw, or muon, which is the modern architecture's default.")] = None,
     learning_rate: Annotated[float | None, Option(help="AdamW's, at its peak.")] = None,
     muon_learning_rate: Annotated[float | None, Option(help="Muon's, at its peak; 0.02 by default.")] = None,
     warmup_steps: Annotated[int | None, Option(help="200 for GPT-2, and at most a tenth of the run.")] = None,
@@ -58,23 +58,89 @@ def train(
     micro_batch: Annotated[int | None, Option(help="The most rows in one pass; by default what fits.")] = None,
     compile: Annotated[bool | None, Option(help="Use torch.compile; by default on GPUs.")] = None,
     device: Annotated[str, Option(help="auto, cpu or gpu. gpu waits for GPUs, and never takes CPUs.")] = "auto",
-    workers: Annotated[int | None, Option(help="All GPUs, or one CPU worker. 0 trains in this process.")] = None,
     address: Address = None,
     wait: Annotated[float, Option(help="Seconds to wait for the cluster to have the workers.")] = 600,
+) -> dict[str, Any]:
+    return {**locals(), "version": options.version(version)}
+
+
+@app.command()
+@options.including(run_options)
+def train(
+    table: Table,
+    out: Annotated[str, Option(metavar="DIR", help="For the metrics and the checkpoints. A run there carries on.")],
+    where: Annotated[str | None, Option(help="A SQL filter, in place of NOT is_dup AND NOT is_contaminated.")] = None,
+    mix: options.Mix = None,
+    repeat: options.Repeat = None,
+    workers: Annotated[int | None, Option(help="All GPUs, or one CPU worker. 0 trains in this process.")] = None,
+    **shared: Any,
 ) -> None:
-    """Train a GPT-2 on the table's tokens, under Ray Train."""
-    arguments = {name: value for name, value in context.params.items() if name != "mix"}
-    arguments |= {"table": options.sources(table, mix) if mix else table, "version": options.version(version)}
-    done = quintain.train(**arguments)
+    """Train a language model on the table's tokens, under Ray Train."""
+    sources = options.sources(table, mix) if mix else table
+    done = quintain.train(sources, out, where=where, repeat=repeat, workers=workers, **shared)
     held_out = f"validation loss {done.val_loss:.3f}" if done.val_loss is not None else _NOTHING_HELD_OUT
     taken = f"{counted(done.steps, 'step')} done, in {duration(done.seconds)}"
     show(f"{taken}: loss {done.loss:.3f}, {held_out}. Saved in {out}.")
+    if done.tokens_per_second:
+        show(f"Over the whole wall time, that is {scaled(done.tokens_per_second, 'tokens')} a second.")
+
+
+def _by_arm(flag: str, given: list[str] | None, several: bool = False) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for name, separator, value in (each.partition("=") for each in given or ()):
+        if not separator or (name.strip() in found and not several):
+            raise QuintainError(f'Write each {flag} as NAME=..., and with a name of its own: "{name}" is not that.')
+        found.setdefault(name.strip(), []).append(value)
+    return found
+
+
+@app.command()
+@options.including(run_options)
+def ablate(
+    table: Table,
+    out: Annotated[str, Option("--out", "-o", metavar="DIR", help="For the runs and the results. It may be added to.")],
+    arm: Annotated[
+        list[str] | None, Option(metavar="NAME=SQL", help="An arm and its filter. The first is the baseline.")
+    ] = None,
+    repeat: Annotated[list[str] | None, Option(metavar="NAME=SQL", help="An arm's repeat, as in train.")] = None,
+    mix: Annotated[
+        list[str] | None, Option(metavar="NAME=PART", help="A part of an arm's mixture, as in train.")
+    ] = None,
+    where: Annotated[str | None, Option(help="A SQL filter that holds in every arm.")] = None,
+    seeds: Annotated[int, Option(help="The number of runs for each arm; at least 3.")] = 3,
+    text: Annotated[list[str] | None, Option(metavar="FILE", help="An outside set of texts to measure on.")] = None,
+    choices: Annotated[list[str] | None, Option(metavar="FILE", help="One of multiple-choice questions.")] = None,
+    workers: Annotated[int | None, Option(help="The ranks in each run; 1 by default. 0 uses this process.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    **shared: Any,
+) -> None:
+    """Train on several choices of data, and say which is better."""
+    wheres, repeats, mixtures = _by_arm("--arm", arm), _by_arm("--repeat", repeat), _by_arm("--mix", mix, several=True)
+    arms: dict[str, Any] = {}
+    for name in {**wheres, **repeats, **mixtures}:
+        own: dict[str, Any] = {"where": wheres.get(name, [None])[0] or None, "repeat": repeats.get(name, [None])[0]}
+        parts = options.sources(table, mixtures.get(name, []))
+        if parts and own["where"]:
+            raise QuintainError(
+                f"Arm {name} is a mixture. Give its filter in each --mix, after WHERE, and not in --arm."
+            )
+        arms[name] = [replace(each, repeat=own["repeat"]) for each in parts] or quintain.Source(table, **own)
+    shared |= {"text": text or (), "choices": choices or (), "where": where, "workers": workers}
+    done = quintain.ablate(table, out, arms=arms, seeds=seeds, **shared)
+    if as_json:
+        return show(json.dumps(asdict(done)))
+    rows = (
+        [each.arm, cell(each.set, 40), f"{each.difference:+.4f}", f"{each.low:+.4f} to {each.high:+.4f}", each.verdict]
+        for each in done.comparisons
+    )
+    show_table(["arm", "set", f"bits per byte less {next(iter(arms))}'s", "95% interval", "verdict"], rows)
+    return show("\n".join([*done.notes, f"Wrote results.json and report.html in {out}, in {duration(done.seconds)}."]))
 
 
 @app.command()
 def demo(
     folder: Annotated[Path, Argument(metavar="[DIR]", help="For the table and the run.")] = Path("quintain-demo"),
-    steps: Annotated[int | None, Option(help="The training steps; 200 by default.")] = None,
+    steps: Annotated[int | None, Option(help="The training steps; 600 by default.")] = None,
     workers: Workers = None,
     address: Address = None,
 ) -> None:

@@ -5,6 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from tokenizers import ByteLevelBPETokenizer
 
 from quintain import commands
 from quintain.columns.tokens.tokenize import tokenize
@@ -21,6 +24,17 @@ from quintain.training.saved.generate import generate
 from quintain.training.train import train
 
 _PROMPT = "The function returns"
+# With GPT-2's 50,257 tokens, so small a model would spend nearly all of its time in the output layer.
+_VOCAB_SIZE = 2048
+_SMALL: dict[str, Any] = {
+    "architecture": "modern",
+    "layers": 2,
+    "heads": 4,
+    "width": 128,
+    "seq_len": 64,
+    "batch_size": 32,
+}
+_STEPS = 600
 _LOSSES_SHOWN = 10
 
 
@@ -50,12 +64,14 @@ def _stage_line(name: str, seconds: float, rate: str, added: int, summary: str) 
 def demo(folder: Path, steps: int | None, workers: int | None, address: str | None) -> Iterator[str]:
     """Runs each stage, and yields the lines that report on it."""
     source, table, run = folder / "python.jsonl", folder / "corpus.lance", folder / "run"
+    tokenizer = folder / "tokenizer.json"  # which a demo of Quintain 0.1 lacks
     if folder.exists() and (not folder.is_dir() or (any(folder.iterdir()) and not source.exists())):
         raise QuintainError(f"{folder} holds something else. Give the demo a new or empty folder.")
     rows = list(documents())
     if not table.exists():
         folder.mkdir(parents=True, exist_ok=True)
         source.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        _learn_tokenizer([row["text"] for row in rows], tokenizer)
     meter = _Meter(table, sum(len(row["text"].encode()) for row in rows))
     yield f"Python's documentation and library: {counted(len(rows), 'document')}, {scaled(meter.text_bytes, 'B')}"
     if workers != 0:
@@ -64,7 +80,7 @@ def demo(folder: Path, steps: int | None, workers: int | None, address: str | No
         yield f"{'start Ray':<9}{duration(time.monotonic() - began):>8}"
 
     def count_tokens() -> str:
-        tokenize(table, workers=workers, address=address)
+        tokenize(table, tokenizer if tokenizer.exists() else "gpt2", workers=workers, address=address)
         return counted(int(Snapshot(table).dataset.to_table(["n_tokens"])[0].to_numpy().sum()), "token")
 
     yield meter.line("ingest", lambda: counted(ingest(table, source, workers=workers, address=address).rows, "row"))
@@ -73,7 +89,8 @@ def demo(folder: Path, steps: int | None, workers: int | None, address: str | No
 
     if (existing := RunFolder.existing(str(run.absolute()))) and steps not in (None, existing[1].steps):
         raise QuintainError(f"{folder} holds a demo of {existing[1].steps} steps. Give the demo a new or empty folder.")
-    trained = train(table, run, model="tiny", steps=steps, workers=workers, address=address)
+    options = {} if existing else {**_SMALL, "steps": steps or _STEPS, "validation_where": "true"}
+    trained = train(table, run, workers=workers, address=address, **options)
     saved = RunFolder(trained.out)
     metrics, settings = saved.metrics(), saved.settings()
     assert settings is not None
@@ -85,6 +102,12 @@ def demo(folder: Path, steps: int | None, workers: int | None, address: str | No
         yield f"On held-out documents: {trained.val_loss:.2f}"
     yield f"\nA sample from this very small model:\n{generate(run, _PROMPT, tokens=80)}"
     yield f"\nLook around with: {commands.shell('status', table)}"
+
+
+def _learn_tokenizer(texts: list[str], file: Path) -> None:
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(texts[::4], _VOCAB_SIZE, show_progress=False, special_tokens=["<|endoftext|>"])
+    tokenizer.save(str(file))
 
 
 def _loss_chart(losses: list[float]) -> Iterator[str]:

@@ -1,12 +1,15 @@
 """`Stream`: a table's token column as shuffled, packed batches."""
 
+import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from quintain.errors import QuintainError, require_at_least, require_choice
@@ -18,6 +21,7 @@ from quintain.streaming.planning.schedule import BlockSpans, MixtureSchedule, Po
 from quintain.streaming.planning.stats import Stats, measure
 from quintain.streaming.reading.batches import Batch, load_batches
 from quintain.streaming.reading.images import add_images
+from quintain.streaming.sharding import check_sharding
 from quintain.streaming.state import ResumePoint, read_state, write_state
 from quintain.streaming.token_column import TokenColumn, find_token_column, require_one_vocabulary
 from quintain.table.flags import note_flagged
@@ -58,7 +62,8 @@ class Stream(IterableDataset[Batch]):
             their `id` and the `seed` choose.
     """
 
-    _notes_flags = True
+    # Whether it warns of flagged rows, and of ranks that all read the same data.
+    _notes = True
 
     def __init__(
         self,
@@ -106,13 +111,30 @@ class Stream(IterableDataset[Batch]):
         self._options = PackingOptions(
             packing, int(seq_len), max_images, too_long, shuffle, int(seed), bos_id, eos_id, repeat
         )
-        self._beginning = Position(0, int(epoch), 0, default_lanes(self._batch_size, shuffle))
+        # The argument of `set_epoch`. It is in shared memory, so that a DataLoader's persistent workers see it.
+        self._later_epochs: torch.Tensor | None = None
+        self._first = Position(0, int(epoch), 0, default_lanes(self._batch_size, shuffle))
         # Where the latest pass began, where it is, and where the next begins if not at the beginning.
         self._start = self._position = self._beginning
         self._resume_point: ResumePoint | None = None
         # A state may still be loaded that names an earlier, complete version. If none is, the first use raises.
         with suppress(*[IncompleteColumnError] if None in versions else []):
             self._schedule = self._plan(self._columns)
+
+    @property
+    def _beginning(self) -> Position:
+        return replace(self._first, epoch=self._first.epoch + int(self._later_epochs or 0))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Start later passes this many epochs after the stream's first. A loaded state still serves the next pass."""
+        require_at_least(0, epoch=epoch)
+        if self._later_epochs is None:
+            self._later_epochs = torch.zeros((), dtype=torch.int64)
+        if epoch != int(self._later_epochs.share_memory_()):
+            self._later_epochs.fill_(epoch)
+            vars(self).pop("stats", None)
+            if not (self._resume_point and self._resume_point.use()):
+                self._start = self._position = self._beginning
 
     def _find(self, tables: list[Snapshot]) -> list[TokenColumn]:
         columns = [
@@ -122,15 +144,18 @@ class Stream(IterableDataset[Batch]):
         require_one_vocabulary(columns)
         return columns
 
+    def _excluded(self, column: TokenColumn) -> np.ndarray | None:
+        """A subclass may leave out rows by their position in the table."""
+        return None
+
     def _plan(self, columns: list[TokenColumn]) -> Schedule:
         sources = []
         for at, (source, column) in enumerate(zip(self._sources, columns, strict=True)):
             seed, too_long = self._options.seed + at * _SEED_STRIDE, source.too_long or self._options.too_long
             repeat = self._options.repeat if source.repeat is None else source.repeat
-            sources.append(
-                packed := PackedSource(column, replace(self._options, seed=seed, too_long=too_long, repeat=repeat))
-            )
-            if not self._rank and self._notes_flags:
+            options = replace(self._options, seed=seed, too_long=too_long, repeat=repeat)
+            sources.append(packed := PackedSource(column, options, self._excluded(column)))
+            if not self._rank and self._notes:
                 note_flagged(column.open_table(), column.where)
             if packed.dropped_tokens and not self._rank:
                 tokens = counted(packed.dropped_tokens, "token")
@@ -168,6 +193,7 @@ class Stream(IterableDataset[Batch]):
         return self._steps_left(self._beginning)
 
     def __iter__(self) -> Iterator[Batch]:
+        check_sharding(self._batch_size // self._rows, self._notes)
         resume_point, self._resume_point = self._resume_point, None
         self._start = self._position = (resume_point and resume_point.use()) or self._beginning
         return self._pass(self._start, self._steps_left(self._start))
@@ -227,10 +253,33 @@ class Stream(IterableDataset[Batch]):
         vars(self).pop("stats", None)
 
 
-def passes_over(stream: Stream, steps: int) -> list[tuple[int, float]]:
-    """Returns each source's tokens, and how many times the stream's first steps go through them."""
+class Use(NamedTuple):
+    """How much of a source a run reads."""
+
+    # The tokens in one pass, and whether those have several copies of a document.
+    tokens: int
+    passes: float
+    has_copies: bool
+
+
+def passes_over(stream: Stream, steps: int) -> list[Use]:
     schedule = stream._schedule
-    return list(zip((each.tokens for each in schedule.sources), schedule.passes(stream._beginning, steps), strict=True))
+    return [
+        Use(each.tokens, passes, each.has_copies)
+        for each, passes in zip(schedule.sources, schedule.passes(stream._beginning, steps), strict=True)
+    ]
+
+
+def endless(stream: Stream, rank: int, world_size: int, state: Mapping[str, Any] | None) -> tuple[Stream, int]:
+    """Returns a copy for one rank that runs on for ever, and the steps in the original's pass."""
+    other = copy.copy(stream)
+    other._rank, other._rows = rank, rows_per_rank(stream._batch_size, world_size)
+    other._first, other._later_epochs, other._resume_point = stream._beginning, None, None
+    if state:  # which may name an earlier version of the table
+        other.load_state_dict(state)
+    length, other._steps = len(other), 2**62
+    other._start = other._position = other._beginning
+    return other, length
 
 
 def next_blocks(stream: Stream) -> list[BlockSpans]:

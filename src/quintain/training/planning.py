@@ -10,22 +10,22 @@ from quintain.errors import QuintainError, require_choice
 from quintain.progress import counted, say
 from quintain.streaming.planning.packed_source import NoDocumentsError
 from quintain.streaming.reading.batches import NO_TARGET
-from quintain.streaming.stream import passes_over
-from quintain.streaming.token_column import TokenColumn, find_token_column
+from quintain.streaming.stream import Use, passes_over
+from quintain.streaming.token_column import TokenColumn, find_token_column, require_one_vocabulary
 from quintain.table import filters
 from quintain.table.flags import note_flagged
 from quintain.table.freshness import Freshness
 from quintain.table.snapshot import Snapshot
-from quintain.table.source import Source, describe_use
+from quintain.table.source import Source
 from quintain.table.store import Store, absolute
-from quintain.training.runs.data import open_stream, stream_after
-from quintain.training.runs.settings import PRESETS, Settings
+from quintain.training.runs.data import open_stream, split_filter, stream_after
+from quintain.training.runs.settings import MODERN, PRESETS, Settings
 from quintain.training.saved.models import SavedModel
 
 _EXCLUDED_BY_DEFAULT = ("is_dup", "is_contaminated")
 _SIZES = ("layers", "heads", "width")
 # A run continues its parent's stream if the two agree on these settings.
-_ORDER = ("sources", "seq_len", "seed", "packing", "validation", "bos_id", "eos_id")
+_ORDER = ("sources", "seq_len", "seed", "packing", "validation", "bos_id", "eos_id", "excluded")
 # A run on conversations must have a target within this many steps.
 _STEPS_CHECKED = 1000
 # Two tokenizers count as the same if they agree on this text.
@@ -83,20 +83,24 @@ def _inherited(asked: dict[str, Any], parent: SavedModel | None) -> dict[str, An
     """Returns the defaults for the settings: the parent's if there is one, and otherwise the model's."""
     if parent is None:
         require_choice("model", model := asked.get("model", "tiny"), PRESETS)
-        return {"model": model, **PRESETS[model]}
+        return {"model": model, **PRESETS[model], **(MODERN if asked.get("architecture") == "modern" else {})}
     sizes = {name: getattr(parent.shape, name) for name in _SIZES}
     if parent.settings:
-        values = {**asdict(parent.settings), "skip_steps": 0}
+        values = {**asdict(parent.settings), "skip_steps": 0, "excluded": None}
     else:
         model = next((name for name, preset in PRESETS.items() if sizes.items() <= preset.items()), "gpt2")
         values = {"model": model, **PRESETS[model], **sizes, "seq_len": parent.shape.context}
-    for name in ("model", *_SIZES):
+        values |= MODERN if parent.shape.name == "modern" else {}
+    values["architecture"] = parent.shape.name
+    for name in ("model", "architecture", *_SIZES):
         if asked.get(name, values[name]) != values[name]:
             raise QuintainError(f"{parent.name} has {name} {values[name]}, not {asked[name]}. Leave out --{name}.")
     return {**values, "context": parent.shape.context, "first_step": parent.checkpoint["step"]}
 
 
-def plan(sources: list[Source], asked: dict[str, Any], parent: SavedModel | None) -> tuple[Settings, Tokenizer | None]:
+def plan(
+    sources: list[Source], asked: dict[str, Any], parent: SavedModel | None
+) -> tuple[Settings, Tokenizer | None, list[Use]]:
     """`asked` has only the settings that the user gave, with `table` and any `mixture` from `describe_mixture`."""
     inherited = _inherited(asked, parent)
     values = {**inherited, **asked}
@@ -131,12 +135,26 @@ def plan(sources: list[Source], asked: dict[str, Any], parent: SavedModel | None
     width, heads = settings.width, settings.heads
     if width % heads:
         raise QuintainError(f"width must be a multiple of heads: {width} is not a multiple of {heads}.")
+    if settings.architecture == "modern" and width // heads % 2:
+        raise QuintainError(f"Rotary positions need an even width for each head, not {width // heads}. Change --heads.")
+    if settings.validation_where:
+        _require_validation_set(settings, columns)
     if parent:
         _require_compatible(settings, tokenizer, parent)
-    settings = _with_steps(settings, asked, parent)
+    settings, uses = _with_steps(settings, asked, parent)
     if any(column.assistant_mask for column in columns):
         _require_targets(settings)
-    return settings, tokenizer
+    return settings, tokenizer, uses
+
+
+def _require_validation_set(settings: Settings, columns: list[TokenColumn]) -> None:
+    table = Snapshot(settings.table, settings.version)
+    own = _trainable_column(table, settings.column, settings.validation_where, settings.validation)
+    require_one_vocabulary([own, *columns])
+    if not table.dataset.count_rows(split_filter(settings.validation_where, settings.validation, True)):
+        raise QuintainError(
+            f'No held-out document matches "{settings.validation_where}". Loosen that, or raise --validation.'
+        )
 
 
 def _require_targets(settings: Settings) -> None:
@@ -165,7 +183,7 @@ def _require_compatible(settings: Settings, tokenizer: Tokenizer | None, parent:
         )
 
 
-def _with_steps(settings: Settings, asked: dict[str, Any], parent: SavedModel | None) -> Settings:
+def _with_steps(settings: Settings, asked: dict[str, Any], parent: SavedModel | None) -> tuple[Settings, list[Use]]:
     if settings.mixture and not settings.steps:
         raise QuintainError("A mixture has no epoch, so it needs a length. Pass --steps.")
     try:
@@ -179,8 +197,8 @@ def _with_steps(settings: Settings, asked: dict[str, Any], parent: SavedModel | 
         if same_order := all(getattr(settings, name) == getattr(parent.settings, name) for name in _ORDER):
             stream.load_state_dict(parent.checkpoint["stream"])
         say(f"The data {'goes on from where it was' if same_order else 'differs, so it is read from its beginning'}.")
-    for source, use in zip(settings.sources, passes_over(stream, steps + settings.skip_steps), strict=True):
-        say(describe_use(source["table"], source["where"], *use))
     start = stream.state_dict(step=stream.state_dict()["step"] + settings.skip_steps)
     warmup = settings.warmup_steps if "warmup_steps" in asked else min(settings.warmup_steps, steps // 10)
-    return replace(settings, steps=steps, warmup_steps=warmup, stream_start=start)
+    return replace(settings, steps=steps, warmup_steps=warmup, stream_start=start), passes_over(
+        stream, steps + settings.skip_steps
+    )

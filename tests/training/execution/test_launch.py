@@ -1,6 +1,7 @@
 """Runs under Ray Train: several workers, kills, and the request for GPUs."""
 
 import inspect
+import re
 import subprocess
 import sys
 
@@ -109,4 +110,6 @@ def test_eight_gpus_get_a_worker_each(counting, tmp_path, monkeypatch):
     )
     assert "Training on 8 GPU workers." in done.stderr
     assert "Ray gave a worker a GPU, but torch finds none" in done.stdout
+    visible = re.search(r"CUDA_VISIBLE_DEVICES=([\d,]+)", done.stdout)[1]
+    assert sorted(visible.split(",")) == [str(each) for each in range(100, 108)], "NCCL needs to see all GPUs"
     assert str([1.0] * 8) in done.stdout

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import quintain as qt
 from quintain.columns.tokens.hugging_face import as_tokenizer_json
 from quintain.columns.tokens.loading import find_tokenizer
-from quintain.training.saved import evaluation
+from quintain.training.evaluation.measures import Evaluator
 from quintain.training.saved.generate import generate
 from quintain.training.saved.models import export_model, load
 from tests.support import cli
@@ -89,7 +89,7 @@ def test_openais_weights_give_transformers_logits_and_scores():
         ids = torch.tensor([saved.tokenizer.encode(context + answer)])
         labels = ids.masked_fill(torch.arange(ids.shape[1]) < len(saved.tokenizer.encode(context)), -100)
         total += theirs(ids, labels=labels).loss.item() * len(saved.tokenizer.encode(answer))
-    score = evaluation.lambada(saved, ["".join(each) for each in passages])
+    score = Evaluator(saved, torch.device("cpu")).lambada(["".join(each) for each in passages])
     assert (score.accuracy, math.log(score.perplexity)) == pytest.approx((0.5, total / 2), abs=1e-3)
 
 

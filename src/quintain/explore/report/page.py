@@ -2,20 +2,16 @@
 
 import base64
 import os
-from importlib.resources import files
 from typing import Any
 
-import jinja2
 import pyarrow as pa
 import pyarrow.compute as pc
-from markupsafe import Markup
 
 from quintain.engine.maintenance.status import status
 from quintain.errors import QuintainError
 from quintain.explore.packing import try_packings
 from quintain.explore.packing_picture import draw
-from quintain.explore.report import charts, funnel, samples
-from quintain.progress import inert, scaled
+from quintain.explore.report import charts, funnel, samples, template
 from quintain.table import filters, queries, roles
 from quintain.table.arrow_types import is_number
 from quintain.table.freshness import Freshness
@@ -58,23 +54,7 @@ def report(
         "illustrated": samples.illustrated(snapshot),
         "training": training,
     }
-    jinja = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, finalize=_inert, trim_blocks=True, lstrip_blocks=True
-    )
-    jinja.filters |= {"scaled": scaled, "count": "{:,}".format, "number": _number, "share": _share}
-    return jinja.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(sections)
-
-
-def _inert(value: Any) -> Any:
-    return inert(value) if isinstance(value, str) and not isinstance(value, Markup) else value
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.3g}"
-
-
-def _share(part: float, total: float) -> str:
-    return f"{part / total if total else 0:.1%}"
+    return template.fill(__package__, sections)
 
 
 def _histograms(table: Snapshot, tokens: str | None) -> tuple[list[charts.Histogram], ...]:

@@ -36,7 +36,7 @@ class PackingOptions:
 class PackedSource:
     """The documents of one source that a stream keeps, with the order and the number of blocks of each epoch."""
 
-    def __init__(self, column: TokenColumn, options: PackingOptions) -> None:
+    def __init__(self, column: TokenColumn, options: PackingOptions, excluded: np.ndarray | None = None) -> None:
         self.column, self.options = column, options
         self.too_long = options.too_long or ("error" if column.is_chat else "split")
         require_choice("too_long", self.too_long, TOO_LONG)
@@ -50,26 +50,28 @@ class PackedSource:
                 "50256 for GPT-2."
             )
         self.eos_id = int(eos_id)
-        self._read_lengths()
+        self._read_lengths(excluded)
         self._block_counts: dict[int, int] = {}
         self._orders: dict[int, EpochOrder] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_orders": {}}
 
-    def _read_lengths(self) -> None:
+    def _read_lengths(self, excluded: np.ndarray | None) -> None:
         column, options = self.column, self.options
         self.documents = find_documents(table := column.open_table(), column)
+        if excluded is not None:
+            self.documents = self.documents.take(~np.isin(self.documents.positions, excluded))
         if not len(self.documents.lengths):
             raise NoDocumentsError(
                 f'The filter "{column.where}" matches no document of {column.table_name}. Loosen it.'
                 if column.where
                 else f"{column.table_name} has no document with tokens."
             )
+        self.has_copies = False
         if options.repeat is not None:
-            self.documents = self.documents.take(
-                copies(table, options.repeat, column.where, self.documents.positions, options.seed)
-            )
+            chosen = copies(table, options.repeat, column.where, self.documents.positions, options.seed)
+            self.documents, self.has_copies = self.documents.take(chosen), bool(np.bincount(chosen).max() > 1)
         lengths = self._full_lengths()
         over = over_limits(self.too_long, lengths, self.documents.images, options.seq_len, options.max_images)
         self.dropped_documents = int(over.sum())

@@ -6,6 +6,7 @@ import tempfile
 import threading
 import uuid
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from quintain.training.runs.options import WorkerOptions
 
 # The restarts allowed in a row without a new checkpoint.
 _MAX_RESTARTS = 3
+# How long a rank waits for the others, which may be compiling or planning an epoch.
+_TIMEOUT = timedelta(minutes=30)
 
 
 def _on_worker(job: Job, on_gpu: bool, rendezvous: str | None, probes: shared_storage.Probes) -> None:
@@ -28,17 +31,22 @@ def _on_worker(job: Job, on_gpu: bool, rendezvous: str | None, probes: shared_st
 
     shared_storage.require_visible(probes)
     if on_gpu and not torch.cuda.is_available():
+        visible = f"CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')}"
         raise QuintainError(
-            "Ray gave a worker a GPU, but torch finds none there. Check its driver and its build of torch."
+            f"Ray gave a worker a GPU, but torch finds none there ({visible}). Check its driver and its build of torch."
         )
     context = ray.train.get_context()
     rank, world_size = context.get_world_rank(), context.get_world_size()
     device = ray.train.torch.get_device() if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
-    if rendezvous and world_size > 1:
-        dist.init_process_group("nccl" if on_gpu else "gloo", f"file://{rendezvous}", rank=rank, world_size=world_size)
+    if not rendezvous or world_size == 1:  # on a cluster, Ray Train makes the group and destroys it
+        return run_rank(job, rank, world_size, device)
+    backend, device_id = ("nccl", device) if on_gpu else ("gloo", None)
+    dist.init_process_group(backend, f"file://{rendezvous}", _TIMEOUT, world_size, rank, device_id=device_id)
     run_rank(job, rank, world_size, device)
+    # After a failure this could wait for ever for the other ranks, and Ray then ends the processes anyway.
+    return dist.destroy_process_group()
 
 
 def launch(job: Job, options: WorkerOptions) -> None:
@@ -67,9 +75,13 @@ def _fit(ray: Any, job: Job, scaling: Any) -> None:
     from ray.train.backend import Backend
     from ray.train.torch import TorchConfig
 
+    class LoopbackBackend(Backend):
+        # NCCL needs each rank to see the others' GPUs.
+        share_cuda_visible_devices = True
+
     class LoopbackConfig(TorchConfig):
         # torch's usual rendezvous listens on every interface, so on a private Ray the ranks meet through a file.
-        backend_cls = Backend
+        backend_cls = LoopbackBackend
 
     private, on_gpu, interrupt = cluster.is_private(), scaling.use_gpu, signal.getsignal(signal.SIGINT)
     tables = [source["table"] for source in job.settings.sources]
@@ -77,7 +89,7 @@ def _fit(ray: Any, job: Job, scaling: Any) -> None:
         rendezvous = os.path.join(scratch, "rendezvous") if private else None
         trainer = ray_internals.torch_trainer_class()(
             lambda: _on_worker(job, on_gpu, rendezvous, probes),
-            torch_config=LoopbackConfig() if private else TorchConfig(),
+            torch_config=LoopbackConfig() if private else TorchConfig(timeout_s=_TIMEOUT.seconds),
             scaling_config=scaling,
             # The name is new each time, because Ray Train resumes any earlier run of the same name.
             run_config=ray.train.RunConfig(

@@ -12,7 +12,7 @@ from quintain import commands
 from quintain.errors import QuintainError
 from quintain.training.execution.recorder import Recorder
 from quintain.training.gpt.hardware import peak_flops
-from quintain.training.gpt.model import GPT
+from quintain.training.gpt.modern import build_model
 from quintain.training.gpt.optimizers import learning_rate_factor
 from quintain.training.gpt.step import StepResult, Trainer
 from quintain.training.runs import data
@@ -59,7 +59,7 @@ def run_rank(job: Job, rank: int, world_size: int, device: torch.device) -> None
     folder = RunFolder(job.folder)
     try:
         torch.manual_seed(job.settings.seed % 2**64)
-        model = GPT(job.settings.shape).to(device)
+        model = build_model(job.settings.shape).to(device)
         trainer = Trainer(model, job.settings, job.options.micro_batch, job.options.compile)
         done = trainer.restore(folder.checkpoint(steps[-1])) if (steps := folder.checkpoints()) else 0
         with nullcontext() if rank else closing(Recorder(folder, done)) as recorder:
@@ -78,7 +78,8 @@ def _train(job: Job, trainer: Trainer, recorder: Recorder | None, done: int, **r
 
     for step in range(done + 1, settings.steps + 1):
         began, batch = time.monotonic(), data.within_vocabulary(settings, next(batches))
-        waited, factor = time.monotonic() - began, learning_rate_factor(step - 1, settings.steps, settings.warmup_steps)
+        waited = time.monotonic() - began
+        factor = learning_rate_factor(step - 1, settings.steps, settings.warmup_steps, settings.architecture)
         pending.append((step, trainer.step(batch, factor), factor, batch["input_ids"].shape[1], waited))
         last = step == settings.steps
         saving = last or step % options.checkpoint_every == 0

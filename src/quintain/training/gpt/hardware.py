@@ -6,9 +6,9 @@ from quintain.training.gpt.model import Architecture
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
-# The logits of this many tokens stay in a CPU's cache.
-_CPU_TOKENS = 128
-_MAX_GPU_TOKENS = 65_536
+# This many logits stay in a CPU's cache.
+_CPU_LOGITS = 128 * 50_304
+_MAX_CPU_TOKENS, _MAX_GPU_TOKENS = 1024, 65_536
 
 
 def best_device() -> torch.device:
@@ -27,7 +27,7 @@ def peak_flops(device: torch.device) -> float | None:
 
 def rows_that_fit(shape: Architecture, seq_len: int, device: torch.device, compiled: bool) -> int:
     """Chooses the largest micro-batch. On a GPU it comes from a cautious estimate of activations and logits."""
-    tokens = _CPU_TOKENS
+    tokens = min(_CPU_LOGITS // shape.padded_vocab_size, _MAX_CPU_TOKENS)
     if device.type == "cuda":
         room = 0.75 * torch.cuda.get_device_properties(device).total_memory - 22 * shape.matrix_weights
         lean = compiled and has_bf16(device)

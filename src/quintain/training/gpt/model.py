@@ -1,4 +1,4 @@
-"""Defines GPT-2.
+"""Defines what both architectures share, and GPT-2.
 
 Shapes: B rows, T positions, C width, V vocabulary.
 """
@@ -10,6 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from quintain.training.gpt.attention import Mask, attend, can_flex, within_documents
+
+ARCHITECTURES = ("gpt2", "modern")
+NO_TARGET = -100
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -18,6 +23,7 @@ class Architecture:
     width: int
     context: int
     vocab_size: int
+    name: str = "gpt2"
 
     @property
     def padded_vocab_size(self) -> int:
@@ -42,6 +48,62 @@ class KVCache:
         self.layers = torch.empty(shape.layers, 2, 1, shape.heads, shape.context, head_width, device=device)
 
 
+class LanguageModel(nn.Module):
+    """A subclass has `tokens` and `blocks`, and says how they are joined."""
+
+    tokens: nn.Embedding
+    blocks: nn.ModuleList
+    padding: Tensor
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.shape = shape
+        # Added to the logits, so that the rows which only pad the vocabulary get no probability.
+        self.register_buffer("padding", (torch.arange(shape.padded_vocab_size) >= shape.vocab_size) * -1e9, False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.padding.device
+
+    def transform(self, x: Tensor, positions: Tensor, mask: Mask, caches: list[Tensor | None]) -> Tensor:
+        """Turns the tokens' embeddings into the last hidden states."""
+        raise NotImplementedError
+
+    def padded_logits(self, hidden: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def hidden(self, input_ids: Tensor, position_ids: Tensor | None = None, cache: KVCache | None = None) -> Tensor:
+        """[B, T] -> [B, T, C]. With `position_ids`, which count from 0 in each document, none attends to another."""
+        start, device, shape = cache.length if cache else 0, input_ids.device, self.shape
+        columns = torch.arange(stop := start + input_ids.shape[1], device=device)
+        mask: Mask = None
+        if position_ids is not None:
+            mask = within_documents(position_ids, can_flex(device, shape.width // shape.heads))
+        elif start:
+            mask = columns <= columns[start:, None]
+        caches = [cache.layers[layer, :, :, :, :stop] if cache else None for layer in range(shape.layers)]
+        if cache:
+            cache.length = stop
+        positions = columns[start:] if position_ids is None else position_ids
+        return self.transform(self.tokens(input_ids), positions, mask, caches)
+
+    def logits(self, hidden: Tensor) -> Tensor:  # [..., C] -> [..., V]
+        return self.padded_logits(hidden)[..., : self.shape.vocab_size]
+
+    def loss(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        """Returns the loss summed over targets. `labels` are unshifted, and -100 where there is no target."""
+        targets = F.pad(labels[:, 1:], (0, 1), value=NO_TARGET)
+        return F.cross_entropy(self.padded_logits(hidden.flatten(0, 1)).float(), targets.flatten(), reduction="sum")
+
+    def forward(self, input_ids: Tensor, labels: Tensor, position_ids: Tensor | None = None) -> Tensor:
+        return self.loss(self.hidden(input_ids, position_ids), labels)
+
+
+def as_autocast(x: Tensor) -> Tensor:
+    """By itself, autocast would leave the residual stream in 32 bits."""
+    return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
+
+
 class TransformerLayer(nn.Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
@@ -53,30 +115,19 @@ class TransformerLayer(nn.Module):
         self.mlp_in = nn.Linear(shape.width, 4 * shape.width)
         self.mlp_out = nn.Linear(4 * shape.width, shape.width)
 
-    def forward(self, x: Tensor, allowed: Tensor | None, cached: Tensor | None) -> Tensor:  # [B, T, C]
-        """`cached` holds earlier keys and values, and room for these. Without `allowed`, attention is causal."""
-        projected = self.attention_in(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
-        query, key, value = (each.transpose(1, 2) for each in projected.unbind(2))  # [B, heads, T, C / heads]
-        if cached is not None:
-            cached[:, :, :, -x.shape[1] :] = torch.stack([key, value])
-            key, value = cached
-        attended = F.scaled_dot_product_attention(query, key, value, allowed, is_causal=allowed is None)
-        x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
+    def forward(self, x: Tensor, mask: Mask, cached: Tensor | None) -> Tensor:  # [B, T, C]
+        query, key, value = self.attention_in(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        x = x + self.attention_out(attend(query, key, value, mask, cached))
         return x + self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)), approximate="tanh"))
 
 
-class GPT(nn.Module):
-    padding: Tensor
-
+class GPT(LanguageModel):
     def __init__(self, shape: Architecture) -> None:
-        super().__init__()
-        self.shape = shape
+        super().__init__(shape)
         self.tokens = nn.Embedding(shape.padded_vocab_size, shape.width)  # also the output layer
         self.positions = nn.Embedding(shape.context, shape.width)
         self.blocks = nn.ModuleList(TransformerLayer(shape) for _ in range(shape.layers))
         self.norm = nn.LayerNorm(shape.width)
-        # Added to the logits, so that the rows which only pad the vocabulary get no probability.
-        self.register_buffer("padding", (torch.arange(shape.padded_vocab_size) >= shape.vocab_size) * -1e9, False)
         for name, parameter in self.named_parameters():
             if parameter.ndim == 2:
                 # Each layer adds twice to the residual stream, whose variance should not grow with depth.
@@ -85,33 +136,11 @@ class GPT(nn.Module):
             elif name.endswith("bias"):
                 nn.init.zeros_(parameter)
 
-    @property
-    def device(self) -> torch.device:
-        return self.padding.device
-
-    def hidden(self, input_ids: Tensor, position_ids: Tensor | None = None, cache: KVCache | None = None) -> Tensor:
-        """[B, T] -> [B, T, C]. With `position_ids`, which count from 0 in each document, none attends to another."""
-        start, device = cache.length if cache else 0, input_ids.device
-        columns = torch.arange(stop := start + input_ids.shape[1], device=device)
-        allowed = None
-        if position_ids is not None:
-            allowed = (columns >= (columns - position_ids)[:, None, :, None]).tril()
-        elif start:
-            allowed = columns <= columns[start:, None]
-        x = self.tokens(input_ids) + self.positions(columns[start:] if position_ids is None else position_ids)
-        if torch.is_autocast_enabled(device.type):  # which by itself would leave the residual stream in 32 bits
-            x = x.to(torch.get_autocast_dtype(device.type))
-        for layer, block in enumerate(self.blocks):
-            x = block(x, allowed, cache.layers[layer, :, :, :, :stop] if cache else None)
-        if cache:
-            cache.length = stop
+    def transform(self, x: Tensor, positions: Tensor, mask: Mask, caches: list[Tensor | None]) -> Tensor:
+        x = as_autocast(x + self.positions(positions))
+        for block, cached in zip(self.blocks, caches, strict=True):
+            x = block(x, mask, cached)
         return self.norm(x)
 
-    def logits(self, hidden: Tensor) -> Tensor:  # [..., C] -> [..., V]
-        return F.linear(hidden, self.tokens.weight[: self.shape.vocab_size])
-
-    def forward(self, input_ids: Tensor, labels: Tensor, position_ids: Tensor | None = None) -> Tensor:
-        """Returns the loss summed over targets. `labels` are unshifted, and -100 where there is no target."""
-        targets = F.pad(labels[:, 1:], (0, 1), value=-100)
-        logits = F.linear(self.hidden(input_ids, position_ids).flatten(0, 1), self.tokens.weight, self.padding)
-        return F.cross_entropy(logits.float(), targets.flatten(), reduction="sum")
+    def padded_logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.tokens.weight, self.padding)

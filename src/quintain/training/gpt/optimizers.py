@@ -6,9 +6,14 @@ from typing import Any
 
 import torch
 
-from quintain.training.gpt.model import GPT
+from quintain.training.gpt.model import GPT, LanguageModel
+from quintain.training.gpt.muon import Muon
 
 OPTIMIZERS = ("adamw", "muon")
+# In the modern recipe, embeddings are drawn from N(0, 1), and learn this many times as fast as the output layer.
+_EMBEDDING_RATE = 175
+# Its rate falls over this share of the run.
+_COOLDOWN = 0.7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,35 +27,51 @@ class OptimizerSettings:
     clip: float = 1.0
 
 
-def learning_rate_factor(step: int, steps: int, warmup: int) -> float:
-    """Returns the fraction of the peak rate at `step`, from 0: a linear warm-up, and then a cosine decay."""
+def learning_rate_factor(step: int, steps: int, warmup: int, architecture: str = "gpt2") -> float:
+    """Returns the fraction of the peak rate at `step`, from 0.
+
+    After a linear warm-up, GPT-2's falls along a cosine. The modern recipe's stays flat, and then falls in a line.
+    """
     if step < warmup:
         return (step + 1) / warmup
+    if architecture == "modern":
+        return min((1 - step / steps) / _COOLDOWN, 1)
     return (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
 
 
 class Optimizers:
     """Muon, if it is chosen, takes the layers' matrices. AdamW takes the rest, and decays only matrices."""
 
-    def __init__(self, model: GPT, settings: OptimizerSettings) -> None:
-        matrices = [each for each in model.blocks.parameters() if each.ndim == 2]
-        embeddings = [model.tokens.weight, model.positions.weight]
-        muon = settings.optimizer == "muon"
-        groups = [
-            {"params": embeddings if muon else embeddings + matrices, "weight_decay": settings.weight_decay},
-            {"params": [each for each in model.parameters() if each.ndim < 2], "weight_decay": 0.0},
-        ]
-        adamw = torch.optim.AdamW(groups, settings.learning_rate, (settings.beta1, settings.beta2), fused=True)
+    def __init__(self, model: LanguageModel, settings: OptimizerSettings, compile: bool = False) -> None:
+        matrices, muon = [each for each in model.blocks.parameters() if each.ndim == 2], settings.optimizer == "muon"
+        rate, decay = settings.learning_rate, settings.weight_decay
+        groups: list[dict[str, Any]]
+        if isinstance(model, GPT):
+            groups = [
+                {
+                    "params": [model.tokens.weight, model.positions.weight, *matrices * (not muon)],
+                    "weight_decay": decay,
+                },
+                {"params": [each for each in model.parameters() if each.ndim < 2]},
+            ]
+            # Decay is multiplied by the rate, and should shrink weights as quickly as under AdamW.
+            decay *= rate / settings.muon_learning_rate
+        else:
+            groups = [
+                {"params": [model.tokens.weight], "lr": _EMBEDDING_RATE * rate},
+                {"params": [model.get_parameter("head.weight")]},
+                *[{"params": matrices, "weight_decay": decay}] * (not muon),
+            ]
+        adamw = torch.optim.AdamW(groups, rate, (settings.beta1, settings.beta2), weight_decay=0, fused=True)
         self._all: list[torch.optim.Optimizer] = [adamw]
         if muon:
-            # Decay is multiplied by the rate, and should shrink weights as quickly as under AdamW.
-            decay = settings.weight_decay * settings.learning_rate / settings.muon_learning_rate
-            self._all.append(torch.optim.Muon(matrices, settings.muon_learning_rate, decay))
+            self._all.append(Muon(matrices, settings.muon_learning_rate, decay, compile))
+        self._peak_rates = [[group["lr"] for group in each.param_groups] for each in self._all]
 
     def step(self, factor: float) -> None:
-        for optimizer in self._all:
-            for group in optimizer.param_groups:
-                group["lr"] = factor * optimizer.defaults["lr"]
+        for optimizer, rates in zip(self._all, self._peak_rates, strict=True):
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = factor * rate
             optimizer.step()
 
     def state_dict(self) -> list[dict[int, Any]]:

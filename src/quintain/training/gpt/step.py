@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from quintain.training.gpt.hardware import has_bf16, rows_that_fit
-from quintain.training.gpt.model import GPT
+from quintain.training.gpt.model import NO_TARGET, LanguageModel
 from quintain.training.gpt.optimizers import Optimizers, OptimizerSettings
 
 _KERNELS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -37,11 +37,16 @@ class Trainer:
     """`micro_batch` is the most rows in one pass. By default it follows the device, and so does `compile`."""
 
     def __init__(
-        self, model: GPT, settings: OptimizerSettings, micro_batch: int | None = None, compile: bool | None = None
+        self,
+        model: LanguageModel,
+        settings: OptimizerSettings,
+        micro_batch: int | None = None,
+        compile: bool | None = None,
     ) -> None:
-        self.model, self.optimizers, self._clip = model, Optimizers(model, settings), settings.clip
+        self.model, self._clip = model, settings.clip
         self._device, self._micro_batch, parameters = model.device, micro_batch, list(model.parameters())
         self._compiled, self._bf16 = model.device.type == "cuda" if compile is None else compile, has_bf16(self._device)
+        self.optimizers = Optimizers(model, settings, self._compiled)
         self._loss = torch.compile(model, fullgraph=True) if self._compiled else model
         sizes = [each.numel() for each in parameters]
         self._sums = torch.zeros(sum(sizes) + 2, device=self._device)
@@ -96,9 +101,11 @@ class Trainer:
     def evaluate(self, batches: Iterable[Mapping[str, Tensor]]) -> float:
         """Returns the mean loss over these batches' targets on all ranks. It runs too rarely to be worth compiling."""
         sums = torch.zeros(2, dtype=torch.float64, device=self._device)
-        for arguments in (each for batch in batches for each in self._micro_batches(batch, compiled=False)):
+        for ids, labels, *positions in (each for batch in batches for each in self._micro_batches(batch, False)):
             with self._fast_kernels():
-                sums += torch.stack([self.model(*arguments), _count_targets(arguments[1])])
+                hidden = self.model.hidden(ids, positions[0] if positions else None)
+            # Logits in bf16 would add up to 0.04 to the loss.
+            sums += torch.stack([self.model.loss(hidden.float(), labels), _count_targets(labels)])
         if dist.is_initialized():
             dist.all_reduce(sums)
         total, targets = sums.tolist()
@@ -106,4 +113,4 @@ class Trainer:
 
 
 def _count_targets(labels: Tensor) -> Tensor:
-    return (labels[:, 1:] != -100).sum().float()
+    return (labels[:, 1:] != NO_TARGET).sum().float()

@@ -4,16 +4,22 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from quintain.errors import QuintainError
 from quintain.streaming.planning.packed_source import NoDocumentsError
 from quintain.streaming.reading.batches import Batch
 from quintain.streaming.stream import Stream
+from quintain.streaming.token_column import TokenColumn
 from quintain.table.source import Source, weight_at
 from quintain.training.gpt.step import Trainer
+from quintain.training.runs import exclusions
 from quintain.training.runs.settings import Settings
 
 _VALIDATION_STEPS = 20
-_STREAM_SETTINGS = ("seq_len", "batch_size", "seed", "eos_id", "packing", "isolate_documents")
+# The size of a validation set that is independent of the run's filter, seed and batch size.
+_VALIDATION_BLOCKS = 256
+_STREAM_SETTINGS = ("seq_len", "batch_size", "seed", "eos_id", "packing", "isolate_documents", "excluded")
 
 # Each source's weight and batches.
 HeldOut = list[tuple[float, list[Batch]]]
@@ -37,12 +43,20 @@ def _source_arguments(settings: Settings, source: dict[str, Any], held_out: bool
 
 
 class _RunStream(Stream):
-    # A run opens many streams, so `train` says this itself, once.
-    _notes_flags = False
+    # A run opens many streams, so `train` warns itself, once.
+    _notes = False
+
+    def __init__(self, excluded: str | None, **arguments: Any) -> None:
+        self._folder = excluded
+        super().__init__(**arguments)
+
+    def _excluded(self, column: TokenColumn) -> np.ndarray | None:
+        return exclusions.load(self._folder, column.uri, column.name) if self._folder else None
 
 
 def _stream(settings: Settings, **arguments: Any) -> Stream:
-    return _RunStream(**{name: getattr(settings, name) for name in _STREAM_SETTINGS}, **arguments)
+    shared = {name: getattr(settings, name) for name in _STREAM_SETTINGS}
+    return _RunStream(**{**shared, **arguments})
 
 
 def open_stream(settings: Settings, steps: int | None, **ranks: int) -> Stream:
@@ -75,6 +89,8 @@ def within_vocabulary(settings: Settings, batch: Batch) -> Batch:
 
 
 def held_out(settings: Settings, **ranks: int) -> HeldOut:
+    if settings.validation_where:
+        return [(1, _independent_set(settings, **ranks))]
     found: HeldOut = []
     for source in settings.sources if settings.validation else []:
         with suppress(NoDocumentsError):
@@ -82,6 +98,15 @@ def held_out(settings: Settings, **ranks: int) -> HeldOut:
             # A staged mixture is judged by its first weights throughout, so that the curve means one thing.
             found.append((weight_at(source["weight"], 0), [within_vocabulary(settings, batch) for batch in batches]))
     return found
+
+
+def _independent_set(settings: Settings, rank: int = 0, world_size: int = 1) -> list[Batch]:
+    source = {name: getattr(settings, name) for name in ("table", "version", "column", "too_long")}
+    where = split_filter(settings.validation_where, settings.validation, True)
+    stream = _stream(settings, **source, where=where, seed=0, batch_size=_VALIDATION_BLOCKS, excluded=None)
+    batch = within_vocabulary(settings, next(iter(stream)))
+    own = (batch["doc_ids"][:, 0] >= 0).nonzero().flatten()[rank::world_size]
+    return [{key: each[rows] for key, each in batch.items()} for rows in own.split(16) if len(rows)]
 
 
 def validation_loss(trainer: Trainer, sources: HeldOut) -> float | None:

@@ -22,6 +22,8 @@ from quintain.table.store import Store
 from quintain.training.runs.settings import Settings
 
 FORMAT = 1
+# Version 2 of run.json adds these settings, and staged weights. A run that uses none of them is written as version 1.
+_SETTINGS_FORMAT, _LATER_SETTINGS = 2, ("repeat", "validation_where", "excluded", "architecture")
 METRICS = "metrics.jsonl"
 _SETTINGS, _TOKENIZER, _CHECKPOINTS = "run.json", "tokenizer.json", "checkpoints"
 CHECKPOINT = re.compile(rf"{_CHECKPOINTS}/(\d+)\.pt$")
@@ -41,7 +43,7 @@ class RunFolder:
     def settings(self) -> Settings | None:
         if (record := self.store.read_json(_SETTINGS)) is None:
             return None
-        require_format(record, FORMAT, f"{self.uri}/{_SETTINGS}")
+        require_format(record, _SETTINGS_FORMAT, f"{self.uri}/{_SETTINGS}")
         del record["format"]
         return Settings(**record)
 
@@ -54,8 +56,11 @@ class RunFolder:
             )
         if tokenizer:
             tokenizer.save(self.store, _TOKENIZER)
-        record = {name: value for name, value in asdict(settings).items() if value or name != "repeat"}
-        self.store.write(_SETTINGS, json.dumps({"format": FORMAT, **record}, indent=2).encode())
+        unused = [name for name in _LATER_SETTINGS if getattr(settings, name) == getattr(Settings, name)]
+        is_later = any("repeat" in each or isinstance(each["weight"], list) for each in settings.sources)
+        record = {name: value for name, value in asdict(settings).items() if name not in unused}
+        version = _SETTINGS_FORMAT if is_later or len(unused) < len(_LATER_SETTINGS) else 1
+        self.store.write(_SETTINGS, json.dumps({"format": version, **record}, indent=2).encode())
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.load(self.store, _TOKENIZER)

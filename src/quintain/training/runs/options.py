@@ -1,9 +1,11 @@
 """Groups and checks the arguments of `train`, whose docstring describes them. None means that one was not given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 from quintain.errors import QuintainError, require_at_least, require_choice
 from quintain.table.store import Location
+from quintain.training.gpt.model import ARCHITECTURES
 from quintain.training.gpt.optimizers import OPTIMIZERS
 
 
@@ -15,16 +17,17 @@ def _require_fraction(**values: float | None) -> None:
 
 @dataclass(frozen=True)
 class DataOptions:
-    where: str | None
-    version: int | str | None
-    column: str | None
-    packing: str | None
-    too_long: str | None
-    isolate_documents: bool | None
-    validation: float | None
-    vocab_size: int | None
-    eos_id: int | None
-    repeat: str | None
+    where: str | None = None
+    version: int | str | None = None
+    column: str | None = None
+    packing: str | None = None
+    too_long: str | None = None
+    isolate_documents: bool | None = None
+    validation: float | None = None
+    vocab_size: int | None = None
+    eos_id: int | None = None
+    repeat: str | float | None = None
+    validation_where: str | None = None
 
     def __post_init__(self) -> None:
         require_at_least(1, vocab_size=self.vocab_size)
@@ -33,18 +36,20 @@ class DataOptions:
 
 @dataclass(frozen=True)
 class RunOptions:
-    model: str | None
-    layers: int | None
-    heads: int | None
-    width: int | None
-    steps: int | None
-    seq_len: int | None
-    batch_size: int | None
-    seed: int | None
-    from_run: Location | None
-    skip_steps: int | None
+    model: str | None = None
+    layers: int | None = None
+    heads: int | None = None
+    width: int | None = None
+    steps: int | None = None
+    seq_len: int | None = None
+    batch_size: int | None = None
+    seed: int | None = None
+    from_run: Location | None = None
+    skip_steps: int | None = None
+    architecture: str | None = None
 
     def __post_init__(self) -> None:
+        require_choice("architecture", self.architecture or "gpt2", ARCHITECTURES)
         require_at_least(2, seq_len=self.seq_len)
         require_at_least(1, steps=self.steps, batch_size=self.batch_size)
         require_at_least(1, layers=self.layers, heads=self.heads, width=self.width)
@@ -53,14 +58,14 @@ class RunOptions:
 
 @dataclass(frozen=True)
 class OptimizerOptions:
-    optimizer: str | None
-    learning_rate: float | None
-    muon_learning_rate: float | None
-    warmup_steps: int | None
-    weight_decay: float | None
-    beta1: float | None
-    beta2: float | None
-    clip: float | None
+    optimizer: str | None = None
+    learning_rate: float | None = None
+    muon_learning_rate: float | None = None
+    warmup_steps: int | None = None
+    weight_decay: float | None = None
+    beta1: float | None = None
+    beta2: float | None = None
+    clip: float | None = None
 
     def __post_init__(self) -> None:
         require_choice("optimizer", self.optimizer or "adamw", OPTIMIZERS)
@@ -73,11 +78,11 @@ class OptimizerOptions:
 
 @dataclass(frozen=True)
 class LoopOptions:
-    checkpoint_every: int
-    keep_checkpoints: int
-    validate_every: int | None
-    micro_batch: int | None
-    compile: bool | None
+    checkpoint_every: int = 500
+    keep_checkpoints: int = 3
+    validate_every: int | None = None
+    micro_batch: int | None = None
+    compile: bool | None = None
 
     def __post_init__(self) -> None:
         require_at_least(1, checkpoint_every=self.checkpoint_every, keep_checkpoints=self.keep_checkpoints)
@@ -86,11 +91,28 @@ class LoopOptions:
 
 @dataclass(frozen=True)
 class WorkerOptions:
-    device: str
-    workers: int | None
-    address: str | None
-    wait: float
+    device: str = "auto"
+    workers: int | None = None
+    address: str | None = None
+    wait: float = 600
 
     def __post_init__(self) -> None:
         require_choice("device", self.device, ("auto", "cpu", "gpu"))
         require_at_least(0, workers=self.workers, wait=self.wait)
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    data: DataOptions
+    run: RunOptions
+    rates: OptimizerOptions
+    loop: LoopOptions
+    placement: WorkerOptions
+
+    @classmethod
+    def of(cls, arguments: dict[str, Any]) -> Self:
+        """Sorts keyword arguments for `train` into their groups."""
+        groups: dict[Any, list[str]] = {each.type: [it.name for it in fields(each.type)] for each in fields(cls)}  # type: ignore[arg-type]
+        for name in arguments:
+            require_choice("option", name, (each for names in groups.values() for each in names))
+        return cls(*(group(**{key: arguments[key] for key in arguments.keys() & own}) for group, own in groups.items()))

@@ -20,6 +20,16 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gpt2-large": _gpt2(36, 20, 1280, 2.5e-4),
     "gpt2-xl": _gpt2(48, 25, 1600, 2e-4),
 }
+# What the modern architecture changes in any of those. `learning_rate` is then that of the output layer.
+MODERN: dict[str, Any] = {
+    "architecture": "modern",
+    "optimizer": "muon",
+    "learning_rate": 0.004,
+    "muon_learning_rate": 0.025,
+    "weight_decay": 0.05,
+    "beta1": 0.8,
+    "warmup_steps": 0,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,9 +49,14 @@ class Settings(OptimizerSettings):
     repeat: str | None = None
     isolate_documents: bool = False
     validation: float = 0.005
+    # If set, the validation set is the held-out rows of `table` that match this, whatever the run trains on.
+    validation_where: str | None = None
+    # In an ablation: the folder that lists the copies of held-out documents, which the run leaves out.
+    excluded: str | None = None
     seed: int = 0
 
     model: str
+    architecture: str = "gpt2"
     layers: int
     heads: int
     width: int
@@ -60,7 +75,7 @@ class Settings(OptimizerSettings):
 
     @property
     def shape(self) -> Architecture:
-        return Architecture(self.layers, self.heads, self.width, self.context, self.vocab_size)
+        return Architecture(self.layers, self.heads, self.width, self.context, self.vocab_size, self.architecture)
 
     @property
     def sources(self) -> list[dict[str, Any]]:

@@ -1,1 +1,1 @@
-"""Uses a trained model: loads it, generates text, evaluates it, and converts it to and from Hugging Face."""
+"""Uses a trained model: loads it, generates text, and converts it to and from Hugging Face."""

@@ -1,7 +1,7 @@
-"""Reads and writes GPT-2 in Hugging Face's layout."""
+"""Reads and writes models in Hugging Face's layout."""
 
 import json
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,71 +12,127 @@ from torch import Tensor
 from quintain.columns.tokens.hugging_face import as_tokenizer_json
 from quintain.columns.tokens.tokenizer import Tokenizer
 from quintain.errors import QuintainError
-from quintain.training.gpt.model import GPT, Architecture
+from quintain.training.gpt.model import Architecture, LanguageModel
+from quintain.training.gpt.modern import LOGIT_CAP, NORM_EPSILON, ROTARY_BASE, build_model
 
-_NAMES = {
-    "tokens": "wte",
-    "positions": "wpe",
-    "norm": "ln_f",
-    "blocks": "h",
-    "attention_norm": "ln_1",
-    "attention_in": "attn.c_attn",
-    "attention_out": "attn.c_proj",
-    "mlp_norm": "ln_2",
-    "mlp_in": "mlp.c_fc",
-    "mlp_out": "mlp.c_proj",
+
+@dataclass(frozen=True)
+class _Layout:
+    """How transformers stores one architecture."""
+
+    model_class: str
+    # Their names for the parts of our weights' names, and for our sizes.
+    names: dict[str, str]
+    sizes: dict[str, str]
+    # Our model supports only these values, which are also transformers' defaults.
+    fixed: dict[str, Any]
+
+    def name(self, ours: str) -> str:
+        return ".".join(self.names.get(part, part) for part in ours.split("."))
+
+
+_LAYOUTS = {
+    "gpt2": _Layout(
+        "GPT2LMHeadModel",
+        {
+            "tokens": "transformer.wte",
+            "positions": "transformer.wpe",
+            "norm": "transformer.ln_f",
+            "blocks": "transformer.h",
+            "attention_norm": "ln_1",
+            "attention_in": "attn.c_attn",
+            "attention_out": "attn.c_proj",
+            "mlp_norm": "ln_2",
+            "mlp_in": "mlp.c_fc",
+            "mlp_out": "mlp.c_proj",
+        },
+        {"layers": "n_layer", "heads": "n_head", "width": "n_embd", "context": "n_positions"},
+        {
+            "model_type": "gpt2",
+            "activation_function": "gelu_new",
+            "layer_norm_epsilon": 1e-5,
+            "n_inner": None,
+            "scale_attn_weights": True,
+            "scale_attn_by_inverse_layer_idx": False,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "modern": _Layout(
+        "NanoChatForCausalLM",
+        {
+            "tokens": "model.embed_tokens",
+            "blocks": "model.layers",
+            "query": "self_attn.q_proj",
+            "key": "self_attn.k_proj",
+            "value": "self_attn.v_proj",
+            "attention_out": "self_attn.o_proj",
+            "mlp_in": "mlp.fc1",
+            "mlp_out": "mlp.fc2",
+            "head": "lm_head",
+        },
+        {
+            "layers": "num_hidden_layers",
+            "heads": "num_attention_heads",
+            "width": "hidden_size",
+            "context": "max_position_embeddings",
+        },
+        {
+            "model_type": "nanochat",
+            "hidden_act": "relu2",
+            "rms_norm_eps": NORM_EPSILON,
+            "rope_parameters": {"rope_type": "default", "rope_theta": ROTARY_BASE},
+            "final_logit_softcapping": LOGIT_CAP,
+            "attention_bias": False,
+            "tie_word_embeddings": False,
+        },
+    ),
 }
-_SIZES = {
-    "layers": "n_layer",
-    "heads": "n_head",
-    "width": "n_embd",
-    "context": "n_positions",
-    "vocab_size": "vocab_size",
-}
-# Our model supports only these values, which are also Hugging Face's defaults.
-_FIXED = {
-    "model_type": "gpt2",
-    "activation_function": "gelu_new",
-    "layer_norm_epsilon": 1e-5,
-    "n_inner": None,
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "tie_word_embeddings": True,
-}
+# These have a row for each token.
+_PADDED = ("tokens.weight", "head.weight")
 
 
-def _their_name(name: str) -> str:
-    return ".".join(_NAMES.get(part, part) for part in name.split("."))
+def _required_config(shape: Architecture) -> dict[str, Any]:
+    modern = {"intermediate_size": 4 * shape.width, "num_key_value_heads": shape.heads}
+    return _LAYOUTS[shape.name].fixed | (modern if shape.name == "modern" else {})
 
 
-def _transposed(name: str, tensor: Tensor) -> Tensor:
-    """Converts a tensor in either direction: Hugging Face stores the layers' matrices transposed."""
-    return (tensor.T if name.startswith("blocks") and tensor.ndim == 2 else tensor).contiguous()
+def _transposed(shape: Architecture, name: str, tensor: Tensor) -> Tensor:
+    """Converts a tensor in either direction: transformers stores the matrices of GPT-2's layers transposed."""
+    return (
+        tensor.T if shape.name == "gpt2" and name.startswith("blocks") and tensor.ndim == 2 else tensor
+    ).contiguous()
 
 
 def read_shape(name: str, config_file: Path) -> Architecture:
     config = json.loads(config_file.read_bytes())
-    for key, value in _FIXED.items():
+    kind = "modern" if config.get("model_type") == "nanochat" else "gpt2"
+    sizes = {ours: config.get(theirs, 0) for ours, theirs in _LAYOUTS[kind].sizes.items()}
+    for key, value in _required_config(shape := Architecture(**sizes, vocab_size=0, name=kind)).items():
         if config.get(key, value) != value:
             raise QuintainError(f"{name} has {key} = {config[key]!r}, not {value!r}. Choose a plain GPT-2.")
-    return Architecture(**{ours: config[theirs] for ours, theirs in _SIZES.items()})
+    return replace(shape, vocab_size=config["vocab_size"])
 
 
 def read_weights(shape: Architecture, file: Path) -> dict[str, Tensor]:
     stored = {name.removeprefix("transformer."): each for name, each in safetensors.torch.load_file(file).items()}
     with torch.device("meta"):
-        names = list(GPT(replace(shape, vocab_size=1)).state_dict())
-    weights = {name: _transposed(name, stored[_their_name(name)].float()) for name in names}
+        names = list(build_model(replace(shape, vocab_size=1)).state_dict())
+    theirs = {name: _LAYOUTS[shape.name].name(name).removeprefix("transformer.") for name in names}
+    weights = {name: _transposed(shape, name, stored[theirs[name]].float()) for name in names}
     # The padding rows get the mean embedding, which is a harmless start for tokens that a later run adds.
-    tokens = weights["tokens.weight"]
-    weights["tokens.weight"] = torch.cat([tokens, tokens.mean(0).expand(shape.padded_vocab_size - len(tokens), -1)])
+    for name in weights.keys() & _PADDED:
+        padding = weights[name].mean(0).expand(shape.padded_vocab_size - len(weights[name]), -1)
+        weights[name] = torch.cat([weights[name], padding])
     return weights
 
 
-def files(model: GPT, tokenizer: Tokenizer | None, bos_id: int | None, eos_id: int) -> dict[str, bytes]:
+def files(model: LanguageModel, tokenizer: Tokenizer | None, bos_id: int | None, eos_id: int) -> dict[str, bytes]:
     """Builds the files that `transformers` loads. config.json is last, so that a partial export is not a model."""
-    weights = {**model.state_dict(), "tokens.weight": model.tokens.weight.detach()[: model.shape.vocab_size]}
-    stored = {f"transformer.{_their_name(name)}": _transposed(name, each) for name, each in weights.items()}
+    shape, layout = model.shape, _LAYOUTS[model.shape.name]
+    stored = {
+        layout.name(name): _transposed(shape, name, each[: shape.vocab_size] if name in _PADDED else each)
+        for name, each in model.state_dict().items()
+    }
     records: dict[str, Any] = {}
     if tokenizer:
         opened = as_tokenizer_json(tokenizer)
@@ -89,10 +145,12 @@ def files(model: GPT, tokenizer: Tokenizer | None, bos_id: int | None, eos_id: i
             "bos_token": opened.id_to_token(eos_id if bos_id is None else bos_id),
         }
     records["config.json"] = {
-        "architectures": ["GPT2LMHeadModel"],
-        **_FIXED,
-        **{theirs: getattr(model.shape, ours) for ours, theirs in _SIZES.items()},
-        **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
+        "architectures": [layout.model_class],
+        **_required_config(shape),
+        **{theirs: getattr(shape, ours) for ours, theirs in layout.sizes.items()},
+        "vocab_size": shape.vocab_size,
+        **(dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0) if shape.name == "gpt2" else {}),
+        "pad_token_id": None,
         "bos_token_id": eos_id if bos_id is None else bos_id,
         "eos_token_id": eos_id,
     }

@@ -12,7 +12,8 @@ from quintain.columns.tokens.loading import find_tokenizer, tokenizer_file
 from quintain.columns.tokens.tokenizer import Tokenizer
 from quintain.errors import QuintainError
 from quintain.table.store import Location, Store, absolute
-from quintain.training.gpt.model import GPT, Architecture
+from quintain.training.gpt.model import Architecture, LanguageModel
+from quintain.training.gpt.modern import build_model
 from quintain.training.runs.folder import CHECKPOINT, RunFolder
 from quintain.training.runs.settings import PRESETS, Settings
 from quintain.training.saved import hugging_face
@@ -29,8 +30,8 @@ class SavedModel:
     # None unless Quintain trained it.
     settings: Settings | None
 
-    def model(self, device: torch.device | str = "cpu") -> GPT:
-        (model := GPT(self.shape)).load_state_dict(self.checkpoint["model"])
+    def model(self, device: torch.device | str = "cpu") -> LanguageModel:
+        (model := build_model(self.shape)).load_state_dict(self.checkpoint["model"])
         return model.to(device)
 
     def require_tokenizer(self) -> Tokenizer:

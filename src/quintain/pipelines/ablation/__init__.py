@@ -1,0 +1,1 @@
+"""Ablations: the same training on several choices of data, and a verdict on each."""

@@ -1,0 +1,129 @@
+"""`ablate`: plans a run for each arm and seed, carries them out, and compares the arms."""
+
+import json
+import os
+import re
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from quintain.errors import QuintainError, require_at_least
+from quintain.pipelines.ablation import page
+from quintain.pipelines.ablation.planning import Ablation, Arm
+from quintain.pipelines.ablation.record import FORMAT
+from quintain.pipelines.ablation.runs import Sets, carry_out
+from quintain.pipelines.ablation.statistics import Comparison, compare
+from quintain.streaming.stream import Use
+from quintain.table.store import Location, Store, absolute
+from quintain.training.evaluation import sets
+from quintain.training.runs.folder import RunFolder
+from quintain.training.runs.options import TrainOptions
+
+HELD_OUT = "held_out"
+_NAME = re.compile(r"\w[\w.+-]{0,59}")
+_CAVEAT = (
+    "A held-out set favours the arm whose data resembles it, and this one is a sample of the table. Judge by outside "
+    "sets too. The intervals cover the luck of the seeds, and not that of the sets' documents."
+)
+
+
+@dataclass(frozen=True)
+class Ablated:
+    out: str
+    # Each arm against the first, on each set.
+    comparisons: list[Comparison]
+    # What to keep in mind, such as that an arm repeated its data.
+    notes: list[str]
+    seconds: float
+
+
+def ablate(
+    table: Location,
+    out: Location,
+    *,
+    arms: Mapping[str, Arm],
+    seeds: int = 3,
+    text: Location | Sequence[Location] = (),
+    choices: Location | Sequence[Location] = (),
+    **options: Any,
+) -> Ablated:
+    """Train all arms for the same tokens and seeds, and compare each with the first. Safe to kill and run again.
+
+    Args:
+        table: A Lance table's path or URI.
+        out: The folder for the runs, results.json and report.html. Called again with more arms, seeds or sets, it
+            does only what is new.
+        arms: Names, each with a SQL filter, a `Source`, which may have a `repeat`, or a list of `Source`s to mix.
+        seeds: The number of runs for each arm; at least 3.
+        text, choices: Files of texts and of multiple-choice questions to measure on, as in `evaluate`.
+        options: Those of `train`, for all runs. `where` holds in every arm, `validation` and `validation_where` choose
+            the held-out set, `seed` is the first seed, and `workers` is the number of ranks in each run: 1 by default.
+    """
+    began, train = time.monotonic(), TrainOptions.of(options)
+    require_at_least(3, seeds=seeds)
+    if not isinstance(arms, Mapping) or len(arms) < 2 or not all(map(_NAME.fullmatch, arms)):
+        raise QuintainError(
+            "An ablation needs two arms or more, each with a short name of letters, digits, _, +, - and dots, as in "
+            '--arm all=true --arm "best=score > 3".'
+        )
+    if os.path.isfile(out):
+        raise QuintainError(f"{out} is a file, and an ablation needs a folder. Name another.")
+    texts = {name: sets.read_texts(file, "text") for name, file in _named(text, []).items()}
+    questions = {name: sets.read_questions(file) for name, file in _named(choices, list(texts)).items()}
+    ablation = Ablation(table, Store(absolute(out)), train)
+    first, runs = train.run.seed or 0, []
+    for name, arm in arms.items():
+        try:
+            runs += ablation.plan(name, arm, range(first, first + seeds))
+        except QuintainError as error:
+            raise QuintainError(f"In arm {name}: {error}") from None
+    scores = carry_out(runs, Sets({HELD_OUT: ablation.texts, **texts}, questions), ablation.out, train.placement)
+
+    def bits(arm: str, name: str) -> list[float]:
+        return [each[name]["bits_per_byte"] for run, each in zip(runs, scores, strict=True) if run.arm == arm]
+
+    base, *others = arms
+    comparisons = [compare(arm, base, name, bits(arm, name), bits(base, name)) for arm in others for name in scores[0]]
+    notes = [*(note for arm in arms for note in _notes(arm, ablation.record.uses[arm])), _CAVEAT]
+    settings = runs[0].job.settings
+    results = {
+        "format": FORMAT,
+        "comparisons": list(map(asdict, comparisons)),
+        "notes": notes,
+        "table": settings.table,
+        "version": ablation.table.version,
+        "tokens": (settings.steps - settings.first_step) * settings.batch_size * settings.seq_len,
+        "held_out": {"where": ablation.where, "documents": len(ablation.texts), "excluded": ablation.record.excluded},
+        "arms": {run.arm: run.job.settings.sources for run in runs},
+        "runs": [
+            {"arm": run.arm, "seed": run.seed, "out": run.job.folder, "sets": each}
+            for run, each in zip(runs, scores, strict=True)
+        ],
+    }
+    ablation.out.write(
+        "report.html", page.render(results, [RunFolder(run.job.folder).metrics() for run in runs]).encode()
+    )
+    ablation.out.write("results.json", json.dumps(results, indent=2).encode())
+    return Ablated(ablation.out.root, comparisons, notes, time.monotonic() - began)
+
+
+def _named(files: Location | Sequence[Location], taken: list[str]) -> dict[str, Location]:
+    """Names each set after its file."""
+    named: dict[str, Location] = {}
+    for file in [files] if isinstance(files, str | os.PathLike) else files:
+        if (name := os.path.basename(absolute(file)).partition(".")[0]) in (HELD_OUT, *taken, *named):
+            raise QuintainError(
+                f'A set is named after its file, and there already is one called "{name}". Rename {file}.'
+            )
+        named[name] = file
+    return named
+
+
+def _notes(arm: str, uses: list[Any]) -> list[str]:
+    notes = []
+    if (passes := max(Use(*each).passes for each in uses)) > 1:
+        notes.append(f"Arm {arm} repeated its data: it made up to {passes:.3g} passes over a source.")
+    if any(Use(*each).has_copies for each in uses):
+        notes.append(f"Arm {arm} repeated documents, as its repeat says.")
+    return notes

@@ -1,0 +1,102 @@
+"""`StreamTrainer`: Hugging Face's `Trainer`, reading a `Stream`."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from quintain.errors import QuintainError
+from quintain.streaming.reading.batches import Batch
+from quintain.streaming.stream import Stream, endless
+
+try:
+    import accelerate  # noqa: F401
+    import transformers
+    from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+except ImportError:
+    raise QuintainError('StreamTrainer needs an extra. Run: pip install "quintain[transformers]"') from None
+
+_STATE = "quintain_stream.json"
+
+
+class _Loader:
+    """Cuts an endless stream into Trainer's epochs, which must all have the same length."""
+
+    def __init__(self, stream: Stream, length: int, keys: set[str]) -> None:
+        self.stream, self._length, self._keys = stream, length, keys
+        self._epoch = self.skipped = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __iter__(self) -> Iterator[Batch]:
+        skipped, self.skipped = self.skipped, 0
+        self.stream.load_state_dict(self.stream.state_dict(step=self._epoch * self._length + skipped))
+        for _, batch in zip(range(self._length - skipped), self.stream, strict=False):
+            yield {key: value for key, value in batch.items() if key in self._keys}
+
+
+class _SaveState(transformers.TrainerCallback):
+    def __init__(self, record: dict[str, Any]) -> None:
+        self._record = record
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Writes before Trainer does, so that every checkpoint that Trainer has finished has this file."""
+        if control.should_save and args.should_save:
+            (folder := Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")).mkdir(exist_ok=True)
+            (folder / _STATE).write_text(json.dumps(self._record))
+
+    on_epoch_end = on_step_end
+
+
+class StreamTrainer(transformers.Trainer):
+    """A `Trainer` whose `train_dataset` is a `Stream`.
+
+    It gives each process its own rows, shuffles each epoch anew, and resumes on the table version that the run began
+    with. The stream's `batch_size` counts the rows of all processes in one forward pass, and takes the place of
+    `per_device_train_batch_size`.
+    """
+
+    _loader: _Loader | None = None
+
+    def _open(self, saved: dict[str, Any] | None) -> dict[str, Any]:
+        """Makes the loader, and returns what a checkpoint must hold to make the same one again."""
+        if not isinstance(self.train_dataset, Stream):
+            raise QuintainError("StreamTrainer needs a quintain.Stream as its train_dataset.")
+        ranks = self.args.process_index, self.args.world_size
+        if self.args.parallelism_config is not None:
+            raise QuintainError("StreamTrainer is for data-parallel training only. Leave out parallelism_config.")
+        stream, length = endless(self.train_dataset, *ranks, saved and saved["stream"])
+        record = {"format": 1, "stream": stream.state_dict(), "steps_an_epoch": length}
+        record["rows_an_update"] = stream._batch_size * self.args.gradient_accumulation_steps
+        if saved and record != saved:
+            raise QuintainError(
+                "The checkpoint is from a run with another batch_size, epoch, steps or gradient_accumulation_steps, so "
+                "Trainer's step would mean other data. Resume with the same ones."
+            )
+        self._set_signature_columns_if_needed()
+        keys = {"input_ids", "labels", "position_ids", *(self._signature_columns or ())}
+        self._loader = _Loader(stream, length, keys)
+        return record
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
+        if folder and not Path(folder, _STATE).is_file():
+            raise QuintainError(
+                f"{folder} is no checkpoint of a StreamTrainer, so it cannot say where the data goes on."
+            )
+        self.remove_callback(_SaveState)
+        self.add_callback(_SaveState(self._open(json.loads(Path(folder, _STATE).read_text()) if folder else None)))
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def get_train_dataloader(self) -> Any:
+        if self._loader is None:
+            self._open(None)
+        return self._loader
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        dataloader.skipped = num_batches
+        return dataloader

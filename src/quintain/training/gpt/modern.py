@@ -1,0 +1,75 @@
+"""Defines the modern architecture, which computes what transformers' `NanoChatForCausalLM` does.
+
+It has rotary positions, normalized queries and keys, RMSNorm without weights, squared ReLU, no biases, an output layer
+of its own, and capped logits.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from quintain.training.gpt.attention import Mask, attend
+from quintain.training.gpt.model import GPT, Architecture, LanguageModel, as_autocast
+
+NORM_EPSILON, ROTARY_BASE, LOGIT_CAP = 1e-6, 10_000.0, 15.0
+
+
+def _norm(x: Tensor) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], eps=NORM_EPSILON).type_as(x)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos + second * sin, second * cos - first * sin], dim=-1).type_as(x)
+
+
+class ModernLayer(nn.Module):
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.heads = shape.heads
+        # These are separate matrices, so that Muon orthogonalizes the update of each by itself.
+        self.query, self.key, self.value, self.attention_out = (
+            nn.Linear(shape.width, shape.width, bias=False) for _ in range(4)
+        )
+        self.mlp_in = nn.Linear(shape.width, 4 * shape.width, bias=False)
+        self.mlp_out = nn.Linear(4 * shape.width, shape.width, bias=False)
+        nn.init.zeros_(self.attention_out.weight)
+        nn.init.zeros_(self.mlp_out.weight)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask, cached: Tensor | None) -> Tensor:  # [B, T, C]
+        weights = torch.cat([self.query.weight, self.key.weight, self.value.weight])
+        query, key, value = F.linear(_norm(x), weights).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        query, key = (_norm(_rotate(each, cos, sin)) for each in (query, key))
+        x = x + self.attention_out(attend(query, key, value, mask, cached))
+        return x + self.mlp_out(F.relu(self.mlp_in(_norm(x))).square())
+
+
+class ModernGPT(LanguageModel):
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__(shape)
+        self.tokens = nn.Embedding(shape.padded_vocab_size, shape.width)
+        self.blocks = nn.ModuleList(ModernLayer(shape) for _ in range(shape.layers))
+        self.head = nn.Linear(shape.width, shape.padded_vocab_size, bias=False)
+        nn.init.zeros_(self.head.weight)
+        head_width = shape.width // shape.heads
+        frequencies = 1 / ROTARY_BASE ** (torch.arange(0, head_width, 2) / head_width)
+        angles = torch.arange(shape.context)[:, None, None] * frequencies  # [T, 1, C / heads / 2]
+        self.register_buffer("cos", angles.cos(), False)
+        self.register_buffer("sin", angles.sin(), False)
+
+    def transform(self, x: Tensor, positions: Tensor, mask: Mask, caches: list[Tensor | None]) -> Tensor:
+        x, cos, sin = as_autocast(_norm(x)), self.cos[positions], self.sin[positions]
+        for block, cached in zip(self.blocks, caches, strict=True):
+            x = block(x, cos, sin, mask, cached)
+        return _norm(x)
+
+    def padded_logits(self, hidden: Tensor) -> Tensor:
+        # The division is done on the far smaller hidden states.
+        return torch.add(self.padding, self.head(hidden / LOGIT_CAP).float().tanh(), alpha=LOGIT_CAP)
+
+
+def build_model(shape: Architecture) -> LanguageModel:
+    return ModernGPT(shape) if shape.name == "modern" else GPT(shape)

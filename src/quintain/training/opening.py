@@ -1,0 +1,99 @@
+"""Opens a run's folder: begins a new run there, or checks that it holds the one that was asked for."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from typing import Any
+
+from quintain.errors import QuintainError, cause
+from quintain.progress import say
+from quintain.streaming.stream import Use
+from quintain.table import filters
+from quintain.table.provenance import digest
+from quintain.table.snapshot import Snapshot
+from quintain.table.source import Source, as_sources
+from quintain.table.store import Location, absolute
+from quintain.training.planning import describe_mixture, plan
+from quintain.training.runs.folder import RunFolder
+from quintain.training.runs.options import DataOptions, OptimizerOptions, RunOptions, TrainOptions
+from quintain.training.runs.settings import Settings
+from quintain.training.saved import models
+
+
+def open_run(
+    table: Location | Sequence[Source], out: Location, options: TrainOptions, excluded: str | None = None
+) -> tuple[RunFolder, Settings, list[Use]]:
+    """Returns the run's folder and settings, and for a new run how much it reads of each source."""
+    sources, folder, workers = as_sources(table), RunFolder(absolute(out)), options.placement.workers
+    asked = _asked_settings(sources[0].table, options.data, options.run, options.rates)
+    asked |= {"excluded": excluded} if excluded else {}
+    if not isinstance(table, str | os.PathLike):
+        asked["mixture"] = describe_mixture(sources)
+
+    parent = tokenizer = None
+    uses: list[Use] = []
+    if settings := (recorded := folder.settings()):
+        _require_same(settings, asked, os.fspath(out))
+    else:
+        parent = None if options.run.from_run is None else models.load(options.run.from_run)
+        settings, tokenizer, uses = plan(sources, asked, parent)
+    if workers and settings.batch_size % workers:
+        raise QuintainError(
+            f"The batch of {settings.batch_size} rows cannot be shared evenly among {workers} workers. "
+            "Change --workers or --batch-size."
+        )
+    if not recorded:
+        folder.begin(settings, tokenizer)
+    if settings.from_run and not folder.checkpoints():
+        _copy_checkpoint(folder, settings, parent or models.load(settings.from_run))
+    if settings.steps not in folder.checkpoints():
+        _pin_versions(settings, folder)
+    return folder, settings, uses
+
+
+def _asked_settings(table: Location, data: DataOptions, run: RunOptions, rates: OptimizerOptions) -> dict[str, Any]:
+    """Returns the settings that the user gave, in the form in which `run.json` records them."""
+    snapshot = Snapshot(table, data.version)
+    given = {"table": snapshot.uri, **vars(data), **vars(run), **vars(rates)}
+    normalized = given | {
+        "version": snapshot.version,
+        "where": filters.checked(snapshot, data.where),
+        "validation_where": filters.checked(snapshot, data.validation_where),
+        "repeat": str(data.repeat),
+        "from_run": run.from_run and models.canonical_name(run.from_run),
+    }
+    return {each.name: normalized[each.name] for each in fields(Settings) if given.get(each.name) is not None}
+
+
+def _require_same(recorded: Settings, asked: dict[str, Any], out: str) -> None:
+    have = asdict(recorded)
+    have["mixture"] = recorded.mixture and [
+        {key: each[key] for key in ("table", "weight", "asked")} for each in recorded.mixture
+    ]
+    if changes := [f"{name} is {have[name]!r}, not {value!r}" for name, value in asked.items() if value != have[name]]:
+        raise QuintainError(
+            f"{out} holds a run with other settings: its {'; its '.join(changes)}. Use those settings to carry on, "
+            f"or choose another --out, with --from {out} to start from its weights."
+        )
+
+
+def _copy_checkpoint(folder: RunFolder, settings: Settings, parent: models.SavedModel) -> None:
+    """Copies the parent's checkpoint into the new run, which from then on does not depend on the parent."""
+    if parent.checkpoint["step"] != settings.first_step:
+        raise QuintainError(f"{parent.name} has moved on since {folder.uri} was begun. Choose another --out.")
+    checkpoint = {**parent.checkpoint, "stream": settings.stream_start}
+    if parent.settings and parent.settings.optimizer != settings.optimizer:
+        say(f"{parent.name} used {parent.settings.optimizer}, so {settings.optimizer} starts afresh.")
+        checkpoint["optimizers"] = None
+    folder.save_checkpoint(checkpoint, keep=1)
+
+
+def _pin_versions(settings: Settings, folder: RunFolder) -> None:
+    """Tags the table versions that the run reads, so that no clean-up removes them, not even Lance's own."""
+    for source in settings.sources:
+        tags, version = Snapshot(source["table"], source["version"]).dataset.tags, source["version"]
+        try:
+            if (tag := f"quintain-run-{digest(folder.uri)[:8]}-{version}") not in tags.list():
+                tags.create(tag, version)
+        except (OSError, ValueError) as error:
+            say(f"Could not pin version {version} ({cause(error)}), so a clean-up may remove it.")
