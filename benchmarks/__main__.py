@@ -21,6 +21,7 @@ SUITES = (
     "crawl",
     "web",
     "export",
+    "upkeep",
     "far",
     "scale",
     "learning",

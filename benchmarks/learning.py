@@ -23,7 +23,7 @@ SMALL = {
 }
 # For each recipe: its steps, and the options for three learning rates.
 RECIPES = {
-    "gpt2": (STEPS, [{"learning_rate": rate} for rate in (0.002, 0.005, 0.012)]),
+    "gpt2": (STEPS, [{"learning_rate": rate} for rate in (0.001, 0.002, 0.005)]),
     "modern": (
         STEPS // 2,
         [{"learning_rate": 0.004 * each, "muon_learning_rate": 0.025 * each} for each in (0.5, 1, 2)],

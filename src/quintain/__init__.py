@@ -32,12 +32,16 @@ if TYPE_CHECKING:
     from quintain.explore.sql import sql as sql
     from quintain.files.export.export import export as export
     from quintain.files.ingest.ingest import ingest as ingest
+    from quintain.files.recipe import recipe as recipe
     from quintain.pipelines.ablation.ablate import ablate as ablate
+    from quintain.pipelines.deletion.delete import delete as delete
     from quintain.pipelines.prepare import prepare as prepare
+    from quintain.pipelines.refresh import refresh as refresh
     from quintain.streaming.attention import cu_seqlens as cu_seqlens
     from quintain.streaming.attention import document_mask as document_mask
     from quintain.streaming.stream import Stream as Stream
     from quintain.streaming.trainer import StreamTrainer as StreamTrainer
+    from quintain.table.history import restore as restore
     from quintain.table.source import Source as Source
     from quintain.training.evaluation.evaluate import evaluate as evaluate
     from quintain.training.train import train as train
@@ -61,6 +65,7 @@ _MODULES = {
     "cu_seqlens": "streaming.attention",
     "decontaminate": "columns.contamination.decontaminate",
     "dedup": "duplicates.dedup",
+    "delete": "pipelines.deletion.delete",
     "derive": "columns.derive",
     "document_mask": "streaming.attention",
     "embed": "columns.embed",
@@ -73,6 +78,9 @@ _MODULES = {
     "language": "columns.language",
     "prepare": "pipelines.prepare",
     "quality": "columns.quality.quality",
+    "recipe": "files.recipe",
+    "refresh": "pipelines.refresh",
+    "restore": "table.history",
     "search": "explore.search.search",
     "sql": "explore.sql",
     "status": "engine.maintenance.status",

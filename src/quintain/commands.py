@@ -77,6 +77,10 @@ def bound(udf: str, parameters: Mapping[str, Any]) -> str:
     return f"{udf}.bind({', '.join(values)})" if values else udf
 
 
+def has_secret(text: str) -> bool:
+    return bool(_SECRET.search(text))
+
+
 def _literal(name: str, value: Any) -> str | None:
     if type(value) not in (type(None), bool, int, float, str, bytes, list, tuple, set, dict):
         return None

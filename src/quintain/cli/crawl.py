@@ -108,6 +108,7 @@ def export(
     mix: o.Mix = None,
     tokens: Annotated[float | None, Option(help="The size of a mixture, such as 2e9.")] = None,
     eos_id: Annotated[int | None, Option(help="For Megatron, if the column records no end-of-text token.")] = None,
+    card: Annotated[bool, Option("--card", help="Name the dataset card README.md, for the Hub.")] = False,
     version: o.Version = None,
     workers: o.Workers = None,
     address: o.Address = None,

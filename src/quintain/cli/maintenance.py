@@ -1,14 +1,15 @@
 """The commands that inspect and maintain a table."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
 import quintain
+from quintain.cli import options as o
 from quintain.cli.options import Address, Table, Workers
-from quintain.cli.output import show, show_status, show_table
-from quintain.progress import counted, scaled
+from quintain.cli.output import cell, show, show_status, show_table
+from quintain.progress import counted, duration, listed, scaled
 
 app = Typer()
 
@@ -28,10 +29,81 @@ def versions(table: Table) -> None:
     show_table(
         ["version", "time", "rows", "change", "tags"],
         (
-            [str(v.number), f"{v.time:%Y-%m-%d %H:%M:%S}", f"{v.rows:,}", v.change, ", ".join(v.tags)]
+            [
+                str(v.number),
+                f"{v.time:%Y-%m-%d %H:%M:%S}",
+                f"{v.rows:,}",
+                cell(v.change.removeprefix("quintain: "), 40),
+                cell(", ".join(v.tags), 30),
+            ]
             for v in versions(table)
         ),
     )
+
+
+@app.command()
+def restore(table: Table, version: Annotated[str, Argument(metavar="VERSION", help="A number or a tag.")]) -> None:
+    """Go back to an earlier version, to undo an ingest or a delete."""
+    show(f"Version {quintain.restore(table, o.version(version) or 0)} has the rows and columns of version {version}.")
+
+
+@app.command()
+@o.including(o.cluster)
+def delete(
+    table: Table,
+    where: Annotated[str | None, Option(help="A SQL filter for the rows to delete.")] = None,
+    ids: Annotated[str | None, Option(metavar="FILE", help="In its place: a file with an id in each line.")] = None,
+    urls: Annotated[str | None, Option(metavar="FILE", help="Or one with a URL in each line.")] = None,
+    with_copies: Annotated[
+        bool, Option("--with-copies", help="Take their duplicates and near-duplicates too.")
+    ] = False,
+    purge: Annotated[bool, Option("--purge", help="Remove their bytes and all older versions, for good.")] = False,
+    yes: Annotated[bool, Option("--yes", help="Purge without asking.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Say what would go.")] = False,
+    text_column: o.TextColumn = "text",
+    url_column: Annotated[str, Option(help="The column of URLs.")] = "url",
+    **shared: Any,
+) -> None:
+    """Delete rows and their children. With --purge, remove their bytes, and keep them out of later ingests."""
+    done = quintain.delete(**{name: value for name, value in locals().items() if name != "shared"}, **shared)
+    verb = "Would delete" if dry_run else "Deleted"
+    among = f", of which {done.copies:,} are copies" if with_copies and done.copies else ""
+    such = f" Their ids begin with: {', '.join(cell(id) for id in done.ids)}" if done.rows and done.ids else ""
+    show(f"{verb} {counted(done.rows, 'row')}{among}.{such}")
+    for child, rows in done.children.items():
+        show(f"{verb} {counted(rows, 'row')} of the child table {child}.")
+    if done.copies is None:
+        show("There were too many rows to look for their copies.")
+    elif done.copies and not with_copies:
+        remain = "1 copy remains" if done.copies == 1 else f"{done.copies:,} copies remain"
+        show(f"{remain}, and the next dedup would keep one of each. --with-copies takes them too.")
+    if not dry_run and (done.rows or done.purged):
+        kept = "Their bytes are gone" if done.purged else "Older versions still have them, and --purge removes those"
+        show(f"{kept}. Now at version {done.version}. `quintain refresh` updates columns such as is_dup.")
+
+
+@app.command()
+@o.including(o.cluster)
+def refresh(
+    table: Table,
+    udfs: Annotated[list[str] | None, Argument(metavar="[FILE.py]...", help="The files of your own UDFs.")] = None,
+    base_url: Annotated[str | None, Option(help="The server for the columns that ask made.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the work.")] = False,
+    timeout: o.Timeout = 600,
+    **shared: Any,
+) -> None:
+    """Bring every stale or incomplete column up to date."""
+    done = quintain.refresh(table, *udfs or (), base_url=base_url, dry_run=dry_run, timeout=timeout, **shared)
+    for columns in done.passes:
+        show(f"{'Would update' if dry_run else 'Updated'} {listed(columns)}.")
+    if not (dry_run and done.passes):
+        show(f"Every column is up to date at version {done.version}. It took {duration(done.seconds)}.")
+
+
+@app.command()
+def recipe(table: Table, version: o.Version = None) -> None:
+    """Print a Python job that rebuilds the table."""
+    show(quintain.recipe(table, version=o.version(version)).rstrip())
 
 
 @app.command()
@@ -49,13 +121,18 @@ def drop(
 
 @app.command()
 def compact(table: Table, workers: Workers = None, address: Address = None) -> None:
-    """Merge small fragments and remove deleted rows. Columns that are current stay current."""
+    """Merge small fragments, and leave deleted rows out of the new files. Columns that are current stay current."""
     from quintain.engine.maintenance.compaction import compact
 
     done = compact(table, workers=workers, address=address)
     show(
         f"{counted(done.fragments_before, 'fragment')} before, {done.fragments_after:,} now, at version {done.version}."
     )
+    if done.rows_shed or done.rows_left:
+        show(
+            f"Of the deleted rows, the new files lack {done.rows_shed:,}, and {done.rows_left:,} are still in this "
+            "version's. Older versions keep them all until `reclaim`. For a takedown, use `delete --purge`."
+        )
 
 
 @app.command()

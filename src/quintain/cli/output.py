@@ -119,6 +119,8 @@ def show_status(status: dict[str, Any]) -> None:
         show(f"{udf} failed on {counted(len(failures), 'row')} (--json has them all, with tracebacks):")
         for failure in failures[:_FAILURES_SHOWN]:
             show(f"  id {failure['id']!r}: {cell(failure['error'].splitlines()[-1], 100)}")
+    if status["purging"]:
+        show("A purge is running or interrupted. To finish it, run the same `quintain delete --purge` again.")
     for each in status["backfills"]:
         show(
             f"Running or interrupted: {', '.join(each['columns'])}, "

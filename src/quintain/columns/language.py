@@ -13,7 +13,7 @@ import pyarrow as pa
 from quintain import commands
 from quintain.columns.flagged import tally
 from quintain.engine.backfill.backfill import backfill
-from quintain.engine.udfs.udf import udf
+from quintain.engine.udfs.udf import Udf, udf
 from quintain.errors import QuintainError
 from quintain.table import filters
 from quintain.table.snapshot import Snapshot
@@ -63,6 +63,14 @@ def identify(text: str | None) -> tuple[str, float]:
     return (UNDETERMINED, 0.0) if code == "zxx" or score < _MIN_SCORE else (code, min(float(score), 1.0))
 
 
+def languages(text_column: str, prefix: str) -> Udf:
+    if not importlib.util.find_spec("py3langid"):
+        raise QuintainError(_NO_EXTRA)
+    outputs = {f"{prefix}language": pa.string(), f"{prefix}language_score": pa.float32()}
+    command = commands.arguments("language", text_column=text_column, prefix=prefix)
+    return udf(outputs, name="language", inputs=[text_column], version=1)(identify).for_command(command)
+
+
 def language(
     table: Location,
     *,
@@ -83,11 +91,7 @@ def language(
     began = time.monotonic()
     snapshot = Snapshot(table)
     snapshot.require_text(text_column)
-    if not importlib.util.find_spec("py3langid"):
-        raise QuintainError(_NO_EXTRA)
-    outputs = {f"{prefix}language": pa.string(), f"{prefix}language_score": pa.float32()}
-    command = commands.arguments("language", text_column=text_column, prefix=prefix)
-    codes = udf(outputs, name="language", inputs=[text_column], version=1)(identify).for_command(command)
+    codes = languages(text_column, prefix)
     version = backfill(table, codes, where=where, timeout=0, workers=workers, address=address).version
     batches = snapshot.at(version).dataset.to_batches(
         codes.columns[:1], filters.checked(snapshot, where), batch_size=65_536

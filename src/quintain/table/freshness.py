@@ -1,5 +1,6 @@
 """Which fragments of a column are current, and the refusal that keeps readers off the others."""
 
+import secrets
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Literal
@@ -13,6 +14,7 @@ from quintain.table.layout import INGEST_FILE, PROOFS
 from quintain.table.parent import Parent
 from quintain.table.provenance import ColumnFile, Provenance, digest
 from quintain.table.snapshot import Snapshot, deletions, identity, paths_by_field
+from quintain.table.store import Store
 
 PROOF_FORMAT = 1
 # In place of a key: the values are those of a column that another tool added.
@@ -29,6 +31,11 @@ class IncompleteColumnError(QuintainError):
 def proof(identity: str, key: str) -> str:
     """States that these stored values are the result that `key` names, though their file is not named after it."""
     return digest(identity, key)
+
+
+def save_proofs(store: Store, proofs: list[str]) -> None:
+    if proofs:
+        store.write_json(f"{PROOFS}/{secrets.token_hex(16)}.json", {"format": PROOF_FORMAT, "vouchers": proofs})
 
 
 def whole_table_key(table: Snapshot, provenance: Provenance, fragments: list[FragmentMetadata]) -> str:
@@ -48,7 +55,7 @@ class Freshness:
         self._rows: dict[tuple[str, ...], str] = {}
 
     @cached_property
-    def _proofs(self) -> set[str]:
+    def proofs(self) -> set[str]:
         found: set[str] = set()
         for path in self.table.store.list(PROOFS):
             if path.endswith(".json") and (record := self.table.store.read_json(path)):
@@ -80,10 +87,10 @@ class Freshness:
         """Whether the column's stored values in this fragment are the result that `key` names."""
         if not (stored := self.table.identity(fragment, column)):
             return False
-        if ((file := ColumnFile.parse(stored)) and file.key == key) or proof(stored, key) in self._proofs:
+        if ((file := ColumnFile.parse(stored)) and file.key == key) or proof(stored, key) in self.proofs:
             return True
         return (
-            self.table.provenance[column].whole_table and proof(stored, self._whole_table_keys[column]) in self._proofs
+            self.table.provenance[column].whole_table and proof(stored, self._whole_table_keys[column]) in self.proofs
         )
 
     @cached_property
@@ -113,6 +120,11 @@ class Freshness:
                 gaps[each.id] = "stale"
         return gaps
 
+    def follows_from_inputs(self, fragment: FragmentMetadata, column: str) -> bool:
+        """Whether the column was made from the inputs that the fragment has now, even if those are stale themselves."""
+        provenance = self.table.provenance[column]
+        return self.is_left_alone(provenance, fragment) or self.holds(fragment, column, self.key(provenance, fragment))
+
     def is_left_alone(self, provenance: Provenance, fragment: FragmentMetadata) -> bool:
         """Whether a fragment's values stand as they are, because it lacks the input that they would be made from."""
         return provenance.keeps_without is not None and not self.table.identity(fragment, provenance.keeps_without)
@@ -127,7 +139,7 @@ class Freshness:
                 if path != fragment.files[0].path and not INGEST_FILE.fullmatch(path):
                     return True
         marks = (proof(self.table.identity(each, column), MERGED) for each in self.table.fragments)
-        return not self._proofs.isdisjoint(marks)
+        return not self.proofs.isdisjoint(marks)
 
     def unmerged(self, column: str) -> list[int]:
         """Returns the fragments that were appended after such a column was added, and read as null in it."""

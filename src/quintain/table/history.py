@@ -1,10 +1,13 @@
-"""A table's versions."""
+"""A table's versions, and going back to one."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from quintain.errors import QuintainError
+from quintain.table.layout import PURGING
+from quintain.table.retries import with_restarts
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
@@ -28,3 +31,20 @@ def versions(table: Location) -> Iterator[Version]:
             change = message or type(transaction.operation).__name__.lower()
         names = sorted(name for name, tag in tags.items() if tag["version"] == number)
         yield Version(number, each["timestamp"], int(each["metadata"]["total_rows"]), change, names)
+
+
+def restore(table: Location, version: int | str) -> int:
+    """Make a new version with the rows and columns of an earlier one, and return its number. It can be undone too.
+
+    Args:
+        table: A Lance table's path or URI.
+        version: A version's number or tag.
+    """
+    first = Snapshot(table, version)
+    if first.store.size(PURGING) is not None:
+        raise QuintainError(
+            f"A purge of {first.name} is unfinished. Run the same `quintain delete --purge` again first."
+        )
+    if first.latest() is not first:
+        with_restarts(first.uri, lambda: first.at(first.version).dataset.restore())
+    return first.at(None).version

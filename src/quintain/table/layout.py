@@ -20,6 +20,14 @@ FAILURES = "_quintain/failures"
 LEDGERS = "_quintain/sources"
 # The proofs that compacted columns are current.
 PROOFS = "_quintain/vouchers"
+# The hashes of purged documents, which `ingest` leaves out.
+TAKEDOWNS = "_quintain/takedowns"
+# The ids of the rows that `delete` removed, for the table's recipe.
+DELETES = "_quintain/deletes"
+# There while a purge is running or interrupted.
+PURGING = "_quintain/purging.json"
+# Where the table's children, exports and training runs are.
+READERS = "_quintain/readers"
 # The start of a probe file's name. Workers look for one to check that they see the driver's storage.
 PROBE = "_quintain/seen-"
 

@@ -20,7 +20,12 @@ from quintain.errors import require_format
 FORMAT = 1
 METADATA_KEY = b"quintain:provenance"
 # The record's fields are fixed for its version, so later ones have metadata keys of their own.
-_LATER_KEYS = {"call": b"quintain:call", "role": b"quintain:role", "keeps_without": b"quintain:keeps_without"}
+_LATER_KEYS = {
+    "call": b"quintain:call",
+    "role": b"quintain:role",
+    "keeps_without": b"quintain:keeps_without",
+    "file": b"quintain:file",
+}
 # The first release stored no roles. These are its built-in UDFs, less any prefix, with the role of each output.
 _FIRST_RELEASE_ROLES: dict[str, list[str | None]] = {
     "tokenize": ["tokens", "token_count"],
@@ -65,6 +70,8 @@ class Provenance:
     details: dict[str, Any] = field(default_factory=dict)
     # For a user's UDF: the Python expression for it, with its bound parameters. The first release recorded none.
     call: str | None = None
+    # For a user's UDF: the file from which it can be imported. There is none for one that a script or notebook defined.
+    file: str | None = None
     # What readers use the column for: see `roles.py`. Unlike the other fields, it differs among a UDF's outputs.
     role: str | None = None
     # Names an input. A row in which that is null, or has been dropped, keeps the value that it has, whoever wrote it.

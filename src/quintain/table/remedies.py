@@ -19,6 +19,16 @@ def update(table: Snapshot, column: str, **changes: Any) -> str:
     One command may make several columns in different runs. A column that its latest options no longer make can only be
     dropped.
     """
+    if main := maker_of(table, column):
+        return replace(main, **changes).remedy(table.name)
+    fingerprint = table.provenance[column].fingerprint
+    return commands.shell(
+        "drop", table.name, *(c for c, each in table.provenance.items() if each.fingerprint == fingerprint)
+    )
+
+
+def maker_of(table: Snapshot, column: str) -> Provenance | None:
+    """Returns the provenance that has the latest options of the column's command, if those still make the column."""
     provenance, others = table.provenance[column], table.provenance.values()
     main = next(
         (each for each in others if each.udf != provenance.udf and _is_main_output(each, provenance)), provenance
@@ -27,9 +37,8 @@ def update(table: Snapshot, column: str, **changes: Any) -> str:
         table.provenance.get(name, provenance).fingerprint != provenance.fingerprint for name in provenance.outputs
     )
     if (main is not provenance and provenance.outputs[0] not in main.reads) or (replaced and provenance.built_in):
-        left = [name for name, each in table.provenance.items() if each.fingerprint == provenance.fingerprint]
-        return commands.shell("drop", table.name, *left)
-    return replace(main, **changes).remedy(table.name)
+        return None
+    return main
 
 
 def _is_main_output(main: Provenance, provenance: Provenance) -> bool:

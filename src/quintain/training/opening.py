@@ -8,7 +8,7 @@ from typing import Any
 from quintain.errors import QuintainError, cause
 from quintain.progress import say
 from quintain.streaming.stream import Use
-from quintain.table import filters
+from quintain.table import filters, readers
 from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot
 from quintain.table.source import Source, as_sources
@@ -91,7 +91,9 @@ def _copy_checkpoint(folder: RunFolder, settings: Settings, parent: models.Saved
 def _pin_versions(settings: Settings, folder: RunFolder) -> None:
     """Tags the table versions that the run reads, so that no clean-up removes them, not even Lance's own."""
     for source in settings.sources:
-        tags, version = Snapshot(source["table"], source["version"]).dataset.tags, source["version"]
+        table = Snapshot(source["table"], source["version"])
+        tags, version = table.dataset.tags, table.version
+        readers.register(table.store, "run", folder.uri, version=version)
         try:
             if (tag := f"quintain-run-{digest(folder.uri)[:8]}-{version}") not in tags.list():
                 tags.create(tag, version)

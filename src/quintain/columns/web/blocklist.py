@@ -9,7 +9,6 @@ import pyarrow as pa
 from quintain import commands
 from quintain.columns.flagged import Flagged, tally
 from quintain.columns.web.lists import Blocklist
-from quintain.columns.web.urls import domain_of
 from quintain.engine.backfill.backfill import backfill
 from quintain.engine.udfs.udf import udf
 from quintain.errors import QuintainError
@@ -17,6 +16,7 @@ from quintain.table import filters
 from quintain.table.arrow_types import TEXT
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location, absolute
+from quintain.table.urls import domain_of
 
 
 def _flags(urls: pa.Array, *, entries: Blocklist) -> tuple[pa.Array, pa.Array]:

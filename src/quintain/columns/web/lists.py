@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from quintain.columns.buffers import text_buffers
-from quintain.columns.web import urls
 from quintain.errors import QuintainError, cause
 from quintain.files.inputs.listing import InputFile, find_files
 from quintain.files.inputs.pieces import open_bytes
 from quintain.progress import counted, say
+from quintain.table import urls
 
 # Most lines are already in the spelling that `urls.split` gives.
 _PLAIN = r"^[a-z0-9_-]+(\.[a-z0-9_-]+)*$"

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from itertools import compress
 
-from quintain.engine.backfill import preview, results
+from quintain.engine.backfill import preview, results, reuse
 from quintain.engine.backfill.commit import commit
 from quintain.engine.backfill.groups import Groups
 from quintain.engine.backfill.plan import Plan, Work, make_plan
@@ -54,6 +54,8 @@ class Driver:
 
     def run(self, table: Snapshot, targets: list[Target]) -> Snapshot:
         """Brings the targets' columns up to date, starting from this version, and returns the version that has them."""
+        for target in targets:
+            reuse.keep_unchanged(table, target, self.executor)
         plan, known = first_plan(table, targets)
         for line in preview.reasons(plan, targets):
             say(line)
@@ -74,7 +76,7 @@ class Driver:
         spent = [each.checkpoint.path for each in _spent(table, targets, known)]
         for udf in (target.udf for target in targets):
             spent += table.store.list(saved_calls.folder_of(udf.columns[0]))
-            spent += scratch.spent_files(after, udf.columns[0]) if udf.by or udf.prepare else []
+            spent += scratch.spent_files(after, udf.columns[0])
         table.store.delete_all(spent)
         if plan.work:
             left = counted(sum(work.rows for work in plan.work), "row")
@@ -160,6 +162,7 @@ def _changes_nothing(work: Work, result: SpanResult, targets: list[Target]) -> b
     """Whether a task only retried failed rows, in vain. Committing that would outdate other columns."""
     return all(
         computation.prior
+        and not computation.prior.earlier
         and (computation.prior.where, computation.prior.failed)
         == (targets[computation.target].provenance.where, each.failed)
         for computation, each in zip(work.computations, result.results, strict=True)

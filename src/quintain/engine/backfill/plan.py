@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from lance.fragment import FragmentMetadata
 
 from quintain.engine.backfill.results import SpanResult, UdfResult
+from quintain.engine.backfill.reuse import Earlier, find_earlier
 from quintain.engine.backfill.targets import Target
 from quintain.table.freshness import Freshness
 from quintain.table.provenance import ColumnFile, Provenance, digest
@@ -25,6 +26,8 @@ class Prior:
     nonce: str = ""
     # Set if the values are in a checkpoint, and not yet in the table.
     result: UdfResult | None = None
+    # Set if the values follow from earlier inputs, and hold only for the rows in which those were the same.
+    earlier: Earlier | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ class _Planner:
     def __init__(self, table: Snapshot, targets: list[Target], checkpoints: Iterable[SpanResult], retry: bool) -> None:
         self._table, self._targets, self._retry = table, targets, retry
         self._freshness = Freshness(table)
+        self._earlier = {target.udf: find_earlier(table, target) for target in targets}
         self._results: dict[str, list[tuple[SpanResult, UdfResult]]] = defaultdict(list)
         self._parts: dict[str, list[SpanResult]] = defaultdict(list)
         for checkpoint in sorted(checkpoints, key=lambda each: (-each.written, each.checkpoint.path)):
@@ -101,6 +105,7 @@ class _Planner:
                     checkpointed.update(zip(columns, prior.identities, strict=True))
                 if (
                     prior
+                    and not prior.earlier
                     and prior.where == target.provenance.where
                     and not (prior.failed and self._retry)
                     and changing.isdisjoint(target.provenance.reads)
@@ -125,7 +130,7 @@ class _Planner:
 
     def _prior(self, fragment: FragmentMetadata, target: Target, priors: dict[str, str | None]) -> Prior | None:
         committed = self._committed(fragment, target, priors)
-        if committed and committed.where == target.provenance.where and not committed.failed:
+        if committed and committed.where == target.provenance.where and not (committed.failed or committed.earlier):
             return committed
         found = [
             Prior(result.files, target.provenance.where, result.failed, result.nonce, result)
@@ -134,22 +139,29 @@ class _Planner:
         ]
         found += [committed] if committed else []
         # On a tie the newest checkpoint wins, since those of the UDFs that read it were written with it.
-        return min(found, key=lambda prior: (prior.where != target.provenance.where, prior.failed), default=None)
+        return min(
+            found,
+            key=lambda prior: (bool(prior.earlier), prior.where != target.provenance.where, prior.failed),
+            default=None,
+        )
 
     def _committed(self, fragment: FragmentMetadata, target: Target, priors: dict[str, str | None]) -> Prior | None:
         columns = target.udf.columns
         provenance = target.previous(self._table, columns[0])
         if provenance is None or (key := self._key(fragment, provenance, priors)) is None:
             return None
+        earlier = None
         if not all(target.previous(self._table, c) and self._freshness.holds(fragment, c, key) for c in columns):
-            return None
+            earlier = self._earlier[target.udf].get(fragment.id)
+            if not earlier or key != self._freshness.key(provenance, fragment):  # an input is only in a checkpoint
+                return None
         # Another backfill may have widened or narrowed the column since this one was set up.
         if target.provenance.where and not (provenance.where and set(provenance.where) <= set(target.provenance.where)):
             return None
         identities = [self._table.identity(fragment, column) for column in columns]
         file = ColumnFile.parse(identities[0])
         nonce = file.nonce if file else ""
-        return Prior(identities, provenance.where, provenance.failed.get(nonce, 0), nonce)
+        return Prior(identities, provenance.where, provenance.failed.get(nonce, 0), nonce, earlier=earlier)
 
     def _work(
         self,

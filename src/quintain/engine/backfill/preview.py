@@ -52,6 +52,8 @@ def reasons(plan: Plan, targets: list[Target]) -> Iterator[str]:
             yield f"Redoing {columns}: the table's rows have changed since."
         elif again and not target.udf.keeps_without:
             yield f"Redoing {columns} for {counted(again, 'row')}: they or their inputs were rewritten since."
+        if any(computation.prior and computation.prior.earlier for _, computation in computations):
+            yield f"Updating {columns} for the rows whose inputs have changed, or that its filter now matches."
         if failed := sum(computation.prior.failed for _, computation in computations if computation.prior):
             yield f"Retrying {columns} on the {counted(failed, 'row')} that failed before."
         if saved := sum(prior.result is not None for prior in plan.done[place].values()):

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from quintain.engine.backfill import results
+from quintain.engine.backfill import results, reuse
 from quintain.engine.backfill.plan import Computation
 from quintain.engine.backfill.results import UdfResult
 from quintain.engine.backfill.spans import Span
@@ -83,7 +83,12 @@ class SpanPass:
         """Marks the physical rows that already have a value from an earlier run."""
         if computation.prior is None:
             return np.zeros(self._work.rows, bool)
-        mask = self._matching(computation.prior.where)
+        if earlier := computation.prior.earlier:
+            then, fragment, span = self._table.at(earlier.version), self._work.fragment, self._span
+            mask = reuse.matching(then, fragment, self._work.rows, computation.prior.where)
+            mask[reuse.changed_rows(self._table, then, fragment, range(span.start, span.stop), earlier.changed)] = False
+        else:
+            mask = self._matching(computation.prior.where)
         if computation.prior.failed:
             mask[[each["offset"] for each in results.load_failures(self._table.store, computation.prior.nonce)]] = False
         return mask
@@ -161,8 +166,11 @@ class SpanPass:
             for column in computed.keys() & udf.inputs:
                 needed |= computed[column]
             needed &= self._wanted[place][offsets]
+            # These may have had a value under the filter's earlier verdicts.
+            cleared = ~self._wanted[place][offsets] & bool(computation.prior and computation.prior.earlier)
             if udf.keeps_without:
-                needed &= values[udf.keeps_without].is_valid().to_numpy(zero_copy_only=False)
+                has_input = values[udf.keeps_without].is_valid().to_numpy(zero_copy_only=False)
+                needed, cleared = needed & has_input, cleared & has_input
             rows = np.flatnonzero(needed)
             inputs = [values[column] if needed.all() else values[column].take(rows) for column in udf.inputs]
             try:
@@ -178,8 +186,11 @@ class SpanPass:
                 rest = values[column] if computation.prior else None
                 if rest is None and column in self._kept_columns(target):
                     rest = pc.if_else(values[udf.keeps_without or ""].is_null(), values[column], None)
-                values[column] = scatter(array, rows, len(offsets), rest)
-                computed[column] = needed
+                changed = needed
+                if rest is not None and cleared.any():
+                    changed = needed | (cleared & np.asarray(rest.is_valid()))
+                    rest = rest.take(pa.array(np.arange(len(rest)), mask=cleared))
+                values[column], computed[column] = scatter(array, rows, len(offsets), rest), changed
 
     def _results(self, place: int, offsets: np.ndarray, inputs: list[pa.Array]) -> BatchResult:
         call, saved = self._calls[place], self._saved[place]

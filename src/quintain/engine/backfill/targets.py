@@ -132,6 +132,12 @@ def has_results(table: Snapshot, udf: Udf) -> bool:
     return digest(ingredients(udf)) in _fingerprints_in(table, udf.columns[0])
 
 
+def is_unchanged(table: Snapshot, udf: Udf, where: str | None) -> bool:
+    """Whether the table's columns of this name were made by this very UDF."""
+    target = _target(table, udf, where)
+    return all(target.previous(table, column) for column in udf.columns)
+
+
 def _identify(table: Snapshot, udf: Udf, where: str | None) -> tuple[dict[str, str], str | None]:
     """Returns the UDF's ingredients and its `Provenance.call`. Work that 0.1 began keeps the fingerprint it had."""
     parts, provenance = ingredients(udf), table.provenance.get(udf.columns[0])
@@ -159,6 +165,7 @@ def _target(table: Snapshot, udf: Udf, where: str | None) -> Target:
         command=list(udf.command),
         details=dict(udf.details),
         call=call,
+        file=None if udf.built_in else udf.file,
         keeps_without=udf.keeps_without,
     )
     covered = [where] if where else []

@@ -15,7 +15,7 @@ from quintain.engine.udfs.loading import load_udfs
 from quintain.engine.udfs.udf import Udf
 from quintain.errors import QuintainError, require_at_least
 from quintain.progress import say
-from quintain.table import filters
+from quintain.table import filters, readers
 from quintain.table.freshness import Freshness
 from quintain.table.parent import Parent
 from quintain.table.provenance import digest
@@ -53,7 +53,7 @@ def expand(
     Run again, it adds the children of new parents, replaces those of changed ones, and removes those of deleted ones.
 
     Args:
-        table: The parent table's path or URI. It is only read.
+        table: The parent table's path or URI. Its rows and columns are only read.
         udf: A UDF that yields, or where to find it: "FILE.py:NAME" or "MODULE:NAME".
         out: The child table, which is made if need be.
         columns: The parent's columns to copy to each child.
@@ -80,6 +80,7 @@ def expand(
     update = Update(
         parent, generator, uri, schema, record, executor, timeout if workers != 0 or generator.is_async else None
     )
+    readers.register(parent.store, "child", uri)
     version = with_restarts(uri, lambda: update.run(*_open_child(out, parent, record)))
     rows = Snapshot(out, version).dataset.count_rows()
     return Expanded(version, rows, update.expanded, update.added, update.removed, time.monotonic() - began)

@@ -59,7 +59,10 @@ class Update:
         changed = [ParentRows(key, each.id, None, each.num_rows) for key, each in fragments.items() if key not in had]
         hashed = HashStage(*shared, self.record.where).run_all(changed, self.executor, "expand, hashes", announce=False)
         files = {item.key: each.result["path"] for item, each in zip(changed, hashed, strict=True)}
-        new, old = _read(store, files.values()), _read(store, (had[key] for key in had.keys() - fragments.keys()))
+        new, old = (
+            read_hashes(store, files.values()),
+            read_hashes(store, (had[key] for key in had.keys() - fragments.keys())),
+        )
 
         tasks = list(self._tasks(changed, new, _hashes(old)))
         version = storage_version(child) if child else NEW_TABLE_VERSION
@@ -141,7 +144,7 @@ class Update:
         return Conflict(f"Other writers kept changing {self.uri}. Finished work is kept: run the same command again.")
 
 
-def _read(store: Store, paths: Iterable[str]) -> list[pa.Table]:
+def read_hashes(store: Store, paths: Iterable[str]) -> list[pa.Table]:
     def read(path: str) -> pa.Table:
         reader = store.session.open_reader(path)
         return reader.read_all().to_table() if reader.num_rows() else reader.metadata().schema.empty_table()

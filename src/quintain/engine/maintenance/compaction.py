@@ -8,8 +8,6 @@ rewritten one get new ids too, with the files that they have.
 """
 
 import json
-import secrets
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,20 +19,17 @@ from lance.optimize import Compaction
 from quintain import commands
 from quintain.engine.backfill.spans import TASK_BYTES, TASK_ROWS
 from quintain.engine.executors.executor import Executor
+from quintain.engine.maintenance.proofs import Rewrite, in_order, proofs_for
 from quintain.engine.maintenance.status import unfinished
 from quintain.engine.stages import scratch
 from quintain.engine.stages.stage import Output, Stage
 from quintain.errors import QuintainError
 from quintain.progress import counted, say
-from quintain.table.freshness import MERGED, PROOF_FORMAT, Freshness, proof, whole_table_key
-from quintain.table.layout import PROOFS
+from quintain.table.freshness import Freshness, save_proofs
 from quintain.table.provenance import ROW_ADDRESS, ColumnFile, digest
 from quintain.table.retries import Conflict, with_restarts, with_retries
-from quintain.table.snapshot import Snapshot, deletions, identity, paths_by_field
+from quintain.table.snapshot import Snapshot, deletions, paths_by_field
 from quintain.table.store import Location
-
-# Fragments of the table, and those that take their place.
-Rewrite = tuple[list[FragmentMetadata], list[FragmentMetadata]]
 
 
 @dataclass(frozen=True)
@@ -42,6 +37,9 @@ class Compacted:
     version: int
     fragments_before: int
     fragments_after: int
+    # The deleted rows that the latest version's files no longer have, and those that they still have.
+    rows_shed: int = 0
+    rows_left: int = 0
 
 
 @dataclass(frozen=True)
@@ -93,15 +91,14 @@ def _compact(before: Snapshot, executor: Executor) -> Compacted:
             (group.task.fragments, [FragmentMetadata.from_json(json.dumps(f)) for f in checkpoint.result["fragments"]])
             for group, checkpoint in zip(groups, done, strict=True)
         ]
-        if proofs := [*_proofs(freshness, rewrites), *_whole_table_proofs(freshness, rewrites)]:
-            record = {"format": PROOF_FORMAT, "vouchers": proofs}
-            before.store.write_json(f"{PROOFS}/{secrets.token_hex(16)}.json", record)
+        save_proofs(before.store, proofs_for(freshness, rewrites))
         after = before.at(_commit(before, rewrites))
         if after.dataset.describe_indices():
             with suppress(Conflict):  # Lance scans the rows that an index lacks
                 with_retries(after.uri, after.dataset.optimize.optimize_indices)
     before.store.delete_all(scratch.spent_files(after, ROW_ADDRESS))
-    return Compacted(after.dataset.version, len(before.fragments), len(after.fragments))
+    had, left = (sum(each.num_deletions for each in table.fragments) for table in (before, after))
+    return Compacted(after.dataset.version, len(before.fragments), len(after.fragments), max(had - left, 0), left)
 
 
 def _plan(freshness: Freshness) -> list[_Group]:
@@ -134,21 +131,14 @@ def _loses_nothing(freshness: Freshness, merged: list[str], fragments: list[Frag
         files = [ColumnFile.parse(table.identity(each, column)) for each in fragments]
         if any(file and file.nonce in provenance.failed for file in files):  # those are recorded by position
             return False
-        if len({each.id in freshness.gaps(column) for each in fragments}) > 1:
+        if len({freshness.follows_from_inputs(each, column) for each in fragments}) > 1:
             return False
     return True
 
 
-def _in_order(table: Snapshot, rewrites: list[Rewrite]) -> list[Rewrite]:
-    """Returns the rewrites together with the table's other fragments, each as a rewrite of itself."""
-    rewritten = {each.id for old, _ in rewrites for each in old}
-    others = [([each], [each]) for each in table.fragments if each.id not in rewritten]
-    return sorted([*rewrites, *others], key=lambda rewrite: rewrite[0][0].id)
-
-
 def _commit(table: Snapshot, rewrites: list[Rewrite]) -> int:
     first = min(old[0].id for old, _ in rewrites)
-    moved = [(old, new) for old, new in _in_order(table.latest(), rewrites) if old[0].id >= first]
+    moved = [(old, new) for old, new in in_order(table.latest(), rewrites) if old[0].id >= first]
     if any(each.deletion_file for _, new in moved for each in new):
         raise Conflict(f"Other writers kept deleting rows of {table.name}. Nothing is lost: compact again later.")
     # With the id 0, Lance assigns the next one.
@@ -157,28 +147,3 @@ def _commit(table: Snapshot, rewrites: list[Rewrite]) -> int:
     return lance.LanceDataset.commit(
         table.uri, operation, read_version=table.version, commit_message="quintain: compact"
     ).version
-
-
-def _proofs(freshness: Freshness, rewrites: list[Rewrite]) -> Iterator[str]:
-    table = freshness.table
-    merged = list(filter(freshness.is_merged, table.schema.names))
-    for first, fragment in ((old[0], each) for old, new in rewrites for each in new):
-        paths = paths_by_field(fragment)
-        identities = {column: identity(paths, ids) for column, ids in table.field_ids.items()}
-        yield from (proof(identities[column], MERGED) for column in merged)
-        for column, provenance in table.provenance.items():
-            if not provenance.whole_table and first.id not in freshness.gaps(column):
-                key = provenance.key(
-                    fragment.physical_rows, [identities.get(read, "") for read in provenance.reads], ""
-                )
-                yield proof(identities[column], key)
-
-
-def _whole_table_proofs(freshness: Freshness, rewrites: list[Rewrite]) -> Iterator[str]:
-    """These hold only if the table has just the expected fragments, so another writer's rows still outdate them."""
-    table = freshness.table
-    expected = [each for _, new in _in_order(table, rewrites) for each in new]
-    for column, provenance in table.provenance.items():
-        if provenance.whole_table and not freshness.gaps(column):
-            key = whole_table_key(table, provenance, expected)
-            yield from (proof(identity(paths_by_field(each), table.field_ids[column]), key) for each in expected)

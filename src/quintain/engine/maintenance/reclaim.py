@@ -63,7 +63,7 @@ def _reclaim(first: Snapshot, older_than_days: float, dry_run: bool) -> Reclaime
         explained = dataset.explain_cleanup_old_versions(
             versions=sorted(old), error_if_tagged_old_versions=False, include_files=True, max_files=2**31
         )
-        unwanted = {_relative(file.path): file.size_bytes for file in explained.candidate_files}
+        unwanted = {relative(file.path): file.size_bytes for file in explained.candidate_files}
     kept = [each["version"] for each in listed if each["version"] not in old]
     unwanted |= _leftovers(snapshot, kept, now, needed, unwanted, spent)
     unwanted = {path: size for path, size in unwanted.items() if path not in needed}
@@ -74,7 +74,7 @@ def _reclaim(first: Snapshot, older_than_days: float, dry_run: bool) -> Reclaime
     return Reclaimed(len(manifests), len(unwanted), sum(unwanted.values()), sorted(pins))
 
 
-def _relative(path: str) -> str:
+def relative(path: str) -> str:
     """Lance names the files from the root of the store."""
     return path[
         max(path.rfind(f"/{folder}/") for folder in ("data", "_versions", "_transactions", "_deletions", "_indices"))
@@ -90,7 +90,7 @@ def _leftovers(
     used = (tracked - unwanted.keys()) | needed
     nonces = {file.nonce for path in used if (file := ColumnFile.parse(path.removeprefix("data/")))}
     used |= {f"{layout.FAILURES}/{nonce}.json" for nonce in nonces}
-    used.update(*in_threads(lambda version: _named_by_metadata(table.at(version)), kept))
+    used.update(*in_threads(lambda version: named_by_metadata(table.at(version)), kept))
     return {
         path: each["size_bytes"]
         for batch in table.dataset.all_files()
@@ -100,7 +100,7 @@ def _leftovers(
     }
 
 
-def _named_by_metadata(table: Snapshot) -> list[str]:
+def named_by_metadata(table: Snapshot) -> list[str]:
     """Lists a version's ledger, its record of its parent, and the files that this record names."""
     parent = Parent.of(table)
     return [*table.dataset.schema_metadata.values(), *(parent.fragments.values() if parent else ())]

@@ -8,6 +8,7 @@ from quintain.engine.backfill import results
 from quintain.engine.stages import saved_calls
 from quintain.table import filters
 from quintain.table.freshness import Freshness
+from quintain.table.layout import PURGING
 from quintain.table.parent import Parent
 from quintain.table.provenance import ColumnFile
 from quintain.table.snapshot import Snapshot
@@ -15,7 +16,7 @@ from quintain.table.store import Location
 
 
 def status(table: Location, *, version: int | str | None = None) -> dict[str, Any]:
-    """Describe the table as JSON values: `version`, `rows`, `fragments`, `columns`, `backfills` and `parent`."""
+    """Describe the table as JSON: `version`, `rows`, `fragments`, `columns`, `backfills`, `purging` and `parent`."""
     snapshot = Snapshot(table, version)
     freshness, parent = Freshness(snapshot), Parent.of(snapshot)
     return {
@@ -33,6 +34,7 @@ def status(table: Location, *, version: int | str | None = None) -> dict[str, An
             for field in snapshot.schema
         ],
         "backfills": unfinished(snapshot),
+        "purging": snapshot.store.size(PURGING) is not None,
         "parent": parent
         and {"table": parent.uri, "udf": parent.udf, "state": freshness.parent_state(), "remedy": parent.remedy},
     }

@@ -119,6 +119,12 @@ class Udf:
         own = getattr(self.function, "__name__", "")
         return commands.bound(own if own in names else next(iter(names), self.name), self.parameters)
 
+    @property
+    def file(self) -> str | None:
+        """The file that defines it, unless that is a script, which importing would run."""
+        module = getattr(self.function, "__module__", "__main__")
+        return None if module == "__main__" else getattr(sys.modules.get(module), "__file__", None)
+
     def for_command(self, command: tuple[str, ...]) -> "Udf":
         """Returns the same UDF, with the command that messages will suggest for updating its columns."""
         return replace(self, command=command)

@@ -12,14 +12,16 @@ import pyarrow as pa
 from quintain.engine.executors.executor import Executor
 from quintain.errors import QuintainError, require_at_least, require_choice
 from quintain.files.export import selection
+from quintain.files.export.card import dataset_card
 from quintain.files.export.columns import default_columns, framing_of, note_raw_text, renamed, schema_of
 from quintain.files.export.folder import WORK, Folder, Shard
 from quintain.files.export.mixture import mix
 from quintain.files.export.selection import Rows
 from quintain.files.export.task import ExportStage, ShardRows
 from quintain.files.export.writers import features_if_needed
+from quintain.files.recipe import recipe
 from quintain.progress import say
-from quintain.table import filters
+from quintain.table import filters, readers
 from quintain.table.flags import note_flagged
 from quintain.table.freshness import Freshness
 from quintain.table.repeats import Repeat
@@ -53,6 +55,7 @@ def export(
     repeat: Repeat = None,
     tokens: int | None = None,
     eos_id: int | None = None,
+    card: bool = False,
     version: int | str | None = None,
     workers: int | None = None,
     address: str | None = None,
@@ -71,6 +74,8 @@ def export(
         repeat: A SQL expression for how often to write each row, as in `Stream`.
         tokens: The size of a mixture. It is made of complete documents, so it comes close to this number.
         eos_id: For Megatron, in place of the end-of-text token that the column records.
+        card: Name the dataset card README.md, as the Hub needs it. It is otherwise _README.md, since Arrow and Spark
+            take every file without an underscore for data.
         version: A version or a tag to read; the latest by default.
         workers: The most tasks to run at once; 0 runs them in this process.
         address: The Ray cluster to use.
@@ -139,11 +144,24 @@ def export(
         executor = Executor(workers, address, written=(folder.uri,), read=tuple(each.uri for each in tables))
         features = features_if_needed(schema, rows[:1].take(tables, [*{*read}])) if format == "jsonl" else None
         with_retries(folder.uri, lambda: folder.begin(plan, features))
+        for each, source in zip(tables, sources, strict=True):
+            sampled = is_mixture or source.repeat is not None
+            readers.register(
+                each.store, "export", folder.uri, version=each.version, where=source.where, sampled=sampled
+            )
         shards = [Shard(**each.result) for each in stage.run_all(cuts, executor, "export")]
     written = sum(shard.tokens or 0 for shard in shards) if framing else None
-    with_retries(folder.uri, lambda: folder.end(plan, shards, written))
+    with_retries(folder.uri, lambda: folder.end(plan, shards, written, _documents(tables, plan, len(rows), card)))
     files = [f"{folder.uri}/{name}" for shard in shards for name in shard.files]
     return Exported(tables[0].version, len(rows), written, files, time.monotonic() - began)
+
+
+def _documents(tables: list[Snapshot], plan: dict[str, Any], rows: int, for_hub: bool) -> dict[str, str]:
+    recipes = [
+        recipe(uri, version=version) for uri, version in dict.fromkeys((each.uri, each.version) for each in tables)
+    ]
+    named = {f"_recipe{f'_{at + 1}' if at else ''}.py": text for at, text in enumerate(recipes)}
+    return {**named, "README.md" if for_hub else "_README.md": dataset_card(plan, rows, recipes)}
 
 
 def _resolve(source: Source, table: Snapshot, where: str | None, repeat: Repeat) -> Source:

@@ -28,6 +28,8 @@ class Shard:
     tokens: int | None
     # The size of each file.
     files: dict[str, int]
+    # The checksum of each. Shards from Quintain 0.1 have none.
+    sha256: dict[str, str] | None = None
 
 
 def _is_temporary(path: str) -> bool:
@@ -104,7 +106,10 @@ class Folder:
             self._store.delete(own)
             raise QuintainError(f"Another export has begun in {self.name}. Name a new or empty folder.")
 
-    def end(self, plan: dict[str, Any], shards: list[Shard], tokens: int | None) -> None:
+    def end(self, plan: dict[str, Any], shards: list[Shard], tokens: int | None, documents: dict[str, str]) -> None:
+        """`documents` are the texts of further files, by their names."""
+        for name in documents.keys() - self._store.list():
+            self._store.write(name, documents[name].encode())
         counts = {"rows": sum(shard.rows for shard in shards), "tokens": tokens}
         if not self._manifest:
             manifest = {"format": FORMAT, "export": plan, **counts, "shards": list(map(asdict, shards))}

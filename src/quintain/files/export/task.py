@@ -1,5 +1,6 @@
 """Writes one shard: reads its rows in bounded batches, fills a local file, and then uploads it."""
 
+import hashlib
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -78,9 +79,12 @@ class ExportStage(Stage[ShardRows]):
             else:
                 shards.write_jsonl(stem, batches)
             files = {path.name: path.stat().st_size for path in sorted(Path(scratch).iterdir())}
+            checksums = {}
             for name in files:
+                with open(Path(scratch, name), "rb") as file:
+                    checksums[name] = hashlib.file_digest(file, "sha256").hexdigest()
                 self.store.upload(Path(scratch, name), name)
-        return files, asdict(Shard(shard.number, len(shard.rows), tokens, files))
+        return files, asdict(Shard(shard.number, len(shard.rows), tokens, files, checksums))
 
     def _batch(self, values: dict[str, pa.Array] | pa.RecordBatch) -> pa.RecordBatch:
         return pa.record_batch([values[column] for column in self.columns], self.schema)

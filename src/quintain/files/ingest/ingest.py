@@ -16,6 +16,7 @@ from quintain.files.ingest import ledger, memory, reruns
 from quintain.files.ingest.append import append, report_ids
 from quintain.files.ingest.reading import read_sources
 from quintain.files.ingest.staging import ReadStage
+from quintain.files.ingest.takedowns import Takedowns
 from quintain.files.inputs.declared_types import parse_types
 from quintain.files.inputs.listing import InputFile, find_files
 from quintain.files.inputs.options import Options, as_names
@@ -40,6 +41,8 @@ class Ingested:
     seconds: float
     # For each reason, how many of a crawl's records gave no row.
     passed_over: dict[str, int] = field(default_factory=dict)
+    # The documents that were left out because a purge has removed them from this table before.
+    taken_down: int = 0
 
 
 def ingest(
@@ -170,7 +173,9 @@ def _try(
     entries = ledger.load(base)
     sources, changed = reruns.compare(base, sources, entries, options) if base else (sources, [])
     file_version = storage_version(base) if base else NEW_TABLE_VERSION
-    stage = ReadStage(absolute(table), None, INGEST_CHECKPOINTS, file_version, options, limit)
+    stage = ReadStage(
+        absolute(table), None, INGEST_CHECKPOINTS, file_version, options, limit, base and Takedowns.load(base.store)
+    )
     selection, results = read_sources(stage, sources, entries, executor)
     checkpoints.update(stage.path(bundle) for bundle, _ in results)
     rows, skipped = sum(each.rows for each in selection.placed), changed + selection.skipped
@@ -181,11 +186,18 @@ def _try(
             + ", ".join(f"{n:,} {why}" for why, n in passed.items())
             + "."
         )
+    if selection.taken_down:
+        say(f"Left out {counted(selection.taken_down, 'document')} that a purge has taken down.")
     if rows:
         if entries.keys().isdisjoint(source.uri for source in sources):  # otherwise an earlier run has checked
             _require_columns(options, [name for _, staged in results for name in staged.seen])
         formats = {source.uri: source.format for source in sources}
-        added = {uri: replace(each, options=options.given(formats[uri])) for uri, each in selection.entries.items()}
+        added = {
+            uri: replace(
+                each, options=options.given(formats[uri]), format=formats[uri], skip_errors=bool(selection.skipped)
+            )
+            for uri, each in selection.entries.items()
+        }
         version = append(stage, base, selection.placed, entries | added, formats, executor, checkpoints)
         if version is None:
             return None
@@ -200,7 +212,7 @@ def _try(
     else:
         raise QuintainError(" ".join(["The sources have no rows, so no table was made.", *skipped[:3]]))
     _report_skipped(stage.store, version, skipped)
-    return Ingested(version, rows, len(selection.entries) if rows else 0, skipped, 0, passed)
+    return Ingested(version, rows, len(selection.entries) if rows else 0, skipped, 0, passed, selection.taken_down)
 
 
 def _require_columns(options: Options, seen: list[str]) -> None:

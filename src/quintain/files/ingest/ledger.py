@@ -15,7 +15,7 @@ from quintain.table.layout import LEDGERS
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Store
 
-# Version 1 has no `options`, and no `checksum` for a remote file.
+# Version 1 has no `options` and what follows it, and no `checksum` for a remote file.
 FORMAT = 2
 METADATA_KEY = "quintain:sources"
 
@@ -32,6 +32,9 @@ class Entry:
     complete: bool
     # As `Options.given` has them. None if the ledger does not say.
     options: dict[str, Any] | None = None
+    # For the table's recipe: the format that it was read in, and whether that ingest skipped broken input.
+    format: str | None = None
+    skip_errors: bool = False
 
     def matches(self, source: InputFile) -> bool:
         if source.size != self.size:

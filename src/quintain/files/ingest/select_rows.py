@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from quintain.errors import QuintainError
 from quintain.files.ingest.finalize import Kept, Placed
@@ -20,6 +21,7 @@ class Selection:
     skipped: list[str] = field(default_factory=list)
     # Whether the sources have ended or the limit is reached. If not, more must be read.
     full: bool = False
+    taken_down: int = 0
 
 
 def take(
@@ -74,6 +76,12 @@ def take(
     return selection
 
 
+def _without(run: Kept, rows: tuple[int, ...]) -> list[Kept]:
+    """Cuts these rows of the fragment out of a run."""
+    cuts = [run.start - 1, *(row for row in rows if run.start <= row < run.start + run.rows), run.start + run.rows]
+    return [Kept(a + 1, b - a - 1, run.label, run.number + a + 1 - run.start) for a, b in pairwise(cuts) if b > a + 1]
+
+
 def _place(selection: Selection, ledger: dict[str, Entry], results: list[tuple[Bundle, Staged]]) -> None:
     passed: Counter[str] = Counter()
     for _, staged in results:
@@ -86,7 +94,9 @@ def _place(selection: Selection, ledger: dict[str, Entry], results: list[tuple[B
                 if entry := selection.entries.get(uri):
                     first = max(passed[uri], ledger[uri].rows if uri in ledger else 0)
                     if (count := min(passed[uri] + rows, entry.rows) - first) > 0:
-                        kept.append(Kept(start + first - passed[uri], count, entry.label, first))
+                        run = Kept(start + first - passed[uri], count, entry.label, first)
+                        kept += (parts := _without(run, fragment.taken_down))
+                        selection.taken_down += count - sum(each.rows for each in parts)
                 passed[uri] += rows
                 start += rows
             selection.placed += [Placed(fragment, kept)] if kept else []

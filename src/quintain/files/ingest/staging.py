@@ -10,12 +10,14 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from quintain.engine.stages.stage import Output, Stage
 from quintain.errors import QuintainError
 from quintain.files import formats
+from quintain.files.ingest.takedowns import Takedowns
 from quintain.files.inputs.column_mapping import SOURCE_FILE, ColumnMapping, map_columns
 from quintain.files.inputs.options import (
     FRAGMENT_BYTES,
@@ -49,6 +51,8 @@ class StagedFragment:
     lacks_ids: bool
     # The column `html` has a file of its own, so that dropping it frees the space.
     html: DataFile | None = None
+    # The rows that have been taken down. They keep their places, so that the others' numbers stay, but only their ids.
+    taken_down: tuple[int, ...] = ()
 
     @property
     def files(self) -> list[tuple[DataFile, list[str]]]:
@@ -96,6 +100,7 @@ class Staged:
                 "runs": each.runs,
                 "lacks_ids": each.lacks_ids,
                 "html": each.html and asdict(each.html),
+                "taken_down": each.taken_down,
             }
             for each in self.fragments
         ]
@@ -112,7 +117,9 @@ def _fragment(record: dict[str, Any]) -> StagedFragment:
     union = SchemaUnion(SchemaUnion.of(schema, "").columns, record["origins"])
     runs = [(uri, rows) for uri, rows in record["runs"]]
     html = DataFile(**record["html"]) if record.get("html") else None
-    return StagedFragment(DataFile(**record["file"]), union, runs, record["lacks_ids"], html)
+    return StagedFragment(
+        DataFile(**record["file"]), union, runs, record["lacks_ids"], html, tuple(record.get("taken_down", ()))
+    )
 
 
 def write_data_file(store: Store, table: pa.Table, version: str) -> DataFile:
@@ -132,6 +139,7 @@ class ReadStage(Stage[Bundle]):
     file_version: str
     options: Options
     limit: int | None
+    takedowns: Takedowns | None = None
 
     unit = "B"
 
@@ -149,7 +157,7 @@ class ReadStage(Stage[Bundle]):
             for k, v in options.items()
             if v or k not in ("column_names", "types", "partitions", "where", "without_text")
         }
-        return digest(pieces, options, self.file_version)
+        return digest(pieces, options, self.file_version, *([self.takedowns.name] if self.takedowns else []))
 
     def is_reusable(self, result: dict[str, Any]) -> bool:
         staged = Staged.of(result)
@@ -160,7 +168,7 @@ class ReadStage(Stage[Bundle]):
         return bundle.file_bytes
 
     def compute(self, bundle: Bundle, after_loss: bool) -> Output:
-        writer = _Writer(self.store, self.file_version, self.options)
+        writer = _Writer(self.store, self.file_version, self.options, self.takedowns)
         for piece in bundle.pieces:
             writer.read(piece, self.limit)
             if writer.staged.stopped_in or writer.staged.failed_in:
@@ -172,8 +180,8 @@ class ReadStage(Stage[Bundle]):
 class _Writer:
     """Gathers tables, from one file or many, into fragments."""
 
-    def __init__(self, store: Store, version: str, options: Options) -> None:
-        self._store, self._version, self._options = store, version, options
+    def __init__(self, store: Store, version: str, options: Options, takedowns: Takedowns | None) -> None:
+        self._store, self._version, self._options, self._takedowns = store, version, options, takedowns
         self.staged = Staged()
         self._mappings: dict[tuple[pa.Schema, bool], ColumnMapping] = {}
         self._tables: list[tuple[str, pa.Table]] = []
@@ -248,6 +256,8 @@ class _Writer:
             runs.append((uri, before + table.num_rows))
         schema = self._union.schema
         table = pa.concat_tables([conform(table, schema, uri) for uri, table in self._tables])
+        taken_down = np.flatnonzero(self._takedowns.find(table) if self._takedowns else [])
+        table = _without_values(table, taken_down) if len(taken_down) else table
         files = pa.concat_arrays([pa.repeat(uri, rows) for uri, rows in runs])
         table = table.append_column(SOURCE_FILE, files)
         if len(self._tables) > 64:
@@ -257,8 +267,18 @@ class _Writer:
         html = write_data_file(self._store, table.select(["html"]), self._version) if "html" in schema.names else None
         file = write_data_file(self._store, table.drop_columns(["html"] if html else []), self._version)
         self._note(*self._union.notes.values())
-        self.staged.fragments.append(StagedFragment(file, self._union, runs, lacks_ids, html))
+        self.staged.fragments.append(
+            StagedFragment(file, self._union, runs, lacks_ids, html, tuple(taken_down.tolist()))
+        )
         self._tables, self._union, self._rows, self._bytes = [], SchemaUnion(), 0, 0
+
+
+def _without_values(table: pa.Table, rows: np.ndarray) -> pa.Table:
+    others = np.arange(len(table))
+    chosen = pa.array(others, mask=np.isin(others, rows))
+    return pa.table(
+        [table[name] if name == "id" else table[name].take(chosen) for name in table.column_names], table.schema
+    )
 
 
 def conform(table: pa.Table, schema: pa.Schema, origin: str) -> pa.Table:

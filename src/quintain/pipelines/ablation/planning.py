@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
+from quintain.duplicates.copies import find_copies
 from quintain.engine.executors.executor import Executor
 from quintain.errors import QuintainError, require_choice
 from quintain.pipelines.ablation import held_out
@@ -111,10 +112,9 @@ class Ablation:
             table, placement = table.at(versions[uri]), self._options.placement
             limit = 0 if placement.workers == 0 else None
             executor = Executor(limit, placement.address, wait=placement.wait, written=(self.out.root,), read=(uri,))
-            found = held_out.find_copies(
-                table, held_out.text_behind(table, column), self.texts, self.out.root, executor
-            )
-            exclusions.save(self._excluded, uri, column, found)
+            text, place = held_out.text_behind(table, column), (self.out.root, "_quintain/copies")
+            found = find_copies(table, text, self.texts, held_out.SIMILARITY, place, executor)
+            exclusions.save(self._excluded, uri, column, table.positions_of(found).tolist())
             record.excluded[key] = len(found)
             held, rows = counted(len(self.texts), "document"), counted(len(found), "row")
             say(f"Holding out {held}. With their copies, that leaves out {rows} of {table.name}.")

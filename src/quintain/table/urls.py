@@ -28,6 +28,12 @@ def split(url: str) -> tuple[str, str]:
     return _host(host), unquote(rest).replace("\\", "/").lower()
 
 
+def page_of(url: str) -> str:
+    """Spells a URL without its scheme, port, fragment or last slash. The path keeps its case, which may matter."""
+    host, rest = _URL.match(url.strip()).groups()  # type: ignore[union-attr]
+    return _host(host) + unquote(rest).removesuffix("/")
+
+
 @functools.lru_cache(65_536)
 def _host(host: str) -> str:
     if not (host := unquote(host)).isascii():

@@ -1,0 +1,166 @@
+"""Reuses a stale column's values for the rows whose inputs are still the same.
+
+A new `dedup` rewrites `is_dup` in every fragment, which outdates all columns that were made under `NOT is_dup`, though
+few verdicts change. The table's history still has the version in which such a column was current. Comparing with that
+version, row by row, tells which values still hold. Once `reclaim` has removed it, the fragment is computed again.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from quintain.engine.backfill.targets import Target
+from quintain.engine.executors.executor import Executor
+from quintain.engine.stages.scratch import Scratch
+from quintain.engine.stages.stage import Output, Stage
+from quintain.table import filters
+from quintain.table.arrow_types import BYTES, TEXT
+from quintain.table.freshness import Freshness, proof, save_proofs
+from quintain.table.provenance import digest
+from quintain.table.retries import Conflict
+from quintain.table.rows import hash_rows, read_span
+from quintain.table.snapshot import Snapshot, deletions
+
+_MOST_VERSIONS_SEARCHED = 200
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The version in which a UDF's values in one fragment were current."""
+
+    version: int
+    # The UDF's inputs that have been rewritten since.
+    changed: list[str]
+    # Whether every version with today's inputs has today's rows. If not, restoring one could bring back other rows.
+    same_rows: bool
+
+
+def find_earlier(table: Snapshot, target: Target) -> dict[int, Earlier]:
+    """Looks back through the versions for each fragment in which the target's values are outdated."""
+    udf, freshness = target.udf, Freshness(table)
+    provenance = target.previous(table, udf.columns[0])
+    if (
+        not provenance
+        or provenance.whole_table
+        or udf.prepare
+        or not all(target.previous(table, c) for c in udf.columns)
+    ):
+        return {}
+    left = {
+        each.id: each
+        for each in table.fragments
+        if table.identity(each, udf.columns[0]) and not freshness.follows_from_inputs(each, udf.columns[0])
+    }
+    found: dict[int, Earlier] = {}
+    other_rows: set[int] = set()
+    for then in _versions_before(table) if left else ():
+        old, fragments = Freshness(then), {each.id: each for each in then.fragments}
+        old.proofs = freshness.proofs
+        for id, now in list(left.items()):
+            each = fragments.get(id)
+            if not each or any(then.identity(each, c) != table.identity(now, c) for c in udf.columns):
+                del left[id]
+            elif (key := old.key(provenance, each)) == freshness.key(provenance, now):
+                other_rows.update([id] if deletions(each) != deletions(now) else [])
+            elif all(old.holds(each, column, key) for column in udf.columns):
+                del left[id]
+                changed = [c for c in dict.fromkeys(udf.inputs) if then.identity(each, c) != table.identity(now, c)]
+                if all(_has_same_maker(table, then, column) for column in changed):
+                    found[id] = Earlier(then.version, changed, id not in other_rows)
+        if not left:
+            break
+    return found
+
+
+def _versions_before(table: Snapshot) -> Iterator[Snapshot]:
+    for version in range(table.version - 1, max(table.version - _MOST_VERSIONS_SEARCHED, 0), -1):
+        try:
+            yield table.at(version)
+        except Conflict:
+            return
+
+
+def _has_same_maker(table: Snapshot, then: Snapshot, column: str) -> bool:
+    """Another UDF gives other values in nearly all rows, so comparing them would be a waste."""
+    now, before = table.provenance.get(column), then.provenance.get(column)
+    return bool(now and before and now.fingerprint == before.fingerprint)
+
+
+def matching(table: Snapshot, fragment_id: int, rows: int, where: Sequence[str]) -> np.ndarray:
+    """Marks the fragment's live physical rows that match any of these filters; all of them if there is none."""
+    mask = np.zeros(rows, bool)
+    with filters.translate_errors(table, where[-1] if where else None):
+        mask[table.offsets(fragment_id, filters.any_of(where))] = True
+    return mask
+
+
+def changed_rows(table: Snapshot, then: Snapshot, fragment_id: int, span: range, columns: list[str]) -> np.ndarray:
+    """Returns the physical positions within `span` of the live rows whose values in these columns were others then."""
+    found = [np.empty(0, np.int64)]
+    if columns:
+        live, source = then.offsets(fragment_id), then.dataset.get_fragment(fragment_id)
+        assert source is not None
+        for offsets, values in read_span(table, fragment_id, span.start, span.stop, columns, {}):
+            # A row that was deleted then has no earlier value to reuse, so it does not matter what it is compared with.
+            before = source.take(np.searchsorted(live, offsets).clip(max=len(live) - 1).tolist(), columns)
+            found.append(offsets[~_are_equal(values, before)])
+    return np.concatenate(found)
+
+
+def _are_equal(values: Mapping[str, pa.Array], before: pa.Table) -> np.ndarray:
+    equal = np.ones(len(before), bool)
+    for name, old in zip(before.column_names, before.columns, strict=True):
+        new, old = values[name], old.combine_chunks()
+        if new.type in (*TEXT, *BYTES, pa.bool_()) or pa.types.is_integer(new.type):
+            equal &= np.asarray(pc.coalesce(pc.equal(new, old), pc.and_(new.is_null(), old.is_null())))
+        else:
+            equal &= [a == b for a, b in zip(hash_rows([new]), hash_rows([old]), strict=True)]
+    return equal
+
+
+@dataclass(frozen=True)
+class _Check:
+    fragment: int
+    rows: int
+    earlier: Earlier
+
+    def __str__(self) -> str:
+        return f"fragment {self.fragment}"
+
+
+@dataclass
+class _CheckStage(Stage[_Check]):
+    where: list[str]
+
+    def name(self, item: _Check) -> str:
+        return f"{item.fragment}-{item.earlier.version}"
+
+    def compute(self, item: _Check, after_loss: bool) -> Output:
+        then = self.table.at(item.earlier.version)
+        wanted, had = (matching(each, item.fragment, item.rows, self.where) for each in (self.table, then))
+        live = self.table.offsets(item.fragment)
+        same = (wanted == had)[live].all() and not (
+            wanted[changed_rows(self.table, then, item.fragment, range(item.rows), item.earlier.changed)].any()
+        )
+        return {}, {"same": bool(same)}
+
+
+def keep_unchanged(table: Snapshot, target: Target, executor: Executor) -> None:
+    """Proves the target's values current in the fragments where no row has changed, so that they keep their files."""
+    earlier, provenance = find_earlier(table, target), target.provenance
+    if not earlier or table.provenance[target.udf.columns[0]].where != provenance.where:
+        return
+    fragments = [each for each in table.fragments if each.id in earlier and earlier[each.id].same_rows]
+    scratch = Scratch(table, target.udf.columns[0], provenance.fingerprint, provenance.reads)
+    stage = _CheckStage(table.uri, table.version, scratch.open(digest("check", table.version)), provenance.where)
+    checks = [_Check(each.id, each.physical_rows, earlier[each.id]) for each in fragments]
+    done, freshness = stage.run_all(checks, executor, "comparing rows", announce=False), Freshness(table)
+    proofs = [
+        proof(table.identity(each, column), freshness.key(provenance, each))
+        for each, checkpoint in zip(fragments, done, strict=True)
+        for column in target.udf.columns * checkpoint.result["same"]
+    ]
+    save_proofs(table.store, proofs)

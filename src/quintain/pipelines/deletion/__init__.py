@@ -1,0 +1,1 @@
+"""Deleting rows, and purging them for a takedown."""
