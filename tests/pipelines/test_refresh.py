@@ -148,11 +148,11 @@ def test_a_recorded_command_parses_back_to_its_arguments(text, number, switch, b
     assert Call.parse(["dedup", "--a);b(", "1"]) is Call.parse(["delete"]) is None
 
 
-def test_a_childs_recipe_and_an_exports_files(table, tmp_path):
+def test_a_childs_recipe_and_an_exports_files(table, tmp_path, monkeypatch):
     qt.chunk(table, child := tmp_path / "child", tokens=8, columns=["n"], workers=0)
-    assert f"qt.chunk({table!r}, tokens=8, out=TABLE, columns=['n'])" in " ".join(qt.recipe(child).split()).replace(
-        "( ", "("
-    ).replace(", )", ")")
+    monkeypatch.setattr(sys, "argv", ["recipe.py", str(tmp_path / "again")])
+    exec(qt.recipe(child), {})
+    assert rows_of(tmp_path / "again") == rows_of(child)
     done = qt.export(child, out := tmp_path / "out", where=NASTY, shard_size=30, workers=0)
     assert pq.read_table(out).num_rows == done.rows and ast.parse((out / "_recipe.py").read_text())
     checksums = {

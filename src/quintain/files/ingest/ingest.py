@@ -174,7 +174,13 @@ def _try(
     sources, changed = reruns.compare(base, sources, entries, options) if base else (sources, [])
     file_version = storage_version(base) if base else NEW_TABLE_VERSION
     stage = ReadStage(
-        absolute(table), None, INGEST_CHECKPOINTS, file_version, options, limit, base and Takedowns.load(base.store)
+        absolute(table),
+        None,
+        INGEST_CHECKPOINTS,
+        file_version,
+        options,
+        limit,
+        Takedowns.load(base.store) if base else None,
     )
     selection, results = read_sources(stage, sources, entries, executor)
     checkpoints.update(stage.path(bundle) for bundle, _ in results)
