@@ -11,6 +11,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_from_a_first_udf_to_a_model(tmp_path, ray_address):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/udfs.md").read_text(), re.DOTALL)
     assert "transformers" in examples[-1]

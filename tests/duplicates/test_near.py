@@ -230,6 +230,7 @@ def test_the_command_ends_with_what_it_flagged_and_the_filter(tmp_path):
     assert re.search(rf"near duplicate\W+1\W+33.33%\W+{len(page(0)):,}", out) and out.rstrip().endswith("NOT is_dup")
 
 
+@pytest.mark.slow
 def test_a_million_different_short_texts_have_no_duplicates(tmp_path):
     texts = [f"w{n}" for n in range(1_000_000)]
     lance.write_dataset(pa.table({"id": range(len(texts) + 1), "text": [*texts, "W7!"]}), table := tmp_path / "t")

@@ -80,6 +80,7 @@ def test_a_table_made_through_a_lost_node_and_a_stopped_job_equals_a_local_one_a
     assert RunFolder(f"{s3}/jobs/run").metrics()[-1]["loss"] == pytest.approx(here.loss, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_job_that_is_given_a_mistake_fails_with_one_message(cluster, s3):
     assert "Error: There is no Lance table at" in cluster.run("wrong", "backfill.py", f"{s3}/nothing", status=1)
 

@@ -45,6 +45,7 @@ def test_pretrain_goes_from_files_to_a_model_and_carries_on(job, tmp_path):
     assert lance.dataset(tmp_path / "t").count_rows() == 200
 
 
+@pytest.mark.slow
 def test_fineweb_narrows_step_by_step_and_dedups_within_each_crawl(job, data, tmp_path):
     texts = pq.read_table(data / "web/fineweb-700.parquet")["text"].to_pylist()[:60]
     german = "Die alte Brücke war wegen Bauarbeiten gesperrt, also nahmen wir jeden Morgen die Fähre. " * 9

@@ -4,7 +4,7 @@ import re
 import lance
 
 import quintain as qt
-from quintain.engine.backfill import task
+from quintain.engine.backfill import span_pass
 from tests.columns.quality.test_quality import GOOD, lines
 from tests.support import cli, read, states
 
@@ -15,8 +15,8 @@ def source(path, *texts):
 
 
 def test_prepare_reads_the_text_once_and_leaves_nothing_for_the_single_steps(tmp_path, monkeypatch):
-    table, reads, read_span = tmp_path / "t", [], task.read_span
-    monkeypatch.setattr(task, "read_span", lambda *given: reads.append("text" in given[4]) or read_span(*given))
+    table, reads, read_span = tmp_path / "t", [], span_pass.read_span
+    monkeypatch.setattr(span_pass, "read_span", lambda *given: reads.append("text" in given[4]) or read_span(*given))
     first = source(tmp_path / "a.jsonl", GOOD, "Too short.", f"{GOOD} More.", None)
     done = qt.prepare(table, first, text_column="body", workers=0)
     assert sum(reads) == len(lance.dataset(table).get_fragments()) == 1

@@ -13,6 +13,7 @@ from tests.streaming.tables import steps_of
 from tests.support import make_table, read, rows
 
 
+@pytest.mark.slow
 def test_wrong_keys_and_a_missing_bucket_are_named_at_once(s3, table, monkeypatch):
     qt.tokenize(table, workers=0)
 

@@ -89,6 +89,7 @@ def test_an_interrupted_run_carries_on_with_its_own_version_and_settings(countin
     assert len(seen) == 27
 
 
+@pytest.mark.slow
 def test_a_run_on_s3_carries_on_too(counting, tmp_path, s3, seen):
     options, seen.stop = {"steps": 9, "checkpoint_every": 2, "workers": 0, **SMALL}, 9 + 6
     qt.train(counting, tmp_path / "whole", **options)

@@ -33,7 +33,7 @@ def versions(table: Table) -> None:
                 str(v.number),
                 f"{v.time:%Y-%m-%d %H:%M:%S}",
                 f"{v.rows:,}",
-                cell(v.change.removeprefix("quintain: "), 40),
+                cell(v.change, 40),
                 cell(", ".join(v.tags), 30),
             ]
             for v in versions(table)

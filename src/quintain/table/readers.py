@@ -1,11 +1,12 @@
 """Notes beside a table on what has been made from it, so that a delete can follow its rows there or name the places."""
 
-from contextlib import suppress
 from typing import Any, Literal
 
 from quintain.errors import QuintainError, require_format
+from quintain.progress import say
 from quintain.table.layout import READERS
 from quintain.table.provenance import digest
+from quintain.table.retries import with_retries
 from quintain.table.store import Store, in_threads
 
 FORMAT = 1
@@ -15,9 +16,11 @@ Kind = Literal["child", "export", "run"]
 
 def register(table: Store, kind: Kind, uri: str, **details: Any) -> None:
     """A table that can only be read gets no note."""
-    with suppress(OSError, QuintainError):
-        if not table.size(path := f"{READERS}/{kind}-{digest(uri, details)}.json"):
-            table.write_json(path, {"format": FORMAT, "uri": uri, **details})
+    path, record = f"{READERS}/{kind}-{digest(uri, details)}.json", {"format": FORMAT, "uri": uri, **details}
+    try:
+        with_retries(table.root, lambda: table.size(path) or table.write_json(path, record))
+    except QuintainError:
+        say(f"Note: {table.root} cannot be written to, so a `quintain delete` there will not know of this {kind}.")
 
 
 def load(table: Store, kind: Kind) -> list[dict[str, Any]]:

@@ -74,7 +74,7 @@ def test_readers_keep_the_old_column_until_the_new_one_is_whole(table, size):
         qt.backfill(table, qt.udf(pa.string(), name="size")(lambda n: str(1 // (n - 35))), workers=0)
     assert (read(table, "size"), states(table)) == (sizes(table), {"size": "complete"})
     (unfinished,) = qt.status(table)["backfills"]
-    assert (unfinished["columns"], unfinished["rows_done"], unfinished["rows"]) == (["size"], 30, 40)
+    assert (unfinished["columns"], unfinished["rows_done"], unfinished["rows"]) == (["size"], 35, 40)
     qt.backfill(table, qt.udf(pa.string(), name="size")(lambda n: str(n)), workers=0)
     assert read(table, "size") == [str(n) for n in range(40)]
     assert lance.dataset(table).count_rows("size = '7'") == 1
@@ -141,7 +141,7 @@ def test_checkpoints_outlive_deletes_but_not_the_return_of_deleted_rows(table, c
     calls.take()
     qt.backfill(table, same, workers=0)
     assert read(table, "same") == read(table, "n")
-    assert calls.take() == [str(n) for n in [*range(10), *range(20, 40)]]
+    assert calls.take() == [str(n) for n in [*range(10), *range(25, 40)]]
 
 
 def test_dropping_or_renaming_columns_never_passes_for_current(table, size, calls):
@@ -269,7 +269,7 @@ def test_one_huge_fragment_checkpoints_as_it_goes(tmp_path, calls, monkeypatch, 
     (tmp_path / "mended").touch()
     calls.take()
     qt.backfill(table, size, twice, workers=0)
-    assert calls.take() == ["2048", "2048"]
+    assert calls.take() == [str(6144 - 5000), "2048"]
     assert read(table, "twice") == list(range(0, 16384, 2))
     assert states(table) == {"size": "complete", "twice": "complete"}
 

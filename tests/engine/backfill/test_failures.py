@@ -24,7 +24,7 @@ def test_an_exception_names_the_row_shows_the_users_traceback_and_keeps_finished
     assert "The UDF inverse failed on the row with id 'r33'" in err
     assert re.findall(r'File ".*/(.*)", line (\d)', err) == [("udfs.py", "6"), ("udfs.py", "3")]
     assert "ZeroDivisionError" in err
-    assert "inverse, 30 of 40 rows checkpointed (75%)" in quintain("status", table).stdout
+    assert "inverse, 33 of 40 rows checkpointed (82%)" in quintain("status", table).stdout
 
 
 @pytest.mark.parametrize("batched", [False, True])

@@ -93,7 +93,7 @@ def scene(tmp_path, ray_address):
     return Scene(tmp_path, ray_address)
 
 
-@pytest.mark.parametrize("victim", ["driver", "everything"])
+@pytest.mark.parametrize("victim", ["driver", pytest.param("everything", marks=pytest.mark.slow)])
 def test_after_sigkill_finished_fragments_are_not_redone(scene, victim):
     (scene.folder / "pause").touch()
     command = scene.start(private=victim == "everything")

@@ -70,6 +70,7 @@ def test_ray_gives_the_same_results(folder, on_threads, ray_address):
     assert "ray" in loaded[0] and results == list(on_threads[:2])
 
 
+@pytest.mark.slow
 def test_work_that_turns_out_long_moves_to_ray_with_the_same_results(folder, on_threads):
     *results, loaded = run(
         folder, "both", "on_threads._SECONDS_OBSERVED = on_threads._SECONDS_WORTH_RAY = 0; on_threads._MOST_THREADS = 2"

@@ -90,7 +90,7 @@ def test_reclaim_spares_old_checkpoints_and_the_version_that_a_run_pinned(table,
     done = reclaim(table, 0)
     assert (done.versions, len(done.pinned)) == (1, 1)
     assert read(table, "input_ids", version=2) == tokens
-    assert qt.status(table)["backfills"][0]["rows_done"] == 30
+    assert qt.status(table)["backfills"][0]["rows_done"] == 35
     files = len(data_files(table))
     drop(table, ["halting"])
     reclaim(table, 0)

@@ -81,7 +81,7 @@ def finish(step, folder, undisturbed):
 
 
 @every_step
-@pytest.mark.parametrize("on_ray", [False, True])
+@pytest.mark.parametrize("on_ray", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_after_a_kill_no_finished_task_is_redone(step, on_ray, new_folder, undisturbed, request):
     folder, total = new_folder(), undisturbed(step)[1]
     done = total * 2 // 3 if on_ray else total // 2

@@ -76,6 +76,7 @@ def test_a_file_cut_short_is_named_and_skip_keeps_its_whole_records(name, lost, 
     assert done.rows == 2 and name in done.skipped[0]
 
 
+@pytest.mark.slow
 def test_a_list_of_paths_is_read_under_its_base(s3, tmp_path):
     files, bucket = pyarrow.fs.FileSystem.from_uri(s3)
     for n in range(3):

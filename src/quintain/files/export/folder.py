@@ -108,7 +108,10 @@ class Folder:
 
     def end(self, plan: dict[str, Any], shards: list[Shard], tokens: int | None, documents: dict[str, str]) -> None:
         """`documents` are the texts of further files, by their names."""
-        for name in documents.keys() - self._store.list():
+        # A finished export stays as it is, unless its card is now wanted for the Hub.
+        for name in (documents.keys() & {"README.md"} if self._manifest else documents.keys()) - set(
+            self._store.list()
+        ):
             self._store.write(name, documents[name].encode())
         counts = {"rows": sum(shard.rows for shard in shards), "tokens": tokens}
         if not self._manifest:

@@ -28,7 +28,7 @@ FORMATS = {
 }
 _COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "xz": "xz"}
 _METADATA_FILE = re.compile(
-    r"(readme|licen[cs]e|copying|notice|(md5|sha\d*|check)sums?)([._-].*)?\.(txt|md|markdown|text)"
+    r"(_?readme|licen[cs]e|copying|notice|(md5|sha\d*|check)sums?)([._-].*)?\.(txt|md|markdown|text)"
     r"|.*\.(md5|sha\d+)\.txt|(dataset_infos?|dataset_dict|state|_manifest)\.json|cache-[0-9a-f]{16}.*\.arrow|~\$.*",
     re.IGNORECASE,
 )
