@@ -1,4 +1,4 @@
-"""FineWeb's recipe in datatrove, on two cores: `datatrove_fineweb.py WARC_FOLDER OUT TOKENIZER_JSON`.
+"""FineWeb's recipe in datatrove, on two cores: `datatrove_fineweb.py WARC_FOLDER OUT TOKENIZER_JSON EXTRACTOR`.
 
 It runs in the peers' venv. The URL filter and the language filter are left out, since both download their data.
 """
@@ -8,14 +8,28 @@ import sys
 from datatrove.executor import LocalPipelineExecutor
 from datatrove.pipeline import dedup, filters
 from datatrove.pipeline.extractors import Trafilatura
+from datatrove.pipeline.extractors.base import BaseExtractor
 from datatrove.pipeline.formatters import PIIFormatter
 from datatrove.pipeline.readers import JsonlReader, WarcReader
 from datatrove.pipeline.tokens import DocumentTokenizer
 from datatrove.pipeline.writers import JsonlWriter
 
+
+class Resiliparse(BaseExtractor):
+    """datatrove has no such extractor of its own."""
+
+    name = "Resiliparse"
+
+    def extract(self, text: str) -> str:
+        from resiliparse.extract.html2text import extract_plain_text
+
+        return extract_plain_text(text, main_content=True, alt_texts=False, list_bullets=False)
+
+
 if __name__ == "__main__":
-    warcs, out, tokenizer = sys.argv[1:]
+    warcs, out, tokenizer, extractor = sys.argv[1:]
     extract = Trafilatura(favour_precision=False, deduplicate=False, timeout=30)
+    extract = Resiliparse(timeout=30) if extractor == "resiliparse" else extract
     gopher = filters.GopherRepetitionFilter(), filters.GopherQualityFilter()
     cleaning = filters.C4QualityFilter(filter_no_terminal_punct=False), filters.FineWebQualityFilter(), PIIFormatter()
     tokens = DocumentTokenizer(

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 
 import lance
@@ -74,23 +75,25 @@ def extracting(folder: Path, count: int, table: Path) -> None:
         against(f"extract to {name}", peer / own, "x", least=0.9)
 
 
-def recipe(folder: Path, scratch: Path) -> None:
-    import trafilatura
-
+def recipe(folder: Path, scratch: Path, extractor: str) -> None:
     packages = "datatrove[io,processing]==0.10.1", "spacy", "lxml_html_clean", "tokenizers<1"
-    peer = peer_python(scratch, *packages)
-    subprocess.run([peer, "-m", "pip", "install", "--quiet", f"trafilatura=={trafilatura.__version__}"], check=True)
+    peer, scratch = peer_python(scratch, *packages), scratch / extractor
+    scratch.mkdir()
+    subprocess.run([peer, "-m", "pip", "install", "--quiet", f"{extractor}=={version(extractor)}"], check=True)
     command = [
         peer,
         Path(__file__).with_name("datatrove_fineweb.py"),
         folder,
         scratch / "datatrove",
         tokenizer_file("gpt2", "tokenizer.json"),
+        extractor,
     ]
     theirs = seconds(lambda: subprocess.run(command, check=True, stderr=(scratch / "datatrove.log").open("w")))
-    ours = python(Path(__file__).parents[1] / "jobs/fineweb.py", scratch / "recipe.lance", folder)
+    ours = python(
+        Path(__file__).parents[1] / "jobs/fineweb.py", scratch / "recipe.lance", folder, "--extractor", extractor
+    )
     tokens = sum(path.stat().st_size for path in (scratch / "datatrove/tokens").glob("*.ds")) // 2
-    figure("jobs/fineweb.py, whole", f"{ours.seconds:.1f} s, {ours.output.split()[-6]} tokens")
+    figure(f"jobs/fineweb.py with {extractor}, whole", f"{ours.seconds:.1f} s, {ours.output.split()[-6]} tokens")
     figure("the recipe in datatrove, whole", f"{theirs:.1f} s, {tokens:,} tokens")
     against("the recipe, to datatrove's", theirs / ours.seconds, "x", least=3)
 
@@ -120,5 +123,6 @@ def run(corpus: Path, scratch: Path) -> None:
     )
     reading(folder, size, scratch / "t.lance")
     extracting(folder, EXTRACTED_COPIES * len(pages), scratch / "few.lance")
-    recipe(folder, scratch)
+    for extractor in _EXTRACTORS:
+        recipe(folder, scratch, extractor)
     spans(corpus, scratch)

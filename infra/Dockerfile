@@ -1,4 +1,5 @@
-# One image for CPU and GPU nodes: PyPI's torch brings its own CUDA libraries. From the project's root:
+# One image for CPU and GPU nodes: PyPI's torch brings its own CUDA 13, which needs NVIDIA's driver 580 or later
+# on the host. From the project's root:
 #
 #   docker build -f infra/Dockerfile -t YOUR_REGISTRY/quintain:0.1.0 .
 
@@ -13,10 +14,11 @@ WORKDIR /opt/quintain
 COPY pyproject.toml constraints.txt README.md ./
 COPY src src
 # boto3 is for the autoscaler on AWS.
-RUN pip install --no-cache-dir --constraint constraints.txt ".[language,resiliparse,trafilatura]" "ray[default]" boto3
+RUN pip install --no-cache-dir --constraint constraints.txt ".[language,resiliparse,trafilatura,transformers]" "ray[default]" boto3
 COPY jobs jobs
 
 RUN useradd --create-home --uid 1000 ray
 USER ray
 WORKDIR /home/ray
-ENV LANCE_LOG=error PYTHONUNBUFFERED=1 RAY_USAGE_STATS_ENABLED=0
+# Ray's launcher reads HOME to place its files.
+ENV HOME=/home/ray LANCE_LOG=error PYTHONUNBUFFERED=1 RAY_USAGE_STATS_ENABLED=0

@@ -8,12 +8,24 @@ idle_timeout_minutes: 5
 docker:
   image: YOUR_REGISTRY/quintain:0.1.0
   container_name: quintain
-  run_options: ["--ulimit nofile=65536:65536"]
+  # Ray picks NVIDIA's runtime where there is a GPU, and that shows a container only what these variables name.
+  run_options:
+    - --ulimit nofile=65536:65536
+    - --env NVIDIA_VISIBLE_DEVICES=all
+    - --env NVIDIA_DRIVER_CAPABILITIES=compute,utility
+    - --env AWS_REGION=YOUR_REGION
+
+# For an image in ECR, which both profiles must be allowed to pull.
+initialization_commands:
+  - aws ecr get-login-password --region YOUR_REGION | docker login --username AWS --password-stdin YOUR_REGISTRY
+
+# `ray up` gives every node the token in ~/.ray/auth_token of this machine, and makes that file if need be.
+auth_mode: token
 
 # Ray's own security group lets in SSH, and the cluster's nodes. No port of Ray's is open to anyone else.
 provider:
   type: aws
-  region: us-east-1
+  region: YOUR_REGION
   cache_stopped_nodes: false
 
 auth:
@@ -26,8 +38,8 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m7i.xlarge
-      ImageId: YOUR_AMI  # Ubuntu with Docker and NVIDIA's driver, such as AWS's Deep Learning Base GPU AMI
-      IamInstanceProfile: {Name: YOUR_HEAD_PROFILE}  # the bucket, EC2, and iam:PassRole for the workers' role
+      ImageId: YOUR_AMI  # Ubuntu with Docker, the AWS CLI and NVIDIA's driver 580 or later, such as AWS's Deep Learning Base GPU AMI
+      IamInstanceProfile: {Name: YOUR_HEAD_PROFILE}  # the bucket, the registry, EC2, and iam:PassRole for the workers' role
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
   cpu:
@@ -38,12 +50,14 @@ available_node_types:
       InstanceType: m7i.4xlarge
       InstanceMarketOptions: {MarketType: spot}
       ImageId: YOUR_AMI
-      IamInstanceProfile: {Name: YOUR_WORKER_PROFILE}  # the bucket only
+      IamInstanceProfile: {Name: YOUR_WORKER_PROFILE}  # the bucket and the registry
       BlockDeviceMappings: *disk
   h100:
     min_workers: 0
     max_workers: 1
     resources: {}
+    # Keeps CPU tasks off it. Otherwise they would start it as soon as the CPU workers are all busy.
+    labels: {quintain/gpu-only: "true"}
     node_config:
       InstanceType: p5.48xlarge
       ImageId: YOUR_AMI

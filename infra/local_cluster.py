@@ -103,11 +103,12 @@ class Servers:
 
         self._start("s3", ["weed", "server", "-s3", *(f"-{name}={value}" for name, value in flags.items())], ready)
 
-    def start_node(self, name: str, cpus: int = 1) -> None:
+    def start_node(self, name: str, cpus: int = 1, *options: str) -> None:
         """The first is the head. A task finds its node's name in NODE_NAME."""
         # Ray would swap 127.0.0.1, but no other loopback address, for the machine's outer one.
         address = f"127.0.0.{2 + len(list(self.folder.glob('*.log')))}"
         flags = [f"--node-ip-address={address}", f"--num-cpus={cpus}", f"--dashboard-agent-listen-port={free_port()}"]
+        flags += options
         if self._head:
             flags.append(f"--address={self._head}")
         else:

@@ -1,5 +1,14 @@
 # From FineWeb-Edu to GPT-2 124M under KubeRay, on a cluster that lasts as long as the job. Replace each YOUR_..., and
-# see docs/cluster.md. The service account must be able to read and write the bucket, as through an EKS pod identity.
+# see docs/cluster.md. It needs KubeRay 1.6 or later, and NVIDIA's driver 580 or later on the GPU nodes.
+---
+# It must be able to read and write the bucket, as through an EKS pod identity.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: quintain
+# For a private registry that the nodes cannot pull from by themselves:
+# imagePullSecrets: [{name: YOUR_PULL_SECRET}]
+---
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -10,7 +19,9 @@ spec:
   ttlSecondsAfterFinished: 600
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}
     enableInTreeAutoscaling: true
+    autoscalerOptions: {version: v2}  # the first version ignores labels
     headGroupSpec:
       serviceType: ClusterIP
       rayStartParams: {num-cpus: "0"}
@@ -23,7 +34,7 @@ spec:
             - name: head
               image: &image YOUR_REGISTRY/quintain:0.1.0
               env: &env
-                - {name: AWS_REGION, value: us-east-1}
+                - {name: AWS_REGION, value: YOUR_REGION}
                 - name: HF_TOKEN
                   valueFrom:
                     secretKeyRef: {name: hugging-face, key: token, optional: true}
@@ -46,6 +57,8 @@ spec:
                 resources:
                   limits: {cpu: 14, memory: 48Gi}
       - groupName: h100
+        # Keeps CPU tasks off it. Otherwise they would start it as soon as the CPU workers are all busy.
+        labels: {quintain/gpu-only: "true"}
         replicas: 0
         minReplicas: 0
         maxReplicas: 1
@@ -66,6 +79,7 @@ spec:
     metadata: *labels
     spec:
       restartPolicy: Never
+      serviceAccountName: quintain
       containers:
         - {name: submitter, image: *image}
 ---
@@ -84,4 +98,4 @@ spec:
             matchLabels: {app: quintain}
         - namespaceSelector: {}
           podSelector:
-            matchLabels: {app.kubernetes.io/name: kuberay-operator}
+            matchLabels: {app.kubernetes.io/component: kuberay-operator}  # which both Helm and Kustomize set

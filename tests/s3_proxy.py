@@ -12,9 +12,13 @@ _SLOW_DOWN = b"<Error><Code>SlowDown</Code><Message>Please reduce your request r
 
 
 class Proxy:
-    """`delay` is in seconds, `refused` is the share that is answered 503, and while `down` connections are cut."""
+    """`delay` is in seconds, `refused` is the share that is answered 503, and while `down` connections are cut.
 
-    def __init__(self, delay=0.0, refused=0.0):
+    `broken` is the share whose connection is reset, and again the share of reads whose answer is cut short.
+    """
+
+    def __init__(self, delay=0.0, refused=0.0, broken=0.0):
+        self.broken, self.breaks = broken, 0
         self.delay, self.refused, self.down, self.requests, self.refusals = delay, refused, False, 0, 0
         self._server, self._random = urlsplit(os.environ["AWS_ENDPOINT_URL"]), random.Random(0)
 
@@ -37,7 +41,8 @@ class Proxy:
 
     async def _talk(self, reader, writer):
         answers, asks = await asyncio.open_connection(self._server.hostname, self._server.port, limit=1 << 20)
-        relay = asyncio.create_task(self._relay(answers, writer))
+        cutting = asyncio.Event()
+        relay = asyncio.create_task(self._relay(answers, writer, cutting))
         with suppress(OSError, EOFError, asyncio.CancelledError):
             while (head := await reader.readuntil(b"\r\n\r\n")) and not self.down:
                 if head.startswith(b"MARK"):  # a client in another process notes how far the count is
@@ -47,6 +52,12 @@ class Proxy:
                 body = await reader.readexactly(int(length[1]) if length else 0)
                 self.requests += 1
                 await asyncio.sleep(self.delay)
+                if self.broken and (draw := self._random.random()) < self.broken * (1 + head.startswith(b"GET")):
+                    self.breaks += 1
+                    if draw < self.broken:
+                        writer.transport.abort()
+                        break
+                    cutting.set()
                 if self._random.random() < self.refused:
                     self.refusals += 1
                     writer.write(b"HTTP/1.1 503 Slow Down\r\nContent-Length: %d\r\n\r\n" % len(_SLOW_DOWN))
@@ -57,9 +68,12 @@ class Proxy:
         asks.close()
         writer.close()
 
-    async def _relay(self, answers, writer):
+    async def _relay(self, answers, writer, cutting):
         with suppress(OSError):
             while data := await answers.read(1 << 20):
+                if cutting.is_set():
+                    writer.write(data[:-1])
+                    break
                 writer.write(data)
                 await writer.drain()
         writer.close()

@@ -16,8 +16,11 @@ REPOSITORY, TOKEN, PAGE = "owner/name", "hf_test", 2
 
 
 @contextmanager
-def serve(files):
-    """Yields the endpoint, and the list of (status, path) that it has answered."""
+def serve(files, refusals=None):
+    """Yields the endpoint, and the list of (status, path) that it has answered.
+
+    `refusals` has the statuses with which to answer the first requests for the dataset's "info" and to the "store".
+    """
     log, limited = [], set()
 
     def entry(path):
@@ -54,6 +57,15 @@ def serve(files):
             url = urlsplit(self.path)
             url = url._replace(path=url.path.replace("0" * 40, "main"))  # the only commit
             path, query = unquote(url.path), parse_qs(url.query)
+            kind = (
+                "store"
+                if path.startswith("/store/")
+                else "other"
+                if "/tree/" in path or "/resolve/" in path
+                else "info"
+            )
+            if refusals and refusals.get(kind):
+                return self.reply(refusals[kind].pop(0), {"error": "Not now."})
             if path.startswith("/store/"):
                 data = files[path.removeprefix("/store/")]
                 first, last = map(int, re.findall(r"\d+", self.headers["Range"]))

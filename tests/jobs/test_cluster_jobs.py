@@ -13,7 +13,7 @@ import quintain as qt
 from infra.local_cluster import RAY, Servers
 from quintain.table.store import Store
 from quintain.training.runs.folder import RunFolder
-from tests.support import quintain, wait_until
+from tests.support import make_table, quintain, wait_until
 
 JOBS = Path(__file__).parents[2] / "jobs"
 
@@ -115,3 +115,34 @@ def test_a_path_that_other_nodes_cannot_see_is_refused_before_any_work(cluster, 
         err = quintain(*command, status=2, env=cluster.environment, cwd=tmp_path).stderr
         assert "a local path that another node of the cluster cannot see" in err
     assert not [*cluster.servers.folder.glob("new"), *tmp_path.glob("*/_quintain/*")]
+
+
+ON_GPUS = """
+import os, time, pyarrow as pa, quintain as qt
+
+@qt.udf(pa.string(), num_gpus=1, num_cpus=0.1)
+def on_gpu(n):
+    time.sleep(0.1)
+    return os.environ["NODE_NAME"]
+
+@qt.udf(pa.string())
+def on_cpu(n):
+    return os.environ["NODE_NAME"]
+"""
+
+
+@pytest.mark.slow
+def test_a_backfill_carries_on_without_most_of_its_gpus_and_cpu_tasks_keep_off_them(cluster, tmp_path):
+    (udfs := tmp_path / "udfs.py").write_text(ON_GPUS)
+    table = make_table(tmp_path / "t", 300, 5)
+    for name, gpus in (("few", 1), ("many", 3)):
+        cluster.servers.start_node(name, 4, f"--num-gpus={gpus}", "--labels=quintain/gpu-only=true")
+    quintain("backfill", table, f"{udfs}:on_cpu", env=cluster.environment)
+    job = cluster.submit("gpus", "-m", "quintain", "backfill", table, f"{udfs}:on_gpu")
+    wait_until(lambda: checkpoints(str(table)) > 12)
+    cluster.servers.stop("many")
+    assert job.wait(200) == 0, cluster.log("gpus")
+    found = lance.dataset(table).to_table()
+    assert set(found["on_gpu"].to_pylist()) == {"few", "many"} and not {"few", "many"} & set(
+        found["on_cpu"].to_pylist()
+    )

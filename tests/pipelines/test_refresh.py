@@ -96,6 +96,7 @@ def test_refresh_and_the_recipe_both_give_what_a_fresh_build_does(folder, monkey
     (folder / "recipe.py").write_text(job := cli("recipe", table))
     runpy.run_path(str(folder / "recipe.py"))
     assert rows_of("t") == rows_of(table) and "UNKNOWN" not in job and "fingerprint was" in job
+    assert "may differ" not in capsys.readouterr().err
 
 
 def test_a_recipe_orders_a_dedup_that_keeps_by_a_column_made_from_its_own(folder, monkeypatch):
@@ -106,6 +107,19 @@ def test_a_recipe_orders_a_dedup_that_keeps_by_a_column_made_from_its_own(folder
     monkeypatch.setattr(sys, "argv", ["recipe.py", str(folder / "again")])
     exec(qt.recipe(table), {})
     assert rows_of(folder / "again") == rows_of(table)
+
+
+def test_a_changed_udf_keeps_all_its_filters_and_its_old_recipe_says_that_it_differs(folder, monkeypatch, capsys):
+    qt.ingest(table := folder / "t", source(folder / "a.jsonl", range(4)), workers=0)
+    for where in ("n = 1", "n = 2"):
+        qt.backfill(table, f"{folder}/own_udfs.py:negated", where=where, workers=0)
+    job = qt.recipe(table).replace("where=", "workers=0, where=")
+    (folder / "own_udfs.py").write_text(UDFS.replace("-n", "-2 * n"))
+    qt.refresh(table, folder / "own_udfs.py", workers=0)
+    assert read(table, "negated") == [None, -2, -4, None]
+    monkeypatch.setattr(sys, "argv", ["recipe.py", str(folder / "again")])
+    exec(job, {})
+    assert "Column 'negated' may differ" in capsys.readouterr().err
 
 
 def test_steps_with_one_filter_share_a_pass(table):

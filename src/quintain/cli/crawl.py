@@ -112,6 +112,7 @@ def export(
     version: o.Version = None,
     workers: o.Workers = None,
     address: o.Address = None,
+    wait: o.Wait = 600,
 ) -> None:
     """Write rows as Parquet, JSON Lines or Megatron files."""
     given = {**locals(), "columns": o.names(columns), "version": o.version(version), "tokens": tokens and int(tokens)}

@@ -29,13 +29,10 @@ def backfill(
     timeout: o.Timeout = 600,
     dry_run: Annotated[bool, Option("--dry-run", help="Say what would run and why.")] = False,
     sample: Annotated[int | None, Option(help="Show the results for so many rows, and write nothing.")] = None,
-    wait: o.Wait = 600,
     **shared: Any,
 ) -> None:
     """Compute your own UDFs' columns, wherever they are missing or stale."""
-    done = quintain.backfill(
-        table, *udfs, on_error=on_error, timeout=timeout, dry_run=dry_run, sample=sample, wait=wait, **shared
-    )
+    done = quintain.backfill(table, *udfs, on_error=on_error, timeout=timeout, dry_run=dry_run, sample=sample, **shared)
     if done.sample is not None:
         show_sample(done.sample)
     elif not dry_run:

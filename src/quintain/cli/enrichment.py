@@ -75,11 +75,10 @@ def expand(
     table: o.Table,
     udf: Annotated[str, Argument(metavar="FILE.py[:NAME]", help="A UDF that yields a value for each child.")],
     timeout: o.Timeout = 600,
-    wait: o.Wait = 600,
     **shared: Any,
 ) -> None:
     """Write the rows that your UDF yields to a child table, and keep that up to date."""
-    show_expanded(quintain.expand(table, udf, timeout=timeout, wait=wait, **shared), shared["out"])
+    show_expanded(quintain.expand(table, udf, timeout=timeout, **shared), shared["out"])
 
 
 @app.command()

@@ -54,6 +54,7 @@ def search(
     vector_column: Annotated[str, Option(help="The column of vectors to search.")] = "embedding",
     workers: o.Workers = None,
     address: o.Address = None,
+    wait: o.Wait = 600,
 ) -> None:
     """Find documents by their words or their meaning."""
     found = quintain.search(**locals())

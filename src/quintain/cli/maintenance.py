@@ -67,18 +67,22 @@ def delete(
     """Delete rows and their children. With --purge, remove their bytes, and keep them out of later ingests."""
     done = quintain.delete(**{name: value for name, value in locals().items() if name != "shared"}, **shared)
     verb = "Would delete" if dry_run else "Deleted"
-    among = f", of which {done.copies:,} are copies" if with_copies and done.copies else ""
-    such = f" Their ids begin with: {', '.join(cell(id) for id in done.ids)}" if done.rows and done.ids else ""
+    among = f", {done.copies:,} of them for being a copy" if with_copies and done.copies else ""
+    such = f" For example: {', '.join(cell(id) for id in done.ids)}" if done.rows and done.ids else ""
     show(f"{verb} {counted(done.rows, 'row')}{among}.{such}")
     for child, rows in done.children.items():
         show(f"{verb} {counted(rows, 'row')} of the child table {child}.")
     if done.copies is None:
-        show("There were too many rows to look for their copies.")
+        show("Their copies were not looked for: there are too many rows, or no text.")
     elif done.copies and not with_copies:
         remain = "1 copy remains" if done.copies == 1 else f"{done.copies:,} copies remain"
-        show(f"{remain}, and the next dedup would keep one of each. --with-copies takes them too.")
+        show(f"{remain}, and the next dedup would keep one of each.")
     if not dry_run and (done.rows or done.purged):
-        kept = "Their bytes are gone" if done.purged else "Older versions still have them, and --purge removes those"
+        kept = (
+            "The bytes of all deleted rows are gone"
+            if done.purged
+            else "Older versions still have them, and --purge removes those"
+        )
         show(f"{kept}. Now at version {done.version}. `quintain refresh` updates columns such as is_dup.")
 
 
@@ -120,11 +124,11 @@ def drop(
 
 
 @app.command()
-def compact(table: Table, workers: Workers = None, address: Address = None) -> None:
+def compact(table: Table, workers: Workers = None, address: Address = None, wait: o.Wait = 600) -> None:
     """Merge small fragments, and leave deleted rows out of the new files. Columns that are current stay current."""
     from quintain.engine.maintenance.compaction import compact
 
-    done = compact(table, workers=workers, address=address)
+    done = compact(table, workers=workers, address=address, wait=wait)
     show(
         f"{counted(done.fragments_before, 'fragment')} before, {done.fragments_after:,} now, at version {done.version}."
     )

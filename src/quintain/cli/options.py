@@ -25,7 +25,7 @@ Mix = Annotated[
     list[str] | None, Option(help='A part of a mixture: "WEIGHT[,WEIGHT@TOKENS...] [OTHER_TABLE] [WHERE FILTER]".')
 ]
 Timeout = Annotated[float, Option(help="Seconds after which one call counts as hung; 0 for never.")]
-Wait = Annotated[float, Option(help="Seconds to wait for a node with the UDFs' resources.")]
+Wait = Annotated[float, Option(help="The most seconds to wait for the cluster to have a fitting node.")]
 Inputs = Annotated[
     list[str],
     Argument(metavar="SOURCE...", help="Files, folders, globs and Lance tables: local, s3:// or hf://datasets/..."),
@@ -60,7 +60,7 @@ def including(*groups: Callable[..., dict[str, Any]]) -> Callable[[Callable[...,
     return decorate
 
 
-def cluster(workers: Workers = None, address: Address = None) -> dict[str, Any]:
+def cluster(workers: Workers = None, address: Address = None, wait: Wait = 600) -> dict[str, Any]:
     return locals()
 
 

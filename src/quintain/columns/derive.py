@@ -62,6 +62,7 @@ def derive(
     where: str | None = None,
     workers: int | None = None,
     address: str | None = None,
+    wait: float = 600,
 ) -> Backfilled:
     """Write a column from a SQL expression over other columns, such as `n_chars / n_tokens`.
 
@@ -70,7 +71,7 @@ def derive(
         name: The name of the new column.
         expression: As in a `SELECT` of `sql`, without subqueries. Aggregates need a window, such as
             `percent_rank() OVER (PARTITION BY source ORDER BY score)`, which sees only the rows under `where`.
-        where, workers, address: As in `backfill`.
+        where, workers, address, wait: As in `backfill`.
     """
     snapshot = Snapshot(table)
     require_own_name(snapshot, name, "derive")
@@ -108,4 +109,4 @@ def derive(
         windows = Windows.of(expression, [each for each in columns if not snapshot.field(each).type.num_fields])
         values = replace(values, function=WindowExpression).bind(expression=windows.expression)
         values = replace(Groups(values, where, False, None, windows.keys).as_lookup(), whole_table=tuple(columns))
-    return backfill(table, values, where=where, timeout=0, workers=workers, address=address)
+    return backfill(table, values, where=where, timeout=0, workers=workers, address=address, wait=wait)

@@ -71,6 +71,7 @@ def embed(
     where: str | None = None,
     workers: int | None = None,
     address: str | None = None,
+    wait: float = 600,
 ) -> Backfilled:
     """Write `embedding`: a vector of length 1 for the beginning of each text, as much as the model reads.
 
@@ -79,7 +80,7 @@ def embed(
         model: A sentence-transformers model's name or folder. Each task takes a GPU if Ray has any.
         text_column: The column to read.
         prefix: Put before the new column's name.
-        where, workers, address: As in `backfill`.
+        where, workers, address, wait: As in `backfill`.
     """
     Snapshot(table).require_text(text_column)
     name = os.path.abspath(model) if os.path.isdir(model) else str(model)
@@ -97,4 +98,4 @@ def embed(
         num_gpus=gpus,
     )(Embedder).bind(model=name, weights=weights)
     command = commands.arguments("embed", model=name, text_column=text_column, prefix=prefix)
-    return backfill(table, vectors.for_command(command), where=where, workers=workers, address=address)
+    return backfill(table, vectors.for_command(command), where=where, workers=workers, address=address, wait=wait)

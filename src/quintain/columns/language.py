@@ -79,6 +79,7 @@ def language(
     where: str | None = None,
     workers: int | None = None,
     address: str | None = None,
+    wait: float = 600,
 ) -> Languages:
     """Write `language`, an ISO 639 code such as "en" or else "undetermined", and `language_score`, from 0 to 1.
 
@@ -86,13 +87,13 @@ def language(
         table: A Lance table's path or URI.
         text_column: The column to read.
         prefix: Put before the new columns' names.
-        where, workers, address: As in `backfill`.
+        where, workers, address, wait: As in `backfill`.
     """
     began = time.monotonic()
     snapshot = Snapshot(table)
     snapshot.require_text(text_column)
     codes = languages(text_column, prefix)
-    version = backfill(table, codes, where=where, timeout=0, workers=workers, address=address).version
+    version = backfill(table, codes, where=where, timeout=0, workers=workers, address=address, wait=wait).version
     batches = snapshot.at(version).dataset.to_batches(
         codes.columns[:1], filters.checked(snapshot, where), batch_size=65_536
     )

@@ -62,6 +62,7 @@ def dedup(
     prefix: str = "",
     workers: int | None = None,
     address: str | None = None,
+    wait: float = 600,
 ) -> Flagged:
     """Flag repeated texts with `is_dup`, and name the row that survives in their place, by its `id`, in `dup_of`.
 
@@ -79,6 +80,7 @@ def dedup(
         prefix: Put before the new columns' names.
         workers: The most tasks to run at once; 0 runs them in this process.
         address: The Ray cluster to use.
+        wait: The most seconds to wait for that cluster to have a worker.
     """
     began = time.monotonic()
     rules = Rules.parse(near, threshold, keep, by, text_column, prefix)
@@ -92,14 +94,18 @@ def dedup(
         as_prepared = plan_dedup(snapshot, rules, where, prefer_quality=True)
         if has_results(snapshot, as_prepared.flags) and has_results(snapshot, as_prepared.inputs[-1]):
             planned = as_prepared
-    return run_dedup(snapshot, planned, workers, address, began)
+    return run_dedup(snapshot, planned, workers, address, wait, began)
 
 
-def run_dedup(table: Snapshot, planned: Dedup, workers: int | None, address: str | None, began: float) -> Flagged:
+def run_dedup(
+    table: Snapshot, planned: Dedup, workers: int | None, address: str | None, wait: float, began: float
+) -> Flagged:
     where, flags, near = planned.where, planned.flags, planned.rules.threshold is not None
 
     def compute(*udfs: Udf) -> Snapshot:
-        return table.at(backfill(table.name, udfs, where=where, timeout=0, workers=workers, address=address).version)
+        return table.at(
+            backfill(table.name, udfs, where=where, timeout=0, workers=workers, address=address, wait=wait).version
+        )
 
     if is_from_first_release(table, flags) and is_from_first_release(after := compute(*planned.inputs), flags):
         say(

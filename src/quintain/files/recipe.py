@@ -17,7 +17,7 @@ from quintain.files.ingest import ledger
 from quintain.files.inputs.listing import format_of
 from quintain.table import filters, remedies, roles
 from quintain.table.freshness import Freshness
-from quintain.table.layout import DELETES
+from quintain.table.layout import DELETES, TAKEDOWNS
 from quintain.table.parent import Parent
 from quintain.table.snapshot import Snapshot
 from quintain.table.steps import Call, Step, steps_of
@@ -38,6 +38,9 @@ def load_udf(file, name):
     return getattr(import_module(Path(file).stem), name)
 
 """
+_CHECK = """found = {column["name"]: column.get("fingerprint") for column in qt.status(TABLE)["columns"]}
+for name in (name for name in FINGERPRINTS if found.get(name) != FINGERPRINTS[name]):
+    print(f"Column {name!r} may differ from the original: its code, model or files have changed.", file=sys.stderr)"""
 _UNKNOWN, _LINE_WIDTH = "# UNKNOWN: ", 120
 
 
@@ -66,8 +69,10 @@ def recipe(table: Location, *, version: int | str | None = None) -> str:
         version: A version or a tag to describe; the latest by default.
     """
     snapshot = Snapshot(table, version)
-    lines = [*(_child(parent) if (parent := Parent.of(snapshot)) else _rows(snapshot)), ""]
+    lines = [*(_child(snapshot, parent) if (parent := Parent.of(snapshot)) else _rows(snapshot)), ""]
     lines += _columns(snapshot)
+    if made := [f"    {each.columns[0]!r}: {each.provenance.fingerprint!r}," for each in steps_of(snapshot)]:
+        lines += ["", "FINGERPRINTS = {", *made, "}", _CHECK]
     if any(line.startswith(_UNKNOWN) for line in lines):
         lines += ["", 'print("This table may differ from the original: see UNKNOWN in the recipe.", file=sys.stderr)']
     loads = any("load_udf(" in line for line in lines)
@@ -91,6 +96,11 @@ def _reading(uri: str, entry: ledger.Entry) -> dict[str, Any]:
 
 def _rows(table: Snapshot) -> Iterator[str]:
     entries = ledger.load(table)
+    if not entries:
+        yield f"{_UNKNOWN}another tool wrote the rows. The steps below need a table that has them."
+        return
+    if table.store.list(TAKEDOWNS):
+        yield f"{_UNKNOWN}documents were taken down. To keep them out, first copy {TAKEDOWNS} to the new table."
     if any(entry.options is None for entry in entries.values()):
         yield f"{_UNKNOWN}Quintain 0.1 did not record the options of ingest, such as text_column and columns."
     for options, group in groupby(entries, lambda uri: _reading(uri, entries[uri])):
@@ -119,12 +129,14 @@ def _deleted_ids(table: Snapshot) -> list[str]:
     return ids.to_pylist()
 
 
-def _child(parent: Parent) -> Iterator[str]:
+def _child(table: Snapshot, parent: Parent) -> Iterator[str]:
     yield f"# For the parent, print the recipe of {parent.uri!r}."
     if parent.remedy.startswith("quintain ") and (call := Call.parse(shlex.split(parent.remedy)[1:])):
         yield _call(call.function, *call.operands, **call.options | {"out": _TABLE})
     else:
         yield f"{_UNKNOWN}a program made the rows, with {parent.remedy!r}."
+    if deleted := _deleted_ids(table):
+        yield _call("delete", _TABLE, ids=deleted)
 
 
 def _columns(table: Snapshot) -> list[str]:
@@ -173,7 +185,7 @@ def _step(table: Snapshot, step: Step) -> Iterator[str]:
         yield _call("prepare", _TABLE, uri, tokenizer=tokenizer, **options | {"limit": 1})
     else:
         options = call.options | (lenient if call.function == "tokenize" else {})
-        for where in provenance.where or [options.get("where", "")]:
+        for where in provenance.where or [str(options.get("where", ""))]:
             yield _call(call.function, _TABLE, *call.operands, **options | {"where": where or None})
 
 

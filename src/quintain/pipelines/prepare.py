@@ -39,6 +39,7 @@ def prepare(
     by: Sequence[str] = (),
     workers: int | None = None,
     address: str | None = None,
+    wait: float = 600,
     **ingest_options: Any,
 ) -> Prepared:
     """Run `ingest`, `dedup(near=True)`, `quality` and `tokenize`, whose arguments these are.
@@ -47,18 +48,18 @@ def prepare(
     """
     began = time.monotonic()
     rules, found = Rules.parse(True, threshold, keep, by, "text", ""), find_tokenizer(str(tokenizer))
-    ingested = ingest(table, *sources, workers=workers, address=address, **ingest_options)
+    ingested = ingest(table, *sources, workers=workers, address=address, wait=wait, **ingest_options)
     snapshot = Snapshot(table)
     snapshot.require_text("text")
     tokens_udf = encoding_with(snapshot, found, "text", "")
     planned = plan_dedup(snapshot, rules, None, prefer_quality=True, pending=tokens_udf.outputs)
-    backfill(table, planned.inputs, tokens_udf, timeout=0, workers=workers, address=address)
+    backfill(table, planned.inputs, tokens_udf, timeout=0, workers=workers, address=address, wait=wait)
     snapshot = snapshot.at(None)
     if is_from_first_release(snapshot, (plain := plan_dedup(snapshot, rules, None)).flags):
         planned = plain
     # These two find their work on the text done.
-    duplicates = run_dedup(snapshot, planned, workers, address, time.monotonic())
-    judged = quality(table, workers=workers, address=address)
+    duplicates = run_dedup(snapshot, planned, workers, address, wait, time.monotonic())
+    judged = quality(table, workers=workers, address=address, wait=wait)
     kept, rows, tokens = f"{duplicates.filter} AND {judged.filter}", 0, 0
     for batch in snapshot.at(judged.version).dataset.to_batches(["n_tokens"], kept, batch_size=65_536):
         rows, tokens = rows + len(batch), tokens + (batch["n_tokens"].sum().as_py() or 0)

@@ -45,6 +45,7 @@ def refresh(
     timeout: float = 600,
     workers: int | None = None,
     address: str | None = None,
+    wait: float = 600,
 ) -> Refreshed:
     """Bring every stale or incomplete column up to date, inputs first. Safe to kill and run again.
 
@@ -55,7 +56,7 @@ def refresh(
         udfs: Your own UDFs, as for `backfill`. Code is never loaded from a place that only the table names.
         base_url: The server for the columns that `ask` made. Without it, no server is called.
         dry_run: List the work, and do none.
-        timeout, workers, address: As in `backfill`.
+        timeout, workers, address, wait: As in `backfill`.
     """
     began, snapshot = time.monotonic(), Snapshot(table)
     (freshness := Freshness(snapshot)).note_parent()
@@ -87,7 +88,7 @@ def refresh(
     for steps in _passes(work):
         before = snapshot.version
         if not dry_run:
-            _run(snapshot, {step: work[step] for step in steps}, timeout, workers=workers, address=address)
+            _run(snapshot, {step: work[step] for step in steps}, timeout, workers=workers, address=address, wait=wait)
             snapshot = snapshot.at(None)
         if dry_run or snapshot.version != before:
             passes.append([column for step in steps for column in step.columns])
@@ -158,7 +159,6 @@ def _work_of(table: Snapshot, step: Step, base_url: str | None) -> Udf | Call:
         raise _Cannot(
             f"It reads from a place that only the table names. Check that, and run: {maker.remedy(table.name)}"
         )
-    options = {**options, "where": maker.where[-1]} if maker.where else options
     return replace(
         call, options=options | ({"on_error": "null"} if maker.failed and call.function == "tokenize" else {})
     )
@@ -169,7 +169,7 @@ def _passes(work: dict[Step, Udf | Call]) -> Iterator[list[Step]]:
 
     def kind(step: Step) -> Any:
         each = work[step]
-        return (step.where, bool(step.provenance.failed), each.resources) if isinstance(each, Udf) else step
+        return (step.provenance.where, bool(step.provenance.failed), each.resources) if isinstance(each, Udf) else step
 
     left = list(work)
     while left:
@@ -188,10 +188,15 @@ def _passes(work: dict[Step, Udf | Call]) -> Iterator[list[Step]]:
 
 def _run(table: Snapshot, work: dict[Step, Udf | Call], timeout: float, **cluster: Any) -> None:
     step, first = next(iter(work.items()))
-    if isinstance(first, Call):
-        if any(Freshness(table).gaps(column) for column in step.columns):
-            getattr(import_module("quintain"), first.function)(table.name, *first.operands, **first.options, **cluster)
-        return
     udfs = [each for each in work.values() if isinstance(each, Udf)]
     on_error, limit = "null" if step.provenance.failed else "raise", 0 if all(udf.built_in for udf in udfs) else timeout
-    backfill(table.name, udfs, where=step.where, on_error=on_error, timeout=limit, **cluster)
+    if isinstance(first, Call) and not any(Freshness(table).gaps(column) for column in step.columns):
+        return
+    # One run would cover all of the filters, unless the UDF has changed.
+    maker = remedies.maker_of(table, step.columns[0]) if isinstance(first, Call) else None
+    for options in [{"where": each} for each in (maker or step.provenance).where] or [{}]:
+        if isinstance(first, Call):
+            function = getattr(import_module("quintain"), first.function)
+            function(table.name, *first.operands, **first.options | options, **cluster)
+        else:
+            backfill(table.name, udfs, where=options.get("where"), on_error=on_error, timeout=limit, **cluster)

@@ -18,7 +18,8 @@ def register(table: Store, kind: Kind, uri: str, **details: Any) -> None:
     """A table that can only be read gets no note."""
     path, record = f"{READERS}/{kind}-{digest(uri, details)}.json", {"format": FORMAT, "uri": uri, **details}
     try:
-        with_retries(table.root, lambda: table.size(path) or table.write_json(path, record))
+        if not with_retries(table.root, lambda: table.size(path)):
+            with_retries(table.root, lambda: table.write_json(path, record))
     except QuintainError:
         say(f"Note: {table.root} cannot be written to, so a `quintain delete` there will not know of this {kind}.")
 

@@ -1,6 +1,7 @@
 """One version of a table: its columns, its fragments and the files that hold them."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -14,8 +15,11 @@ from quintain import commands
 from quintain.errors import QuintainError, cause, choices
 from quintain.table.arrow_types import TEXT, is_list
 from quintain.table.provenance import ROW_ADDRESS, ColumnFile, Provenance, digest
-from quintain.table.retries import Conflict
+from quintain.table.retries import Conflict, with_retries
 from quintain.table.store import Location, Store, absolute, in_threads, translate_storage_errors
+
+# How Lance reports a request that it has retried a few times in vain, and an answer that broke off.
+_OUTAGE = re.compile(r"after \d+ retries|(decoding|request or) response body")
 
 
 class NoTable(QuintainError):
@@ -38,10 +42,18 @@ class Snapshot:
     def __init__(self, table: Location, version: int | str | None = None, **options: Any) -> None:
         self.name = os.fspath(table)  # as the user wrote it, for messages
         self.uri = absolute(table)
+        self.dataset = with_retries(self.uri, lambda: self._open(version, options))
+        self.version: int = self.dataset.version
+        self.schema: pa.Schema = self.dataset.schema
+        self._paths: dict[int, dict[int, str]] = {}
+
+    def _open(self, version: int | str | None, options: dict[str, Any]) -> lance.LanceDataset:
         try:
             with translate_storage_errors(self.name):
-                self.dataset = lance.dataset(self.uri, version=version, **options)
+                return lance.dataset(self.uri, version=version, **options)
         except (ValueError, OSError) as error:
+            if _OUTAGE.search(str(error)):
+                raise OSError(cause(error)) from error
             if "not found" not in str(error).lower():
                 raise QuintainError(f"Cannot open the table {self.name}: {cause(error)}.") from error
             if version is None:
@@ -51,11 +63,9 @@ class Snapshot:
                 ) from None
             raise Conflict(
                 f"{self.name} has no version {version}. A clean-up may have removed it, and only a tag prevents that. "
-                f"List those it has with: {commands.shell('versions', Snapshot(table).name)}"
+                "A purge removes all earlier versions. "
+                f"List those it has with: {commands.shell('versions', self.name)}"
             ) from None
-        self.version: int = self.dataset.version
-        self.schema: pa.Schema = self.dataset.schema
-        self._paths: dict[int, dict[int, str]] = {}
 
     def latest(self) -> "Snapshot":
         return self if self.dataset.latest_version == self.version else self.at(None)

@@ -70,7 +70,7 @@ class Call:
                     operands.append(word)
                 elif name in _SWITCHES:
                     options[argument] = not flag.startswith("no-")
-                elif not argument.isidentifier() or argument in ("address", "workers", "api_key"):
+                elif not argument.isidentifier() or argument in ("address", "api_key", "wait", "workers"):
                     return None
                 else:
                     parsed = _PARSERS.get(argument, str)(value if equals else next(words))

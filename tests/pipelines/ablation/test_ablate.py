@@ -92,12 +92,15 @@ def test_arms_share_their_seeds_and_a_held_out_set_whose_copies_none_trains_on(t
 
 def test_a_new_arm_costs_only_its_own_runs_and_reads_the_same_documents(table, tmp_path):
     arms, out = {"all": None, "half": "page < 50"}, tmp_path / "out"
+    qt.derive(table, "low", "page < 9", workers=0)
     before = qt.ablate(table, out, arms=arms, **SMALL).comparisons
     files = {path: path.stat().st_mtime_ns for path in (out / "runs").rglob("*.*")}
     qt.derive(table, "low", "page < 50", workers=0)
     arms["newer"] = "low"
     first, newer = qt.ablate(table, out, arms=arms, **SMALL).comparisons
     assert [first] == before and newer.difference == first.difference
+    qt.derive(table, "low", "true OR page < 50", workers=0)
+    assert qt.ablate(table, out, arms=arms | {"anew": "low"}, **SMALL).comparisons[-1].difference == 0
     lance.write_dataset(pa.table({"id": [999], "page": [1], "text": ["appended"]}), table, mode="append")
     arms["again"] = "page < 50"
     assert {each.difference for each in qt.ablate(table, out, arms=arms, **SMALL).comparisons} == {first.difference}

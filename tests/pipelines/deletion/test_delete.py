@@ -14,7 +14,7 @@ from lance.file import LanceFileReader
 import quintain as qt
 from quintain.pipelines.deletion import removal
 from quintain.table.store import Store
-from tests.support import Calls, cli, make_table, read, states
+from tests.support import Calls, cli, illustrated_table, make_table, read, states
 
 SECRET = "zebrafish"
 
@@ -59,7 +59,7 @@ def decoded(table):
 
 
 def test_a_delete_shows_what_would_go_and_counts_the_copies_that_remain(table, tmp_path, capsys):
-    assert "Would delete 1 row. Their ids begin with: r3" in cli("delete", table, "--where", "n = 3", "--dry-run")
+    assert "Would delete 1 row. For example: r3" in cli("delete", table, "--where", "n = 3", "--dry-run")
     assert "2 copies remain" in cli("delete", table, "--where", "n = 3", "--workers", 0)
     assert read(table, "n") == [n for n in range(40) if n != 3]
     cli("restore", table, 4)
@@ -225,3 +225,51 @@ def test_restore_undoes_an_ingest_so_that_it_can_be_repeated(table, tmp_path):
     assert qt.ingest(table, tmp_path / "30.jsonl", workers=0).rows == 10
     with pytest.raises(qt.QuintainError, match="has no version 99"):
         qt.restore(table, 99)
+
+
+def test_a_row_that_only_shares_an_id_is_no_copy(table, tmp_path):
+    qt.ingest(table, write(tmp_path / "more.jsonl", [{"id": "r5", "text": "another document", "n": 99}]), workers=0)
+    qt.dedup(table, workers=0)
+    assert qt.delete(table, where="n IN (5, 20)", with_copies=True, workers=0).rows == 4 and 99 in read(table, "n")
+
+
+def test_a_purge_refuses_a_filter_that_new_rows_lack_and_warns_of_work_that_it_would_waste(table, tmp_path, capsys):
+    qt.derive(table, "bad", f"text LIKE '%{SECRET}%'", workers=0)
+    qt.derive(table, "kept", "n < 9", workers=0)
+    qt.tokenize(table, where="kept", workers=0)
+    qt.derive(table, "kept", "n < 10", workers=0)
+    qt.delete(table, where="bad", workers=0)
+    qt.delete(table, where="bad", purge=True, dry_run=True, workers=0)
+    said = capsys.readouterr().err
+    assert "input_ids, n_tokens must be computed again" in said and "query that made bad stays" in said
+    qt.ingest(table, write(tmp_path / "more.jsonl", [{"id": "new", "text": SECRET}]), workers=0)
+    with pytest.raises(qt.QuintainError, match='"bad" is missing for 1 row'):
+        qt.delete(table, where="bad", purge=True, yes=True, workers=0)
+
+
+def test_a_purge_takes_the_children_of_rows_that_lance_deleted_and_names_a_lost_child(table, tmp_path, capsys):
+    for name in ("child", "lost"):
+        qt.chunk(table, tmp_path / name, tokens=50, workers=0)
+    (tmp_path / "lost").rename(tmp_path / "moved")
+    lance.dataset(table).delete("n IN (3, 20, 30)")
+    qt.delete(table, where="n = 9", purge=True, yes=True, workers=0)
+    assert SECRET not in decoded(tmp_path / "child") and f"no longer there: {tmp_path}/lost" in capsys.readouterr().err
+
+
+def test_a_takedown_knows_the_cleaned_text_tells_images_apart_and_can_go_with_the_recipe(table, tmp_path, monkeypatch):
+    qt.ingest(table, write(tmp_path / "mail.jsonl", [{"id": "m", "text": "Write to me@work.org now."}]), workers=0)
+    qt.clean(table, workers=0)
+    qt.export(table, out := tmp_path / "out", where="id = 'm'", columns=["id", "clean_text AS text"], workers=0)
+    qt.delete(table, ids=["m"], purge=True, yes=True, workers=0)
+    assert qt.ingest(table, out, workers=0).taken_down == 1 and "first copy _quintain/takedowns" in qt.recipe(table)
+    shutil.copytree(f"{table}/_quintain/takedowns", tmp_path / "again/_quintain/takedowns")
+    monkeypatch.setattr("sys.argv", ["recipe.py", str(tmp_path / "again")])
+    exec(qt.recipe(table), {})
+    assert "work.org" not in decoded(tmp_path / "again")
+
+    rows = lance.dataset(illustrated_table(tmp_path / "chats", 3)).to_table(["images", "texts"]).to_pylist()
+    pq.write_table(pa.Table.from_pylist([rows[1], rows[2] | {"texts": rows[1]["texts"]}]), tmp_path / "chats.parquet")
+    qt.delete(tmp_path / "chats", ids=["r1"], purge=True, yes=True, workers=0)
+    assert (done := qt.ingest(tmp_path / "chats", tmp_path / "chats.parquet", workers=0)).rows == done.taken_down == 1
+    with pytest.raises(qt.QuintainError, match="Cannot look for copies"):
+        qt.delete(tmp_path / "chats", ids=["r2"], with_copies=True)

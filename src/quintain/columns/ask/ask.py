@@ -53,6 +53,7 @@ def ask(
     where: str | None = None,
     workers: int | None = None,
     address: str | None = None,
+    wait: float = 600,
 ) -> Asked:
     """Write a model's answer for each row. A refused, cut-off or invalid one is null, and a rerun asks only for those.
 
@@ -69,7 +70,7 @@ def ask(
         concurrency, rate_limit, retries: As in `udf`.
         api_key: By default, the variable OPENAI_API_KEY. It is never stored.
         sample: Ask about this many rows, estimate the tokens and the time for all, and write nothing.
-        timeout, where, workers, address: As in `backfill`.
+        timeout, where, workers, address, wait: As in `backfill`.
     """
     require_at_least(1, max_tokens=max_tokens, max_chars=max_chars)
     require_at_least(0, temperature=temperature)
@@ -106,6 +107,7 @@ def ask(
         "timeout": timeout,
         "workers": workers,
         "address": address,
+        "wait": wait,
     }
     done = backfill(table, replace(asker, function=TrialAsker) if sample else asker, sample=sample, **running)
     where = filters.checked(snapshot, where)

@@ -67,6 +67,7 @@ def attach(
     types: Mapping[str, Any] | None = None,
     workers: int | None = None,
     address: str | None = None,
+    wait: float = 600,
 ) -> Attached:
     """Write the sources' columns to the rows that have the same key. Other rows get null.
 
@@ -77,7 +78,7 @@ def attach(
         columns: The sources' columns to attach; by default all that the table lacks.
         prefix: Put before the new columns' names.
         format, encoding, delimiter, quotes, skip_lines, column_names, types: How to read files, as for `ingest`.
-        workers, address: As in `backfill`.
+        workers, address, wait: As in `backfill`.
     """
     began, snapshot, keys, wanted = time.monotonic(), Snapshot(table), list(as_names(on) or ()), as_names(columns)
     require_at_least(0, skip_lines=skip_lines)
@@ -86,7 +87,7 @@ def attach(
     reading |= {"column_names": as_names(column_names), "types": parse_types(types)}
     needs_text = "text" in (*keys, *(wanted or ())) or not (wanted or (not prefix and "text" in snapshot.schema.names))
     options = Options(columns=wanted and (*wanted, *keys, "attributes"), without_text=not needs_text, **reading)
-    executor = Executor(workers, address, written=(snapshot.uri,))
+    executor = Executor(workers, address, wait=wait, written=(snapshot.uri,))
     with tempfile.TemporaryDirectory() as folder:
         files, specs, executor = find_sources(sources, format, snapshot.uri, folder, executor)
         lance_table.check(files, options)
@@ -117,7 +118,7 @@ def attach(
                 outputs, name="attach", inputs=[ROW_ADDRESS, *keys], version=1, identity=identity, details=details
             )
             values = replace(declared(_Values), prepare=prepare, command=command)
-            return backfill(table, values, timeout=0, workers=workers, address=address)
+            return backfill(table, values, timeout=0, workers=workers, address=address, wait=wait)
 
         done = with_restarts(snapshot.uri, run)
     snapshot.store.delete_all(snapshot.store.list(f"{scratch.folder_of(area.column)}/{details['sources']}"))

@@ -71,6 +71,7 @@ def classify(
     where: str | None = None,
     workers: int | None = None,
     address: str | None = None,
+    wait: float = 600,
 ) -> Backfilled:
     """Write a model's verdict on each text: a number, the probability of true, or a class with `NAME_probability`.
 
@@ -81,7 +82,7 @@ def classify(
         name: The name of the new column.
         probability_of: For a model with classes: write only the probability of this one.
         text_column: The column to read.
-        where, workers, address: As in `backfill`.
+        where, workers, address, wait: As in `backfill`.
     """
     snapshot = Snapshot(table)
     snapshot.require_text(text_column)
@@ -112,4 +113,4 @@ def classify(
     options = {"name": name, "probability_of": probability_of, "text_column": text_column}
     scores = replace(scores, command=commands.arguments("classify", location, **options), may_hang=data is None)
     del loaded
-    return backfill(table, scores, where=where, timeout=0, workers=workers, address=address)
+    return backfill(table, scores, where=where, timeout=0, workers=workers, address=address, wait=wait)

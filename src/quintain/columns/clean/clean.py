@@ -94,6 +94,7 @@ def clean(
     where: str | None = None,
     workers: int | None = None,
     address: str | None = None,
+    wait: float = 600,
 ) -> Cleaned:
     """Write `clean_text`, and columns that count what it lacks. The text itself is left alone.
 
@@ -109,6 +110,7 @@ def clean(
         where: A SQL filter. Other rows stay null, and their lines are not counted.
         workers: The most tasks to run at once; 0 runs them in this process.
         address: The Ray cluster to use.
+        wait: The most seconds to wait for that cluster to have a worker.
     """
     began = time.monotonic()
     require_at_least(2, repeated_lines=repeated_lines, repeated_spans=repeated_spans)
@@ -158,7 +160,7 @@ def clean(
     if all_rows := (*[hashes] * bool(repeated_lines), *[text_column] * bool(repeated_spans)):
         cleaner = replace(cleaner, whole_table=all_rows, prepare=find_repeats)
     udfs.append(cleaner)
-    version = backfill(table, udfs, where=where, timeout=0, workers=workers, address=address).version
+    version = backfill(table, udfs, where=where, timeout=0, workers=workers, address=address, wait=wait).version
     return _summary(snapshot.at(version), cleaner.columns, where, began)
 
 

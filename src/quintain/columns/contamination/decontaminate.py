@@ -64,6 +64,7 @@ def decontaminate(
     where: str | None = None,
     workers: int | None = None,
     address: str | None = None,
+    wait: float = 600,
 ) -> Flagged:
     """Write `is_contaminated`, and `contaminated_by`: the example that shares most n-grams with the document.
 
@@ -75,7 +76,7 @@ def decontaminate(
         format, encoding, delimiter, quotes, skip_lines, column_names: How to read the files, as for `ingest`.
         text_column: The table's column of text or of conversations.
         prefix: Put before the new columns' names.
-        where, workers, address: As in `backfill`.
+        where, workers, address, wait: As in `backfill`.
     """
     began = time.monotonic()
     require_at_least(1, ngram=ngram)
@@ -117,7 +118,9 @@ def decontaminate(
         role={flag: "flag"},
     )(Matcher)
     flags = flags.bind(examples=examples, ngram=ngram, text=text).for_command(command)
-    snapshot = snapshot.at(backfill(table, flags, where=where, timeout=0, workers=workers, address=address).version)
+    snapshot = snapshot.at(
+        backfill(table, flags, where=where, timeout=0, workers=workers, address=address, wait=wait).version
+    )
     where, name = filters.checked(snapshot, where), filters.name(flag)
     batches = snapshot.dataset.to_batches([by, *text.columns], filters.narrowed(where, name), batch_size=256)
     reasons = tally(

@@ -90,6 +90,7 @@ def quality(
     where: str | None = None,
     workers: int | None = None,
     address: str | None = None,
+    wait: float = 600,
 ) -> Flagged:
     """Write `gopher_quality`, `gopher_repetition`, `fineweb` and `c4`: "ok", or the first rule that fails.
 
@@ -99,12 +100,14 @@ def quality(
         table: A Lance table's path or URI.
         text_column: The column to read.
         prefix: Put before the new columns' names.
-        where, workers, address: As in `backfill`.
+        where, workers, address, wait: As in `backfill`.
     """
     began = time.monotonic()
     snapshot = Snapshot(table)
     snapshot.require_text(text_column)
-    done = backfill(table, verdicts(text_column, prefix), where=where, timeout=0, workers=workers, address=address)
+    done = backfill(
+        table, verdicts(text_column, prefix), where=where, timeout=0, workers=workers, address=address, wait=wait
+    )
     snapshot, where = snapshot.at(done.version), filters.checked(snapshot, where)
     columns, chars = [prefix + name for name in RULES], f"{prefix}q_chars"
     reasons = tally(

@@ -85,6 +85,7 @@ def chunk(
     where: str | None = None,
     workers: int | None = None,
     address: str | None = None,
+    wait: float = 600,
 ) -> Expanded:
     """Cut each text into chunks, in a child table with `text`, `char_start` and `char_end`.
 
@@ -95,7 +96,7 @@ def chunk(
         overlap: About how many tokens from the end of a chunk begin the next one too.
         tokenizer: As in `tokenize`.
         text_column: The column to read.
-        columns, where, workers, address: As in `expand`.
+        columns, where, workers, address, wait: As in `expand`.
     """
     require_at_least(_FEWEST_TOKENS, tokens=tokens)
     if not 0 <= overlap <= tokens // 2:
@@ -108,4 +109,6 @@ def chunk(
     )
     command = commands.arguments("chunk", **sizes, tokenizer=found.name, text_column=text_column)
     chunker = declared(Chunker).bind(tokenizer=found, **sizes).for_command(command)
-    return expand(table, chunker, out, columns=columns, where=where, timeout=0, workers=workers, address=address)
+    return expand(
+        table, chunker, out, columns=columns, where=where, timeout=0, workers=workers, address=address, wait=wait
+    )

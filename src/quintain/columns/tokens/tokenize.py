@@ -40,6 +40,7 @@ def tokenize(
     on_error: str = "raise",
     workers: int | None = None,
     address: str | None = None,
+    wait: float = 600,
 ) -> Backfilled:
     """Write each text's token ids, with no start or end token, and their number.
 
@@ -53,7 +54,7 @@ def tokenize(
         image_tokens: The placeholder tokens that stand for one image.
         prefix: Put before the columns' names.
         on_error: "raise", or "null" to record the conversations that cannot be read and go on.
-        where, workers, address: As in `backfill`.
+        where, workers, address, wait: As in `backfill`.
     """
     require_at_least(1, image_tokens=image_tokens)
     snapshot = Snapshot(table)
@@ -67,7 +68,9 @@ def tokenize(
             snapshot.field(text_column, "For conversations, pass --chat.")
         snapshot.require_text(text_column)
         tokens = encoding_with(snapshot, find_tokenizer(str(tokenizer)), text_column, prefix)
-    done = backfill(table, tokens, where=where, on_error=on_error, timeout=0, workers=workers, address=address)
+    done = backfill(
+        table, tokens, where=where, on_error=on_error, timeout=0, workers=workers, address=address, wait=wait
+    )
     if chat:
         _report_unanswered(snapshot.at(done.version), f"{prefix}assistant_mask", filters.checked(snapshot, where))
     return done

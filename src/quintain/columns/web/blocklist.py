@@ -31,6 +31,7 @@ def blocklist(
     where: str | None = None,
     workers: int | None = None,
     address: str | None = None,
+    wait: float = 600,
 ) -> Flagged:
     """Write `domain`, `is_blocked`, and `blocked_by`: the entry that matched. Without lists, write only `domain`.
 
@@ -39,7 +40,7 @@ def blocklist(
         lists: Files, folders and globs with a domain or a URL in each line. A domain covers its subdomains.
         url_column: The column to read.
         prefix: Put before the new columns' names.
-        where, workers, address: As in `backfill`.
+        where, workers, address, wait: As in `backfill`.
     """
     began, snapshot = time.monotonic(), Snapshot(table)
     if (kind := snapshot.field(url_column, "Name the URLs with --url-column.").type) not in TEXT:
@@ -61,7 +62,7 @@ def blocklist(
         udfs.append(
             declared(_flags).bind(entries=entries).for_command(commands.arguments("blocklist", *places, **options))
         )
-    version = backfill(table, udfs, where=where, timeout=0, workers=workers, address=address).version
+    version = backfill(table, udfs, where=where, timeout=0, workers=workers, address=address, wait=wait).version
     dataset, where = snapshot.at(version).dataset, filters.checked(snapshot, where)
     batches = dataset.to_batches([by], where, batch_size=65_536) if places else ()
     reasons = tally((batch[0], pa.repeat(0, len(batch))) for batch in batches)

@@ -109,6 +109,7 @@ def extract(
     where: str | None = None,
     workers: int | None = None,
     address: str | None = None,
+    wait: float = 600,
 ) -> Extracted:
     """Write `text` from `html`, and `extract_error` for a page that gives none. Rows without `html` keep their text.
 
@@ -118,7 +119,7 @@ def extract(
         max_bytes: A larger page gets no text.
         timeout: Nor does one that takes more seconds than this; 0 for no limit.
         prefix: Put before the new columns' names.
-        where, workers, address: As in `backfill`.
+        where, workers, address, wait: As in `backfill`.
     """
     began, snapshot, name = time.monotonic(), Snapshot(table), f"{prefix}text"
     require_choice("extractor", extractor, _EXTRACTORS)
@@ -144,7 +145,9 @@ def extract(
     texts = replace(
         declared(_Extractor).bind(**identity, timeout=timeout), command=command, keeps_without="html", may_hang=True
     )
-    done = backfill(table, texts, where=where, on_error="null", timeout=2 * timeout, workers=workers, address=address)
+    done = backfill(
+        table, texts, where=where, on_error="null", timeout=2 * timeout, workers=workers, address=address, wait=wait
+    )
     dataset, where = snapshot.at(done.version).dataset, filters.checked(snapshot, where)
     errors = dataset.to_batches([f"{prefix}extract_error"], where, batch_size=65_536)
     reasons = {each.name: each.documents for each in tally((batch[0], pa.repeat(0, len(batch))) for batch in errors)}

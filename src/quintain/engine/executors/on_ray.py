@@ -74,13 +74,15 @@ def run(capacity: Capacity, function: bytes, queue: deque[Any], limit: int | Non
     slot = ray.remote(**resources.options())(_GpuSlot) if resources.gpus else None
     retries: deque[_Attempt] = deque()
     idle: list[Any] = []
+    failed_starts = 0
     # What each reference stands for: an attempt (None while an actor starts) and the actor, if any.
     running: dict[Any, tuple[_Attempt | None, Any]] = {}
     try:
         while queue or retries or any(attempt for attempt, _ in running.values()):
             # More than fit, so that no worker waits for the driver and an autoscaler sees demand.
             window = 2 * capacity.slots() + 2
-            while (queue or retries) and len(running) < min(window, limit or window):
+            # An idle actor always gets a task. When GPUs are lost, actors that wait for one may fill the window.
+            while (queue or retries) and (idle or len(running) < min(window, limit or window)):
                 if slot and not idle:
                     if sum(not attempt for attempt, _ in running.values()) >= len(queue) + len(retries):
                         break
@@ -97,11 +99,14 @@ def run(capacity: Capacity, function: bytes, queue: deque[Any], limit: int | Non
                 try:
                     result = ray.get(reference)
                 except ray.exceptions.RayError as error:
-                    if isinstance(error, ray.exceptions.RayTaskError) or not finished:
+                    # A lost node takes all the actors that were waiting for it.
+                    failed_starts += not finished
+                    if isinstance(error, ray.exceptions.RayTaskError) or failed_starts > WORKER_LOSSES * window:
                         raise
                     idle = [other for other in idle if other is not actor]
-                    finished.worker_lost(error)
-                    retries.append(finished)
+                    if finished:
+                        finished.worker_lost(error)
+                        retries.append(finished)
                 else:
                     if isinstance(result, QuintainError):
                         raise result

@@ -11,6 +11,8 @@ from quintain.errors import QuintainError
 from quintain.progress import duration, say, scaled
 
 _SECONDS_BETWEEN_LOOKS = 2.0
+# Tasks that need no GPU stay off the nodes that have this label set to "true", so an autoscaler starts none for them.
+GPU_ONLY = "quintain/gpu-only"
 
 
 @dataclass(frozen=True)
@@ -19,8 +21,12 @@ class Resources:
     gpus: float = 0
     memory: int = 0
 
-    def options(self) -> dict[str, float]:
-        return {"num_cpus": self.cpus, "num_gpus": self.gpus, "memory": self.memory}
+    def options(self) -> dict[str, Any]:
+        asked = {"num_cpus": self.cpus, "num_gpus": self.gpus, "memory": self.memory}
+        return asked if self.gpus else {**asked, "label_selector": {GPU_ONLY: "!true"}}
+
+    def may_use(self, node: Mapping[str, Any]) -> bool:
+        return node["Alive"] and bool(self.gpus or node.get("Labels", {}).get(GPU_ONLY) != "true")
 
     def fits(self, node: Mapping[str, float]) -> int:
         """Returns how many such tasks a node with these resources runs at once."""
@@ -46,7 +52,7 @@ class Capacity:
 
     def slots(self) -> int:
         if (now := time.monotonic()) - self._looked >= _SECONDS_BETWEEN_LOOKS:
-            nodes = [node["Resources"] for node in self.ray.nodes() if node["Alive"]]
+            nodes = [node["Resources"] for node in self.ray.nodes() if self.resources.may_use(node)]
             first, self._looked = self._looked < 0, now
             self._slots = sum(map(self.resources.fits, nodes))
             if not self._slots:
@@ -71,7 +77,9 @@ class Capacity:
             self._lacking_since = now
             say(f"Waiting up to {duration(self._wait)} for a node with {self.resources}.")
         elif now - self._lacking_since > self._wait:
-            fix = "Add one, ask for less in the UDF, or raise --wait" if self._users_udfs else "Add one"
+            fix = (
+                "Add one, ask for less in the UDF, or raise --wait" if self._users_udfs else "Add one, or raise --wait"
+            )
             raise QuintainError(
                 f"No node with {self.resources} joined the cluster within {duration(self._wait)}. {fix}. Finished "
                 "work is kept."

@@ -24,6 +24,11 @@ def children_of(table: Snapshot) -> Iterator[Snapshot]:
             yield child
 
 
+def lost_children(table: Snapshot) -> list[str]:
+    found = {child.uri for child in children_of(table)}
+    return [each["uri"] for each in readers.load(table.store, "child") if each["uri"] not in found]
+
+
 def _record_of(child: Snapshot) -> Parent:
     record = Parent.of(child)
     assert record is not None

@@ -70,9 +70,11 @@ class _CompactionStage(Stage[_Group]):
         return files, {"fragments": [each.to_json() for each in fragments]}
 
 
-def compact(table: Location, *, workers: int | None = None, address: str | None = None) -> Compacted:
+def compact(table: Location, *, workers: int | None = None, address: str | None = None, wait: float = 600) -> Compacted:
     first = Snapshot(table)
-    return with_restarts(first.uri, lambda: _compact(first.latest(), Executor(workers, address, written=(first.uri,))))
+    return with_restarts(
+        first.uri, lambda: _compact(first.latest(), Executor(workers, address, wait=wait, written=(first.uri,)))
+    )
 
 
 def _compact(before: Snapshot, executor: Executor) -> Compacted:

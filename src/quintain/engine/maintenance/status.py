@@ -65,6 +65,7 @@ def _origin(freshness: Freshness, column: str) -> dict[str, Any]:
             failures += [f for f in results.load_failures(table.store, file.nonce) if f["offset"] in live]
     return {
         "made_by": provenance.udf,
+        "fingerprint": provenance.fingerprint,
         "state": "incomplete" if rows["missing"] else "stale" if rows["stale"] else "complete",
         "inputs": provenance.reads,
         "where": filters.any_of(provenance.where),

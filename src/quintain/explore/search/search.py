@@ -38,6 +38,7 @@ def search(
     vector_column: str = "embedding",
     workers: int | None = None,
     address: str | None = None,
+    wait: float = 600,
 ) -> pa.Table:
     """The best matches first: their `id`, `score`, a `snippet` and their `text`. An index is built on first use.
 
@@ -54,7 +55,7 @@ def search(
         save_as: Also write a column that is true for every match, and false for all other rows. Without
             `distance`, the matches of a search by vector are the best `limit`.
         text_column, vector_column: The columns to search.
-        workers, address: As in `backfill`, for `save_as`.
+        workers, address, wait: As in `backfill`, for `save_as`.
     """
     require_at_least(1, limit=limit)
     require_at_least(0, distance=distance)
@@ -70,7 +71,7 @@ def search(
         require_own_name(snapshot, save_as, "search")
     snapshot = prepared(snapshot, query)
     if save_as is not None:
-        _save(snapshot, query, save_as, limit, workers, address)
+        _save(snapshot, query, save_as, limit, workers, address, wait)
     shown = [name for name in dict.fromkeys(["id", text_column]) if name in snapshot.schema.names]
     rows = find(snapshot, query, shown, limit, exact=save_as is not None)
     texts = rows[text_column] if text_column in shown else pa.nulls(len(rows), pa.string())
@@ -84,7 +85,9 @@ def _is_among(address: pa.Array, *, matches: np.ndarray) -> tuple[np.ndarray]:
     return (np.searchsorted(matches, address, "right") > np.searchsorted(matches, address),)
 
 
-def _save(table: Snapshot, query: Query, name: str, limit: int, workers: int | None, address: str | None) -> None:
+def _save(
+    table: Snapshot, query: Query, name: str, limit: int, workers: int | None, address: str | None, wait: float
+) -> None:
     """Writes the matches as a column. It depends on all rows, since any new row can change the best few."""
     top = limit if query.mode != "words" and query.distance is None else None
 
@@ -104,7 +107,7 @@ def _save(table: Snapshot, query: Query, name: str, limit: int, workers: int | N
         whole_table=(*query.columns, *filters.mentioned(query.where, table.schema.names)),
         command=(*command, *([] if query.text is None else ["--", query.text])),
     )
-    version = backfill(table.name, flags, timeout=0, workers=workers, address=address).version
+    version = backfill(table.name, flags, timeout=0, workers=workers, address=address, wait=wait).version
     marked = table.at(version).dataset.count_rows(filters.quote(name))
     say(
         f'Marked {counted(marked, "row")} in column "{name}", at version {version}. To leave them out, filter '

@@ -59,6 +59,7 @@ def export(
     version: int | str | None = None,
     workers: int | None = None,
     address: str | None = None,
+    wait: float = 600,
 ) -> Exported:
     """Write rows as files for other tools, and then `_manifest.json`. Safe to kill and run again.
 
@@ -79,6 +80,7 @@ def export(
         version: A version or a tag to read; the latest by default.
         workers: The most tasks to run at once; 0 runs them in this process.
         address: The Ray cluster to use.
+        wait: The most seconds to wait for that cluster to have a worker.
     """
     began, sources, is_mixture = time.monotonic(), as_sources(table), not isinstance(table, str | os.PathLike)
     require_choice("export format", format, ["parquet", "jsonl", "megatron"])
@@ -141,7 +143,7 @@ def export(
         stage = ExportStage(
             *places[0], WORK, folder.uri, format, places, read, schema, framing, not is_random, len(cuts)
         )
-        executor = Executor(workers, address, written=(folder.uri,), read=tuple(each.uri for each in tables))
+        executor = Executor(workers, address, wait=wait, written=(folder.uri,), read=tuple(each.uri for each in tables))
         features = features_if_needed(schema, rows[:1].take(tables, [*{*read}])) if format == "jsonl" else None
         with_retries(folder.uri, lambda: folder.begin(plan, features))
         for each, source in zip(tables, sources, strict=True):

@@ -9,6 +9,7 @@ import pyarrow as pa
 from quintain import commands
 from quintain.errors import QuintainError, cause
 from quintain.files.formats import columnar, delimited, jsonl, lance_table, plain, warc
+from quintain.files.inputs import remote
 from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.options import BadInput, NeedsFlag, Note, Options, PassedOver
 from quintain.files.inputs.pieces import Piece, open_raw
@@ -28,7 +29,7 @@ _READERS = {
 }
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _MAGIC = {b"\x1f\x8b": "gz", b"\x28\xb5\x2f\xfd": "zst", b"\xfd7zXZ\x00": "xz", b"PK\x03\x04": "zip"}
-# The libraries raise OSError for a damaged file as well as for failing storage. These words tell the two apart.
+# The libraries raise OSError for a damaged file as well as for a failing local disk. These words tell the two apart.
 _DAMAGE = ("trunc", "corrupt", "inflate", "decompress", "thrift", "parquet", "expected to", "invalid", "page")
 
 
@@ -43,6 +44,21 @@ def split(source: InputFile, options: Options) -> Iterator[Piece]:
 
 def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput | Note | PassedOver]:
     """Yields the piece's tables, bad lines and notes. Raises `BadInput` if the rest of the file cannot be read."""
+    failures = remote.failures[piece.source.location] if "://" in piece.source.location else []
+    known = len(failures)
+    try:
+        for item in _read(piece, options):
+            if failures[known:]:
+                break
+            yield item
+    except Exception:
+        if not failures[known:]:
+            raise
+    if failures[known:]:  # whatever the reader made of it
+        raise failures[-1]
+
+
+def _read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput | Note | PassedOver]:
     source = piece.source
     try:
         if piece.start == 0 and source.format != "lance":

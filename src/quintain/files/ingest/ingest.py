@@ -64,6 +64,7 @@ def ingest(
     base_uri: str | None = None,
     workers: int | None = None,
     address: str | None = None,
+    wait: float = 600,
 ) -> Ingested:
     """Add files to a table, which is made if need be. Files that it already has are not added again.
 
@@ -85,6 +86,7 @@ def ingest(
         base_uri: The sources are lists of files, such as a crawl's warc.paths.gz, whose paths begin here.
         workers: The most tasks to run at once; 0 runs them in this process.
         address: The Ray cluster to use.
+        wait: The most seconds to wait for that cluster to have a worker.
     """
     began = time.monotonic()
     require_choice("on_error policy", on_error, ["raise", "skip"])
@@ -103,7 +105,7 @@ def ingest(
         parse_types(types),
         where,
     )
-    executor = Executor(workers, address, written=(absolute(table),))
+    executor = Executor(workers, address, wait=wait, written=(absolute(table),))
     _require_free_place(table)
     with tempfile.TemporaryDirectory() as scratch:
         files, _, executor = find_sources(sources, format, absolute(table), scratch, executor, base_uri)
@@ -180,7 +182,7 @@ def _try(
         file_version,
         options,
         limit,
-        Takedowns.load(base.store) if base else None,
+        Takedowns.load(Store(absolute(table))),
     )
     selection, results = read_sources(stage, sources, entries, executor)
     checkpoints.update(stage.path(bundle) for bundle, _ in results)

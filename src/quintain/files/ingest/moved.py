@@ -8,9 +8,10 @@ from typing import Any
 import pyarrow.fs as pafs
 
 from quintain.files.ingest.ledger import Entry
-from quintain.files.inputs.listing import InputFile, canonical_uri, locate
+from quintain.files.inputs.listing import InputFile, canonical_uri
 from quintain.files.inputs.partitions import partition_of
 from quintain.files.inputs.pieces import checksum
+from quintain.files.inputs.remote import locate, request
 from quintain.progress import say
 from quintain.table.store import in_threads
 
@@ -21,7 +22,7 @@ _LARGE = 1_000_000
 def _exists(uri: str) -> bool:
     try:
         filesystem, path = locate(uri)
-        return filesystem.get_file_info(path).type != pafs.FileType.NotFound
+        return request(uri, lambda: filesystem.get_file_info(path)).type != pafs.FileType.NotFound
     except (OSError, ValueError):  # such as a bucket that these credentials no longer reach
         return False
 

@@ -30,12 +30,32 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def hash_of(value: Any) -> str | None:
+def _hash_of(value: Any) -> str | None:
     """Hashes a document, less the white space at its ends. An empty one has no hash."""
     if isinstance(value, list | dict) and value:
         value = json.dumps(_without_nulls(value), sort_keys=True, default=repr)
     data = value.encode() if isinstance(value, str) else value
     return hashlib.sha256(data.strip()).hexdigest()[:32] if isinstance(data, bytes) and data.strip() else None
+
+
+def hash_documents(rows: pa.Table, column: str) -> list[str | None]:
+    """Hashes each row's document. A conversation counts with its images, since many differ only in those."""
+    values = rows[column].to_pylist()
+    if pa.types.is_nested(rows[column].type) and (name := next(iter(images_in(rows.schema)), None)):
+        pairs = zip(values, rows[name].to_pylist(), strict=True)
+        values = [value and [value, *_checksums(images)] for value, images in pairs]
+    return list(map(_hash_of, values))
+
+
+def images_in(schema: pa.Schema) -> list[str]:
+    return [name for name in ("images", "image") if name in schema.names]
+
+
+def _checksums(images: Any) -> list[str | None]:
+    listed = images if isinstance(images, list) else [images]
+    return [
+        _hash_of(each.get("bytes") or each.get("path") if isinstance(each, dict) else each) for each in listed if each
+    ]
 
 
 def remember(store: Store, documents: Mapping[str, Iterable[str | None]], urls: Mapping[str, Iterable[str]]) -> None:
@@ -75,7 +95,7 @@ class Takedowns:
         found = np.zeros(len(rows), bool)
         for name, column in zip(rows.column_names, rows.columns, strict=True):
             if name.lower() in self.content_columns:
-                found |= [hash_of(each) in self.hashes for each in column.to_pylist()]
+                found |= [each in self.hashes for each in hash_documents(rows, name)]
             if name.lower() in self.url_columns:
                 found |= [isinstance(url, str) and digest(page_of(url)) in self.hashes for url in column.to_pylist()]
         return found

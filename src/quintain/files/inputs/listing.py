@@ -1,16 +1,18 @@
 """Turns files, folders and globs, on local disk, on S3 or on the Hugging Face Hub, into a list of files to read."""
 
-import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from urllib.parse import unquote
 
 import pyarrow.fs as pafs
 from fsspec.utils import glob_translate
 
 from quintain.errors import QuintainError, cause, require_choice
 from quintain.files.inputs.partitions import Partition, partition_of
+from quintain.files.inputs.remote import filesystem_at, locate, request
 from quintain.progress import counted, say
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import absolute, in_threads
@@ -33,6 +35,7 @@ _METADATA_FILE = re.compile(
     re.IGNORECASE,
 )
 _PATH_LIST = re.compile(r"\.paths(\.gz)?$")
+_HUB_DATASET = re.compile(r"hf://datasets/([^/@*?[]+/[^/@*?[]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/~][^/]*))?(?=/|$)")
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -58,23 +61,6 @@ class InputFile:
         return self.spooled or self.uri
 
 
-@functools.cache
-def _filesystem(root: str) -> pafs.FileSystem:
-    if root.startswith("hf://"):
-        from huggingface_hub import HfFileSystem
-
-        return pafs.PyFileSystem(pafs.FSSpecHandler(HfFileSystem(skip_instance_cache=True)))
-    return pafs.FileSystem.from_uri(root)[0]
-
-
-def locate(uri: str) -> tuple[pafs.FileSystem, str]:
-    """Returns the file system of a path or URI, and the path within it, in which every character is literal."""
-    scheme, found, path = uri.partition("://")
-    if not found:
-        return pafs.LocalFileSystem(), uri
-    return _filesystem(f"{scheme}://{path.partition('/')[0]}"), path
-
-
 def canonical_uri(uri: str, revision: str = "main") -> str:
     """Normalizes a Hub URI: the letter case of a dataset's name is ignored, and @main is the default revision."""
     return re.sub(rf"^(hf://datasets/[^/@]+/[^/@]+)(@{revision})?(?=/)", lambda found: found[1].lower(), uri)
@@ -92,18 +78,22 @@ def find_files(specs: Sequence[str], format: str | None, table: str, base_uri: s
     """Lists the files in the order given. Those within one folder or glob are sorted by path."""
     if format is not None:
         require_choice("format", format.replace("jsonl", "json"), FORMATS)
-    _filesystem.cache_clear()  # the Hub's file system caches its listings
+    filesystem_at.cache_clear()  # the Hub's file system caches its listings
     found: dict[tuple[str, str], InputFile] = {}
     skipped: list[str] = []
     for spec in specs:
         try:
-            files, others = (
-                (_listed(spec, base_uri, format), [])
-                if base_uri or _PATH_LIST.search(spec)
-                else _expand(spec, format, table)
-            )
+            if base_uri or _PATH_LIST.search(spec):
+                files, others = _listed(spec, base_uri, format), list[str]()
+            else:
+                expand = _expand_at_one_commit if spec.startswith("hf://") else _expand
+                files, others = request(spec, partial(expand, spec, format, table))
         except (OSError, ValueError, NotImplementedError) as error:
+            if re.search("NO_SUCH_BUCKET|Bucket '.*' not found", str(error)):
+                raise _no_bucket(spec) from None
             raise QuintainError(f"Cannot list {spec}: {cause(error)}. {_access_advice(spec)}") from None
+        if not files and spec.startswith("s3://") and not _has_bucket(spec):
+            raise _no_bucket(spec)
         if not files:
             endings = ", ".join(f".{known[0]}" for known in FORMATS.values())
             raise QuintainError(
@@ -118,6 +108,15 @@ def find_files(specs: Sequence[str], format: str | None, table: str, base_uri: s
     if skipped:
         say(f"Skipped {counted(len(skipped), 'file')} beside the data: {_abridged(skipped)}.")
     return list(found.values())
+
+
+def _has_bucket(spec: str) -> bool:
+    filesystem, path = locate(spec)
+    return request(spec, lambda: filesystem.get_file_info(path.partition("/")[0])).type != pafs.FileType.NotFound
+
+
+def _no_bucket(spec: str) -> QuintainError:
+    return QuintainError(f"The bucket of {spec} does not exist. Check its name, and the endpoint.")
 
 
 def _access_advice(spec: str) -> str:
@@ -171,19 +170,32 @@ def _expand(spec: str, format: str | None, table: str) -> tuple[list[InputFile],
     return files, list(dict.fromkeys(skipped))
 
 
+def _expand_at_one_commit(spec: str, format: str | None, table: str) -> tuple[list[InputFile], list[str]]:
+    """Lists a Hub dataset at its present commit, at which the files are also read, whatever is pushed meanwhile."""
+    from huggingface_hub import HfApi
+
+    spec = spec.rstrip("/")
+    if not (found := _HUB_DATASET.match(spec)):
+        return _expand(spec, format, table)
+    commit = HfApi().dataset_info(found[1], revision=unquote(found[2] or "main")).sha
+    pinned = f"hf://datasets/{found[1]}@{commit}"
+    files, others = _expand(pinned + spec[found.end() :], format, table)
+    return [replace(each, uri=found[0] + each.uri.removeprefix(pinned), spooled=each.uri) for each in files], others
+
+
 def _listed(spec: str, base_uri: str | None, format: str | None) -> list[InputFile]:
     """Finds the files of a list such as a crawl's `warc.paths.gz`, which has a path below `base_uri` in each line."""
     if not base_uri or base_uri.startswith(("http://", "https://")):
         raise QuintainError(
             f"{spec} is a list of files. Name their folder or bucket with --base-uri, such as s3://commoncrawl."
         )
-    filesystem, path = locate(absolute(spec.removeprefix("file://")))
-    with filesystem.open_input_stream(path) as file:
-        names = file.read().decode("utf-8-sig").split()
+    lists, path = locate(absolute(spec.removeprefix("file://")))
+    names = request(spec, lambda: lists.open_input_stream(path).read()).decode("utf-8-sig").split()
     filesystem, folder = locate(base := absolute(base_uri.removeprefix("file://")))
 
     def find(name: str) -> InputFile:
-        if (info := filesystem.get_file_info(f"{folder}/{name.lstrip('/')}")).type != pafs.FileType.File:
+        info = request(base, lambda: filesystem.get_file_info(f"{folder}/{name.lstrip('/')}"))
+        if info.type != pafs.FileType.File:
             raise QuintainError(
                 f"{spec} lists {name[:200]}, and there is no such file in {base_uri}. Check --base-uri."
             )

@@ -11,9 +11,11 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 import pyarrow as pa
+import pyarrow.fs as pafs
 
-from quintain.files.inputs.listing import InputFile, locate
+from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.options import FRAGMENT_BYTES
+from quintain.files.inputs.remote import RemoteFile
 
 _FILES_PER_TASK = 4_000
 # Roughly how many times larger a compressed corpus is once it is decompressed.
@@ -72,8 +74,9 @@ def bundles(pieces: Iterable[Piece]) -> Iterator[Bundle]:
 
 
 def open_raw(source: InputFile) -> pa.NativeFile:
-    filesystem, path = locate(source.location)
-    return filesystem.open_input_file(path)
+    if "://" in source.location:
+        return pa.PythonFile(RemoteFile(source.location, source.size), "r")
+    return pafs.LocalFileSystem().open_input_file(source.location)
 
 
 def open_bytes(source: InputFile) -> BinaryIO:

@@ -106,7 +106,9 @@ class Ablation:
             names = table.latest().schema.names
             wanted = [column, *filters.mentioned(f"{source.where or ''}\n{source.repeat or ''}", names)]
             shared = ["id", self._column, *filters.mentioned(self.where, names)]
-            versions[uri] = with_columns(table, wanted, shared).version
+            # A version that the user has chosen is read as it is.
+            is_chosen = source.version is not None or self._options.data.version is not None
+            versions[uri] = (table if is_chosen else with_columns(table, wanted, shared)).version
         if (key := f"{column} of {uri}") not in record.excluded:
             record.save(self.out)
             table, placement = table.at(versions[uri]), self._options.placement

@@ -51,9 +51,14 @@ class Record:
 
 def with_columns(pinned: Snapshot, wanted: list[str], shared: list[str]) -> Snapshot:
     """Returns the pinned version, or the latest for an arm that reads newer columns of the very same documents."""
-    if not (lacking := [name for name in wanted if name not in pinned.schema.names]):
+    latest = pinned.latest()
+
+    def definition(table: Snapshot, name: str) -> Any:
+        return name in table.schema.names, name in table.provenance and table.provenance[name].fingerprint
+
+    if not (lacking := [name for name in wanted if definition(latest, name) != definition(pinned, name)]):
         return pinned
-    if Freshness(latest := pinned.latest()).rows(shared) != Freshness(pinned).rows(shared):
+    if Freshness(latest).rows(shared) != Freshness(pinned).rows(shared):
         raise QuintainError(
             f'Column "{lacking[0]}" is newer than version {pinned.version} of {pinned.name}, which this ablation '
             "reads, and the documents have changed since. Choose another --out."

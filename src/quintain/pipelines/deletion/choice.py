@@ -1,6 +1,7 @@
 """Finds the rows that a `delete` names, and their copies."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -85,6 +86,17 @@ class Choice:
         elif not is_text(table, table.field(self.url_column, "Name the URLs with --url-column.").name):
             raise QuintainError(f'Column "{self.url_column}" does not hold text. Name the URLs with --url-column.')
 
+    def is_only_outdated_by_deletes(self, table: Snapshot) -> bool:
+        """Whether all that is wrong with the filter's columns is that some depend on all rows, as `is_dup` does."""
+        freshness = Freshness(table)
+        return all(
+            table.identity(each, name)
+            if table.provenance[name].whole_table
+            else freshness.follows_from_inputs(each, name)
+            for name in freshness.lineage(filters.mentioned(self.where, table.schema.names))
+            for each in table.fragments
+        )
+
     def find(self, table: Snapshot) -> np.ndarray:
         if self.where:
             return addresses_where(table, self.where)
@@ -118,15 +130,30 @@ class Choice:
                         yield then, gone
 
 
-def copies_of(table: Snapshot, texts: list[str], ids: list[Any], column: str, executor: Executor) -> np.ndarray:
-    """Finds the rows whose text is like one of these, and those that a `dedup` has grouped with one of these ids."""
-    found = [NO_ROWS]
+def copies_of(table: Snapshot, found: list[tuple[Snapshot, np.ndarray]], column: str, executor: Executor) -> np.ndarray:
+    """Finds the rows whose text is like that of one of these rows, and those that a `dedup` has grouped with one."""
+    parts = (part for then, rows in found if is_text(then, column) for part in values_at(then, rows, column))
+    texts, copies = [text for part in parts for text in part.to_pylist() if text], [NO_ROWS]
     if texts and is_text(table, column):
         folder = Scratch(table, ROW_ADDRESS, "delete", [column]).open("copies")
-        found.append(find_copies(table, column, texts, DEFAULT_THRESHOLD, (table.uri, folder), executor))
+        copies.append(find_copies(table, column, texts, DEFAULT_THRESHOLD, (table.uri, folder), executor))
         table.store.delete_all(table.store.list(folder))
-    for survivor in (name for name in table.provenance if roles.of(table, name) == "duplicate_of"):
-        named = (id for part in values_at(table, among(table, "id", ids), survivor) for id in part.to_pylist())
-        survivors = [*ids, *(id for id in named if id is not None)]
-        found += [among(table, "id", survivors), among(table, survivor, survivors)]
-    return np.unique(np.concatenate(found))
+    for then, rows in found:
+        for dup_of in set(groupings(then)).intersection(groupings(table)):
+            named = [id for part in values_at(then, rows, dup_of) for id in part.to_pylist() if id is not None]
+            survivors = _unique(table, _unique(then, named))
+            copies += [
+                among(table, "id", survivors),
+                among(table, dup_of, [*survivors, *_unique(then, ids_at(then, rows))]),
+            ]
+    return np.unique(np.concatenate(copies))
+
+
+def groupings(table: Snapshot) -> list[str]:
+    return [name for name in table.provenance if roles.of(table, name) == "duplicate_of"]
+
+
+def _unique(table: Snapshot, ids: list[Any]) -> list[Any]:
+    """Leaves out the ids that several rows have, since those may be different documents."""
+    counts = Counter(ids_at(table, among(table, "id", ids)))
+    return [id for id in ids if counts[id] <= 1]

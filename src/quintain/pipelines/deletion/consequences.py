@@ -1,15 +1,20 @@
 """Lists what a purge would break, and where else its rows are."""
 
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from quintain.engine.expand.following import children_of
+from quintain.engine.expand.following import children_of, lost_children
 from quintain.errors import QuintainError
 from quintain.pipelines.deletion.choice import among, ids_at
 from quintain.progress import counted, listed
 from quintain.table import readers
+from quintain.table.freshness import Freshness
+from quintain.table.parent import Parent
 from quintain.table.snapshot import Snapshot
+
+_QUOTES_TEXT = re.compile(r"^search |\b(i?like|contains|strpos|regexp_\w+)\b", re.IGNORECASE)
 
 
 def consequences(table: Snapshot, ids: list[Any]) -> Iterator[str]:
@@ -19,6 +24,12 @@ def consequences(table: Snapshot, ids: list[Any]) -> Iterator[str]:
         yield f"So will its tags: {listed(tags)}."
     if indices := [each.name for each in table.dataset.describe_indices()]:
         yield f"So will its indices: {listed(indices)}. `quintain search` builds its own again."
+    yield from _about_columns(table)
+    if parent := Parent.of(table):
+        yield f"Its parent {parent.uri} keeps the rows that these came from. For a takedown, purge those."
+    noted = [*readers.load(table.store, "run"), *readers.load(table.store, "export")]
+    if lost := [*lost_children(table), *(each["uri"] for each in noted if not _exists(each))]:
+        yield f"These were made from it, and are no longer there: {listed(lost)}. If moved, they may hold the rows."
     for run in filter(_exists, readers.load(table.store, "run")):
         yield f"The run {run['uri']} will not resume, trace or validate. Its model may have learnt from these rows."
     for export in filter(_exists, readers.load(table.store, "export")):
@@ -30,6 +41,22 @@ def consequences(table: Snapshot, ids: list[Any]) -> Iterator[str]:
             yield f"The export {export['uri']} may hold these rows. Remove it, and export again."
     for child in children_of(table):
         yield from consequences(child, ids_at(child, among(child, "parent_id", ids)))
+
+
+def _about_columns(table: Snapshot) -> Iterator[str]:
+    freshness, made = Freshness(table), table.provenance.items()
+    stale = [
+        name
+        for name, provenance in made
+        if not provenance.whole_table
+        and any(
+            table.identity(each, name) and not freshness.follows_from_inputs(each, name) for each in table.fragments
+        )
+    ]
+    if stale:
+        yield f"Run `quintain refresh` first, or {listed(stale)} must be computed again for many rows."
+    if quoting := [name for name, each in made if _QUOTES_TEXT.search(" ".join([*each.command, *each.where]))]:
+        yield f"The query that made {listed(quoting)} stays in the table. If it quotes these rows, drop that first."
 
 
 def _exists(reader: dict[str, Any]) -> bool:

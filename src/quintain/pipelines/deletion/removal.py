@@ -1,16 +1,18 @@
 """Commits a delete, and has child tables follow it."""
 
 import secrets
+from dataclasses import replace
 from typing import Any
 
 import lance
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from quintain.engine.executors.executor import Executor
 from quintain.engine.expand import following
 from quintain.engine.maintenance import purge
-from quintain.pipelines.deletion.choice import among, ids_at
+from quintain.pipelines.deletion.choice import NO_ROWS, among, ids_at
 from quintain.table.layout import DELETES
 from quintain.table.snapshot import Snapshot, offsets_of
 from quintain.table.store import in_threads
@@ -65,9 +67,22 @@ def _commit(table: Snapshot, addresses: np.ndarray, ids: list[Any]) -> Snapshot:
     return table.at(committed.version)
 
 
+def _orphans(table: Snapshot) -> list[Any]:
+    """Returns the ids of the rows that are gone and still have children, as after a delete by Lance or a restore."""
+    found: list[Any] = []
+    for child in following.children_of(table):
+        parents = child.dataset.to_table(["parent_id"])[0].unique()
+        for batch in table.dataset.to_batches(["id"], batch_size=1 << 20):
+            parents = parents.filter(pc.invert(pc.is_in(parents, batch[0].cast(parents.type))))
+        found += parents.drop_null().to_pylist()
+    return found
+
+
 def purge_all(table: Snapshot, executor: Executor) -> Snapshot:
     """Purges the children before the table's own history goes, since a rerun finds the rows to purge in that."""
-    after = purge.blank_deleted_rows(table, Executor(executor.limit, executor.address, written=(table.uri,)))
+    if orphans := _orphans(table):
+        delete_rows(table, NO_ROWS, orphans)
+    after = purge.blank_deleted_rows(table, replace(executor, written=(table.uri,)))
     for child in following.children_of(table):
         purge_all(following.follow(child, table, after, None), executor)
     purge.remove_history(after)

@@ -1,0 +1,148 @@
+"""Reaches source files on S3 and on the Hugging Face Hub, and keeps the failures of storage apart from bad data.
+
+A reader sees only bytes that arrived. So whatever goes wrong here is an outage or a refusal, which is retried or stops
+the run, and whatever goes wrong in a reader is the file's fault, which `--on-error skip` may pass over.
+"""
+
+import functools
+import io
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import pyarrow.fs as pafs
+
+from quintain.errors import QuintainError, cause
+from quintain.table.retries import StorageError, with_retries
+
+Result = TypeVar("Result")
+
+# While a file is read in order, each request asks for twice as much as the one before.
+_FIRST_REQUEST, _LARGEST_REQUEST = 1 << 18, 1 << 24
+# A source may be in another account or on another server than the table. These are Arrow's names for the settings.
+_SOURCE_VARIABLES = {
+    "access_key": "QUINTAIN_SOURCE_ACCESS_KEY_ID",
+    "secret_key": "QUINTAIN_SOURCE_SECRET_ACCESS_KEY",
+    "session_token": "QUINTAIN_SOURCE_SESSION_TOKEN",
+    "endpoint_override": "QUINTAIN_SOURCE_ENDPOINT_URL",
+    "region": "QUINTAIN_SOURCE_REGION",
+}
+# Arrow's names for those of S3's answers that no retry would change.
+_REFUSED = re.compile(
+    r"AWS Error (ACCESS_DENIED|NO_SUCH_\w+|RESOURCE_NOT_FOUND|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES\w+)"
+)
+# By a file's URI. A library may swallow or rename the error of a read, so it is noted here too.
+failures: dict[str, list[StorageError]] = defaultdict(list)
+
+
+@functools.cache
+def filesystem_at(root: str) -> pafs.FileSystem:
+    if root.startswith("hf://"):
+        from huggingface_hub import HfFileSystem
+
+        return pafs.PyFileSystem(pafs.FSSpecHandler(HfFileSystem(skip_instance_cache=True)))
+    own = {name: value for name, variable in _SOURCE_VARIABLES.items() if (value := os.environ.get(variable))}
+    if not (own and root.startswith("s3://")):
+        return pafs.FileSystem.from_uri(root)[0]
+    usual = {"endpoint_override": os.environ.get("AWS_ENDPOINT_URL"), "region": os.environ.get("AWS_REGION")}
+    return pafs.S3FileSystem(**usual | own)
+
+
+def locate(uri: str) -> tuple[pafs.FileSystem, str]:
+    """Returns the file system of a path or URI, and the path within it, in which every character is literal."""
+    scheme, found, path = uri.partition("://")
+    if not found:
+        return pafs.LocalFileSystem(), uri
+    return filesystem_at(f"{scheme}://{path.partition('/')[0]}"), path
+
+
+def _may_pass(error: BaseException, is_known_file: bool) -> bool:
+    """`is_known_file` says that the file has been listed. The Hub then answers 403 only for a link that has expired."""
+    while error.__cause__ and not hasattr(error, "response"):
+        error = error.__cause__
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        return status in (408, 429) or status >= 500 or (status == 403 and is_known_file)
+    if "AWS Error" in str(error):
+        return not _REFUSED.search(str(error))
+    is_network = type(error).__module__.startswith(("httpx", "httpcore")) or isinstance(error, ConnectionError)
+    return is_network or (is_known_file and isinstance(error, OSError) and not isinstance(error, FileNotFoundError))
+
+
+class _Lasting(Exception):
+    """Carries an error past the retries."""
+
+
+def request(uri: str, function: Callable[[], Result], is_known_file: bool = False) -> Result:
+    """Calls a function that asks remote storage, again after each failure that may pass."""
+
+    def attempt() -> Result:
+        try:
+            return function()
+        except QuintainError:
+            raise
+        except Exception as error:
+            if not _may_pass(error, is_known_file):
+                raise _Lasting from error
+            # Without the status's name, by which the retries would take it for wrong credentials.
+            raise OSError(cause(error).replace("403 Forbidden", "403").replace("Not found: ", "")) from None
+
+    try:
+        return with_retries(uri, attempt) if "://" in uri else function()
+    except _Lasting as lasting:
+        raise lasting.__cause__ or lasting from None
+
+
+class RemoteFile(io.RawIOBase):
+    def __init__(self, uri: str, size: int) -> None:
+        self._uri, self._size, self._position = uri, size, 0
+        self._file: Any = None
+        # The bytes of the latest request, and where in the file they begin.
+        self._held, self._held_from = memoryview(b""), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        target, done = memoryview(buffer).cast("B"), 0
+        while (wanted := min(len(target) - done, self._size - self._position)) > 0:
+            if not 0 <= (start := self._position - self._held_from) < len(self._held):
+                ahead = min(2 * len(self._held), _LARGEST_REQUEST) if start == len(self._held) else 0
+                self._fetch(min(max(wanted, ahead, _FIRST_REQUEST), self._size - self._position))
+                start = 0
+            part = self._held[start : start + wanted]
+            target[done : done + len(part)] = part
+            done, self._position = done + len(part), self._position + len(part)
+        return done
+
+    def _fetch(self, length: int) -> None:
+        try:
+            data = request(self._uri, lambda: self._read_range(length), is_known_file=True)
+        except Exception as error:
+            fix = "Check that it is still there, and that every node may read it."
+            failure = (
+                error
+                if isinstance(error, StorageError)
+                else StorageError(f"Cannot read {self._uri}: {cause(error)}. {fix}")
+            )
+            failures[self._uri].append(failure)
+            raise failure from None
+        self._held, self._held_from = memoryview(data), self._position
+
+    def _read_range(self, length: int) -> bytes:
+        filesystem, path = locate(self._uri)
+        file, self._file = self._file or filesystem.open_input_file(path), None  # after a failure it is opened anew
+        if file.size() != self._size:
+            raise StorageError(f"{self._uri} has changed since it was listed. Run the same command again.")
+        if len(data := file.read_at(length, self._position)) != length:
+            raise ConnectionError(f"only {len(data):,} of {length:,} bytes arrived")
+        self._file = file
+        return data

@@ -1,0 +1,97 @@
+"""Failing storage is retried or stops the run, and is never taken for bad data."""
+
+import gzip
+import os
+import random
+import threading
+
+import lance
+import pyarrow.fs
+import pyarrow.parquet as pq
+import pytest
+
+import quintain as qt
+from quintain.files.inputs import remote
+from quintain.table import retries
+from tests import warcs
+from tests.files import hub
+from tests.files.writing import encode, jsonl, save
+from tests.s3_proxy import Proxy
+from tests.streaming.tables import steps_of
+from tests.support import quintain, read
+
+ROWS = [{"id": f"r{n}", "text": f"document {n % 350} " + "word " * (n % 7)} for n in range(400)]
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory, s3):
+    files = {f"{n}.parquet": encode(ROWS[n : n + 20], "parquet") for n in range(0, 200, 20)}
+    files |= {f"{n}.jsonl.gz": gzip.compress(jsonl(ROWS[n : n + 20])) for n in range(200, 400, 20)}
+    folder = save(tmp_path_factory.mktemp("sources"), files)
+    warcs.write(folder / "pages.warc.gz", [warcs.response(n, b"<p>A page</p>") for n in range(9)])
+    pyarrow.fs.copy_files(str(folder), f"{s3}/outages")
+    return folder, f"{s3}/outages"
+
+
+@pytest.mark.parametrize("name", ["0.parquet", "200.jsonl.gz", "pages.warc.gz"])
+def test_a_file_that_cannot_be_fetched_stops_the_ingest_even_when_it_may_skip(sources, tmp_path, monkeypatch, name):
+    def refuse(*_):
+        raise OSError(f"When reading key '{name}': AWS Error UNKNOWN (HTTP status 400): invalid, truncated parquet")
+
+    monkeypatch.setattr(retries, "_PAUSES", [0] * 2)
+    monkeypatch.setattr(remote.RemoteFile, "_read_range", refuse)
+    with pytest.raises(qt.QuintainError, match="Storage failed 3 times"):
+        qt.ingest(tmp_path / "t", sources[0] / "20.parquet", f"{sources[1]}/{name}", on_error="skip", workers=0)
+    assert not (tmp_path / "t/_versions").exists()
+
+
+def test_a_source_may_have_another_endpoint_and_is_read_in_large_ranges(s3, tmp_path, monkeypatch):
+    rows = [{"text": random.Random(n).randbytes(4000).hex()} for n in range(2000)]
+    pyarrow.fs.copy_files(str(save(tmp_path / "big", {"a.jsonl.gz": gzip.compress(jsonl(rows), 1)})), f"{s3}/big")
+    with Proxy() as proxy:
+        monkeypatch.setenv("QUINTAIN_SOURCE_ENDPOINT_URL", proxy.endpoint)
+        for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"):
+            monkeypatch.setenv(f"QUINTAIN_SOURCE_{name}", os.environ[f"AWS_{name}"])
+            monkeypatch.setenv(f"AWS_{name}", "wrong")
+        assert qt.ingest(tmp_path / "t", f"{s3}/big", workers=0).rows == 2000 and 5 < proxy.requests < 25
+        with pytest.raises(qt.QuintainError, match="The bucket of s3://absent/a does not exist"):
+            qt.ingest(tmp_path / "t", "s3://absent/a", workers=0)
+
+
+@pytest.mark.slow
+def test_the_hubs_refusals_are_waited_out_and_its_commit_is_pinned(tmp_path):
+    files = {f"{n}.parquet": encode(ROWS[n : n + 200], "parquet") for n in (0, 200)}
+    with hub.serve(files, refusals={"info": [503], "store": [403, 500, 403]}) as (endpoint, log):
+        env = {**os.environ, "HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": hub.TOKEN}
+        quintain("ingest", tmp_path / "t", f"hf://datasets/{hub.REPOSITORY}", "--on-error=skip", "--workers=0", env=env)
+    assert read(tmp_path / "t", "id") == [row["id"] for row in ROWS]
+    assert [status for status, _ in log].count(403) == 2
+    assert {path.split("/")[5] for _, path in log if "/resolve/" in path} == {"0" * 40}
+
+
+def pipeline(table, source, out, meanwhile=lambda: None):
+    done = qt.ingest(table, source, on_error="skip", workers=0)
+    qt.dedup(table, near=True, workers=0)
+    meanwhile()
+    qt.tokenize(table, workers=0)
+    qt.export(table, out, where="NOT is_dup", columns=["id", "input_ids"], shard_size=40, workers=0)
+    return done.skipped, steps_of(qt.Stream(table, where="NOT is_dup", seq_len=16))
+
+
+@pytest.mark.slow
+def test_refusals_resets_cut_answers_and_an_outage_change_no_result(sources, s3, tmp_path, monkeypatch):
+    expected, endpoint = pipeline(tmp_path / "t", sources[0], tmp_path / "out"), os.environ["AWS_ENDPOINT_URL"]
+    with Proxy(refused=0.02, broken=0.02) as proxy:
+
+        def outage():
+            proxy.down = True
+            threading.Timer(60, setattr, [proxy, "down", False]).start()
+
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        assert pipeline(f"{s3}/through", sources[1], f"{s3}/through-out", outage) == expected
+        assert min(proxy.refusals, proxy.breaks) > 5
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+    near, far = (
+        lance.dataset(each).to_table().drop_columns("source_file") for each in (tmp_path / "t", f"{s3}/through")
+    )
+    assert near == far and pq.read_table(f"{s3}/through-out") == pq.read_table(tmp_path / "out")
