@@ -37,7 +37,7 @@ def find_moved(sources: list[InputFile], entries: dict[str, Entry]) -> dict[str,
     """Finds the sources that the ledger has under another URI. Maps each one's URI to it under the ledger's URI."""
     given = {source.uri for source in sources}
     free = {uri: entry for uri, entry in entries.items() if uri not in given and not uri.startswith("memory://")}
-    new = [source for source in sources if source.uri not in entries and not source.spooled]
+    new = [source for source in sources if source.uri not in entries and not source.uri.startswith("memory://")]
     spellings, by_clue = {canonical_uri(uri): uri for uri in free}, defaultdict(list)
     for uri, entry in free.items():
         for clue in _clues(uri, entry.size, entry.stamp):
@@ -48,7 +48,7 @@ def find_moved(sources: list[InputFile], entries: dict[str, Entry]) -> dict[str,
         if uri in free and source.uri not in moved:
             stamp = free.pop(uri).stamp
             moved[source.uri] = replace(
-                source, uri=uri, spooled=source.uri, stamp=stamp if same_bytes else source.stamp
+                source, uri=uri, read_at=source.location, stamp=stamp if same_bytes else source.stamp
             )
 
     for source in new:
@@ -75,7 +75,7 @@ def find_moved(sources: list[InputFile], entries: dict[str, Entry]) -> dict[str,
     for source in new:
         folder, name = posixpath.split(source.uri)
         if source.uri not in moved and (uri := f"{folders.get(folder)}/{name}") in free and not _exists(uri):
-            start = replace(source, uri=uri, spooled=source.uri, size=free[uri].size)
+            start = replace(source, uri=uri, read_at=source.location, size=free[uri].size)
             if 0 < start.size < source.size and checksum(start) == free[uri].checksum:
                 claim(source, uri, False)
             else:
@@ -97,5 +97,5 @@ def _with_same_bytes(source: InputFile, uris: list[str], entries: dict[str, Entr
         return same  # on the Hub and for a Lance table, the stamp is a hash
     # The checksum must cover the same part of the file as the ledger's, which follows from the URI.
     examples = {"://" in uri: uri for uri in uris if entries[uri].checksum is not None}
-    sums = {far: checksum(replace(source, uri=uri, spooled=source.uri)) for far, uri in examples.items()}
+    sums = {far: checksum(replace(source, uri=uri, read_at=source.location)) for far, uri in examples.items()}
     return [uri for uri in uris if entries[uri].checksum is not None and entries[uri].checksum == sums["://" in uri]]

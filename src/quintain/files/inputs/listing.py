@@ -48,8 +48,8 @@ class InputFile:
     stamp: str
     format: str
     compression: str | None
-    # Where to read it, if not at `uri`.
-    spooled: str | None = None
+    # Where to read it, if not at `uri`: a moved file, a Hub file at its commit, or a copy of rows in memory.
+    read_at: str | None = None
     partition: Partition = ()
     # Whether its name, or --format, says JSON Lines and not just JSON.
     json_lines: bool = False
@@ -58,7 +58,7 @@ class InputFile:
 
     @property
     def location(self) -> str:
-        return self.spooled or self.uri
+        return self.read_at or self.uri
 
 
 def canonical_uri(uri: str, revision: str = "main") -> str:
@@ -180,7 +180,7 @@ def _expand_at_one_commit(spec: str, format: str | None, table: str) -> tuple[li
     commit = HfApi().dataset_info(found[1], revision=unquote(found[2] or "main")).sha
     pinned = f"hf://datasets/{found[1]}@{commit}"
     files, others = _expand(pinned + spec[found.end() :], format, table)
-    return [replace(each, uri=found[0] + each.uri.removeprefix(pinned), spooled=each.uri) for each in files], others
+    return [replace(each, uri=found[0] + each.uri.removeprefix(pinned), read_at=each.uri) for each in files], others
 
 
 def _listed(spec: str, base_uri: str | None, format: str | None) -> list[InputFile]:
