@@ -68,7 +68,9 @@ def test_two_dedups_stand_side_by_side(tmp_path):
     assert (read(table, "is_dup"), read(table, "lower_is_dup")) == ([False, False], [False, True])
 
 
-def test_ids_must_tell_which_text_survived(tmp_path):
+@pytest.mark.parametrize("rows_per_partition", [1, 1000])
+def test_ids_must_tell_which_text_survived(tmp_path, monkeypatch, rows_per_partition):
+    monkeypatch.setattr("quintain.duplicates.ids._ROWS_PER_PARTITION", rows_per_partition)
     assert qt.dedup(write(tmp_path / "same", ["a", "a"], ["x", "x"]), workers=0).flagged == 1
     with pytest.raises(qt.QuintainError, match="different texts share the id 'x'"):
         qt.dedup(write(tmp_path / "other", ["a", "b", "a"], ["x", "x", "y"]), workers=0)

@@ -258,3 +258,16 @@ def test_the_bands_are_those_that_datasketch_picks():
     for threshold in np.arange(30, 101) / 100:
         theirs, ours = MinHashLSH(min(threshold, 0.95), 128, weights=(0.05, 0.95)), Bands.at(threshold)
         assert (ours.count, ours.width) == (theirs.b, theirs.r), threshold
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_ways_of_a_large_table_flag_the_same_rows(tmp_path, monkeypatch, small_chunks, seed):
+    texts = [page(family, edits) for family in range(4) for edits in (0, *range(0, 43, 2))]
+    random.Random(seed).shuffle(texts)
+    expected = near(write(tmp_path / "small", texts, per_fragment=30))
+    monkeypatch.setattr("quintain.engine.stages.spills.FAN_OUT", 3)
+    monkeypatch.setattr("quintain.duplicates.components._LINKS_IN_ONE_TASK", 0)
+    monkeypatch.setattr("quintain.duplicates.components._LINKS_PER_PARTITION", 100)
+    monkeypatch.setattr("quintain.duplicates.ids._ROWS_PER_PARTITION", 20)
+    assert near(write(tmp_path / "large", texts, per_fragment=30)) == expected
+    assert 8 < expected.count(None) < 40

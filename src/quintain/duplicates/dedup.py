@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from quintain import commands
 from quintain.columns.chat.text_input import TextInput
@@ -15,6 +14,7 @@ from quintain.columns.flagged import Flagged, tally
 from quintain.columns.hashes.exact import text_hash
 from quintain.columns.hashes.signatures import signature
 from quintain.columns.quality.quality import RULES, verdicts
+from quintain.duplicates.ids import require_usable_ids
 from quintain.duplicates.matching import SURVIVOR, Bands, Matching
 from quintain.duplicates.rules import Order, Rules
 from quintain.engine.backfill.backfill import backfill
@@ -22,9 +22,8 @@ from quintain.engine.backfill.targets import has_results, require_free_names
 from quintain.engine.executors.executor import Executor
 from quintain.engine.stages.chunks import Chunks
 from quintain.engine.stages.scratch import Scratch
-from quintain.engine.stages.shuffle import Lookup, Shuffle, Spill, read_partition
+from quintain.engine.stages.shuffle import Lookup, Shuffle
 from quintain.engine.udfs.udf import Udf, udf
-from quintain.errors import QuintainError
 from quintain.progress import say
 from quintain.table import filters, numeric_text, roles
 from quintain.table.freshness import Freshness
@@ -180,31 +179,6 @@ def _match(planned: Dedup, scratch: Scratch, executor: Executor) -> dict[str, An
     bands, chunks = None if threshold is None else Bands.at(threshold), Chunks.of(table)
     folder = scratch.open(digest(scratch.fingerprint, scratch.rows, str(bands), chunks.size))
     matching = Matching(chunks, compared, bands, planned.where, planned.by, planned.keep, planned.text)
-    duplicates = matching.run(Shuffle(table, chunks, folder, executor, "dedup"))
-    _require_usable_ids(table, duplicates.spills, hash_column, planned.where)
+    duplicates = matching.run(shuffle := Shuffle(table, chunks, folder, executor, "dedup"))
+    require_usable_ids(shuffle, duplicates, hash_column, planned.where)
     return {"results": duplicates}
-
-
-def _require_usable_ids(table: Snapshot, duplicates: list[Spill], hash_column: str, where: str | None) -> None:
-    """Refuse if `dup_of` would name no row, or rows with different texts."""
-    fix = "Give each row an id of its own: `quintain ingest` makes them if the files have no id column."
-    named = [read_partition(table.store, [each])[SURVIVOR].unique() for each in duplicates if each.bounds[-1]]
-    if not named:
-        return
-    survivors = pa.chunked_array(named).unique()
-    if survivors.null_count:
-        raise QuintainError(f"A repeated text has a null id, so `dup_of` could not name it. {fix}")
-    # Each look-up hashes all the survivors again, so a group of rows is never smaller than that.
-    held, found = [], []
-    for batch in table.dataset.to_batches(["id", hash_column], where, batch_size=65_536):
-        held.append(batch)
-        if sum(map(len, held)) >= len(survivors):
-            found.append((rows := pa.Table.from_batches(held)).filter(pc.is_in(rows["id"], survivors)))
-            held = []
-    texts = pa.concat_tables([*found, *(pa.table(batch) for batch in held)])
-    texts = texts.filter(pc.is_in(texts["id"], survivors)).group_by("id").aggregate([(hash_column, "count_distinct")])
-    if len(shared := texts["id"].filter(pc.greater(texts[f"{hash_column}_count_distinct"], 1))):
-        raise QuintainError(
-            f"Rows with different texts share the id {shared[0].as_py()!r}, so `dup_of` could not tell "
-            f"them apart. {fix}"
-        )

@@ -15,14 +15,16 @@ import pyarrow.compute as pc
 
 from quintain.columns.chat.text_input import TextInput
 from quintain.columns.hashes.signatures import FEW_SHINGLES, SIGNATURE_SIZE, as_matrix, few_shingles
+from quintain.duplicates.components import COMPONENT, find_components
 from quintain.duplicates.rules import Order
 from quintain.engine.stages.chunks import POSITION, Chunks
-from quintain.engine.stages.shuffle import Partitioned, RowResults, Shuffle, Spill, hash_keys, read_partition
+from quintain.engine.stages.shuffle import Partitioned, RowResults, Shuffle, hash_keys, spread
+from quintain.engine.stages.spills import Spill, read_partition
 from quintain.table.snapshot import Snapshot
 
 SURVIVOR = "survivor"
 # No user's column has these names.
-_GROUP, _SHINGLES, _COPIES = "_rowid", "_rowaddr", "_row_created_at_version"
+_GROUP, _SHINGLES, _COPIES = COMPONENT, "_rowaddr", "_row_created_at_version"
 _TEXTS_PER_TAKE = 8192
 
 
@@ -71,8 +73,8 @@ class Matching:
         if self.bands:
             keys = shuffle.run("bands", self._band_keys, chunks, chunks)
             links = shuffle.run("links", partial(self._links, keys), chunks, 1)
-            linked = shuffle.run("groups", partial(self._groups, links), 1, chunks)
-        parts = linked[0].bounds[-1] // self.chunks.size + 1 if linked else chunks
+            linked = find_components(shuffle, links)
+        parts = sum(each.bounds[-1] for each in linked) // self.chunks.size + 1 if linked else chunks
         # For near duplicates these stages have other names, since the first release's checkpoints lack the shingles.
         names = ("signatures", "matches", "flags") if self.bands else ("candidates", "survivors", "duplicates")
         members = shuffle.run(names[0], partial(self._members, linked, parts), chunks, parts)
@@ -95,37 +97,27 @@ class Matching:
         return pa.table({"key": keys, POSITION: positions}), keys % np.uint64(len(self.chunks))
 
     def _links(self, keys: list[Spill], table: Snapshot, partition: int) -> Partitioned:
-        """Links each row to one other of its bucket, which joins them all with as few links as can be."""
+        """Links each row to the first of its bucket, which joins them all with as few links as can be."""
         rows = read_partition(table.store, keys, partition)
         order = np.argsort(rows["key"].to_numpy())
         buckets, positions = rows["key"].to_numpy()[order], rows[POSITION].to_numpy()[order]
-        same = np.flatnonzero(buckets[1:] == buckets[:-1])
-        return pa.table({"a": positions[same], "b": positions[same + 1]}), np.zeros(len(same))
-
-    def _groups(self, links: list[Spill], table: Snapshot, _: int) -> Partitioned:
-        """Finds the groups of linked rows. This one task sees all rows, at 9 bytes a row and about 40 a linked one."""
-        from quintain.duplicates.lsh import roots, unite
-
-        parents, linked = np.arange(self.chunks.rows), np.zeros(self.chunks.rows, bool)
-        for spill in links:
-            a, b = (np.array(column) for column in read_partition(table.store, [spill]).columns)
-            unite(parents, a, b)
-            linked[a] = linked[b] = True
-        positions = np.flatnonzero(linked)
-        return pa.table({POSITION: positions, _GROUP: roots(parents, positions)}), positions // self.chunks.size
+        starts = np.flatnonzero(np.append(True, buckets[1:] != buckets[:-1])[: len(buckets)])
+        firsts = np.repeat(np.minimum.reduceat(positions, starts), np.diff(starts, append=len(buckets)))
+        later = np.flatnonzero(positions != firsts)
+        return pa.table({"a": positions[later], "b": firsts[later]}), np.zeros(len(later))
 
     def _members(self, linked: list[Spill] | None, parts: int, table: Snapshot, chunk: int) -> Partitioned:
         columns = ["id", *(each.column for each in self.keep)]
         if linked:
             found = read_partition(table.store, linked, chunk)
-            rows = self._read(table, chunk, columns, found[POSITION].to_numpy())
-            rows = rows.append_column(_GROUP, found[_GROUP].cast(pa.uint64()))
+            positions, once = np.unique(found[POSITION].to_numpy(), return_index=True)
+            rows = self._read(table, chunk, columns, positions)
+            rows = rows.append_column(_GROUP, found[_GROUP].take(once).cast(pa.uint64()))
             rows = self._one_of_each(rows.append_column(_SHINGLES, [self._shingles(table, rows)]))
         else:
             rows = self._read(table, chunk, [*columns, *self.by])
             rows = rows.append_column(_GROUP, [_halves(rows[self.column])[:, 0] + hash_keys(rows, self.by)])
-        spread = (rows[_GROUP].to_numpy() * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)
-        return rows, spread % np.uint64(parts)
+        return rows, spread(rows[_GROUP].to_numpy(), parts)
 
     def _one_of_each(self, rows: pa.Table) -> pa.Table:
         """Of rows that matching cannot tell apart, keeps the preferred one, with the positions of its `_COPIES`.

@@ -13,7 +13,8 @@ from quintain.engine.executors.executor import Executor
 from quintain.engine.stages import chunks as chunking
 from quintain.engine.stages.chunks import POSITION, Chunks
 from quintain.engine.stages.scratch import Scratch
-from quintain.engine.stages.shuffle import Counted, Partitioned, RowResults, Shuffle, Spill, read_partition
+from quintain.engine.stages.shuffle import Counted, Partitioned, RowResults, Shuffle
+from quintain.engine.stages.spills import Spill, read_partition
 from quintain.errors import QuintainError
 from quintain.files.ingest.staging import StagedFragment
 from quintain.table.arrow_types import BYTES

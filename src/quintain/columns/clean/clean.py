@@ -17,7 +17,8 @@ from quintain.engine.backfill.backfill import backfill
 from quintain.engine.backfill.targets import has_results
 from quintain.engine.executors.executor import Executor
 from quintain.engine.stages.scratch import Scratch
-from quintain.engine.stages.shuffle import Lookup, RowResults, Spill
+from quintain.engine.stages.shuffle import Lookup, RowResults
+from quintain.engine.stages.spills import Spill
 from quintain.engine.udfs.udf import Udf, udf
 from quintain.errors import QuintainError, require_at_least
 from quintain.progress import say

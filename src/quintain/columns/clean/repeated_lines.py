@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 from quintain.engine.executors.executor import Executor
 from quintain.engine.stages.chunks import Chunks
 from quintain.engine.stages.scratch import Scratch
-from quintain.engine.stages.shuffle import Partitioned, Shuffle, Spill, read_partition
+from quintain.engine.stages.shuffle import Partitioned, Shuffle
+from quintain.engine.stages.spills import Spill, read_partition
 from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Store

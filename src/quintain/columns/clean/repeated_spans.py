@@ -14,7 +14,8 @@ from quintain.columns.buffers import text_buffers
 from quintain.engine.executors.executor import Executor
 from quintain.engine.stages.chunks import POSITION, Chunks
 from quintain.engine.stages.scratch import Scratch
-from quintain.engine.stages.shuffle import Partitioned, RowResults, Shuffle, Spill, read_partition
+from quintain.engine.stages.shuffle import Partitioned, RowResults, Shuffle
+from quintain.engine.stages.spills import Spill, read_partition
 from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot
 

@@ -15,7 +15,8 @@ from quintain.engine.executors.executor import Executor
 from quintain.engine.executors.resources import Resources
 from quintain.engine.stages.chunks import POSITION, Chunks
 from quintain.engine.stages.scratch import Scratch
-from quintain.engine.stages.shuffle import Lookup, Partitioned, Shuffle, Spill, encode_keys, hash_keys, read_partition
+from quintain.engine.stages.shuffle import Lookup, Partitioned, Shuffle, encode_keys, hash_keys
+from quintain.engine.stages.spills import Spill, read_partition
 from quintain.engine.udfs.udf import Udf
 from quintain.errors import QuintainError
 from quintain.table.provenance import ROW_ADDRESS, digest

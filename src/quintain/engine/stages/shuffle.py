@@ -2,20 +2,32 @@
 
 import hashlib
 import secrets
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from quintain.engine.executors.executor import Executor
+from quintain.engine.executors.resources import Resources
 from quintain.engine.stages.chunks import POSITION, Chunks
-from quintain.engine.stages.stage import Output, Stage
-from quintain.table.retries import with_retries
+from quintain.engine.stages.spills import (
+    Merge,
+    Spill,
+    level_widths,
+    plan_merges,
+    read_merge,
+    read_partition,
+    write_spill,
+)
+from quintain.engine.stages.stage import Item, Output, Stage
 from quintain.table.rows import scatter
 from quintain.table.snapshot import Snapshot, offsets_of
-from quintain.table.store import FileWriter, Store, in_threads
+from quintain.table.store import Store
 
 # What a task gives: rows, and the partition of each.
 Partitioned = tuple[pa.Table, np.ndarray]
@@ -23,31 +35,6 @@ Partitioned = tuple[pa.Table, np.ndarray]
 Counted = tuple[pa.Table, np.ndarray, dict[str, int]]
 # A task, as a function of the table and the task's number.
 Produce = Callable[[Snapshot, int], Partitioned | Counted]
-
-
-@dataclass(frozen=True)
-class Spill:
-    """One task's rows, in a file that is sorted by partition."""
-
-    path: str
-    size: int
-    # The row at which each partition begins, and the end.
-    bounds: Sequence[int]
-    counts: dict[str, int] = field(default_factory=dict)
-
-
-def read_partition(store: Store, spills: Sequence[Spill], partition: int = 0) -> pa.Table:
-    """Reads a partition's rows, in the order of the tasks that wrote them."""
-
-    def read(spill: Spill) -> pa.Table:
-        start, stop = spill.bounds[partition : partition + 2]
-        reader = store.session.open_reader(spill.path)
-        if start == stop:
-            return reader.metadata().schema.empty_table()
-        return reader.read_range(start, stop - start, batch_size=65_536).to_table()
-
-    holding = [each for each in spills if each.bounds[partition] < each.bounds[partition + 1]] or spills[:1]
-    return pa.concat_tables(with_retries(store.root, lambda: in_threads(read, holding)))
 
 
 def encode_keys(keys: pa.ChunkedArray) -> pa.DictionaryArray:
@@ -70,8 +57,28 @@ def hash_keys(rows: pa.Table, columns: Sequence[str]) -> np.ndarray:
     return hashes
 
 
+def spread(numbers: np.ndarray, partitions: int) -> np.ndarray:
+    """Gives each integer a partition. Integers with a pattern are spread evenly too."""
+    return ((numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32)) % np.uint64(partitions)
+
+
 @dataclass
-class _ShuffleStage(Stage[int]):
+class _SpillStage(Stage[Item]):
+    # The place for the files.
+    root: str
+    width: int
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(self.root)
+
+    def spill(self, item: Item, rows: pa.Table, numbers: np.ndarray, partitions: range) -> Spill:
+        path = f"{self.folder}/{self.name(item)}-{secrets.token_hex(8)}.lance"
+        return write_spill(self.store, path, rows, numbers, partitions, self.width)
+
+
+@dataclass
+class _ShuffleStage(_SpillStage[int]):
     produce: Produce
     produce_after_loss: Produce
     partitions: int
@@ -80,16 +87,21 @@ class _ShuffleStage(Stage[int]):
         return str(item)
 
     def compute(self, item: int, after_loss: bool) -> Output:
-        rows, partitions, *counts = (self.produce_after_loss if after_loss else self.produce)(self.table, item)
-        partitions = partitions.astype(np.min_scalar_type(self.partitions))  # which NumPy sorts by radix
-        order = np.argsort(partitions, kind="stable")
-        path = f"{self.folder}/{item}-{secrets.token_hex(8)}.lance"
-        writer = FileWriter(self.store, path, rows.schema, "2.2")
-        for start in range(0, max(len(order), 1), 65_536):
-            writer.write(rows.take(order[start : start + 65_536]))
-        bounds = np.cumsum([0, *np.bincount(partitions, minlength=self.partitions)]).tolist()
-        spill = Spill(path, writer.close(len(order)), bounds, *counts)
-        return {path: spill.size}, asdict(spill)
+        rows, numbers, *counts = (self.produce_after_loss if after_loss else self.produce)(self.table, item)
+        spill = replace(self.spill(item, rows, numbers, range(self.partitions)), counts=dict(*counts))
+        return {spill.path: spill.size}, asdict(spill)
+
+
+@dataclass
+class _MergeStage(_SpillStage[Merge]):
+    spills: list[Spill]
+
+    def name(self, merge: Merge) -> str:
+        return f"{merge.partitions.start}-{merge.spills[0]}-{merge.spills[-1]}"
+
+    def compute(self, merge: Merge, after_loss: bool) -> Output:
+        spill = self.spill(merge, *read_merge(self.store, self.spills, merge), merge.partitions)
+        return {spill.path: spill.size}, asdict(spill)
 
 
 @dataclass(frozen=True)
@@ -111,15 +123,29 @@ class Shuffle:
     folder: str
     executor: Executor
     label: str
+    # The place that `folder` is in, if not the table.
+    root: str | None = None
 
     def run(
         self, name: str, produce: Produce, tasks: int, partitions: int, after_loss: Produce | None = None
     ) -> list[Spill]:
-        """Runs a map or a reduce, and returns each task's file. `after_loss` reruns a task whose worker died."""
-        folder = f"{self.folder}/{name}"
-        stage = _ShuffleStage(self.table.uri, self.table.version, folder, produce, after_loss or produce, partitions)
-        done = stage.run_all(list(range(tasks)), self.executor, f"{self.label}, {name}", announce=False)
-        return [Spill(**each.result) for each in done]
+        """Runs a map or a reduce, and returns its spills. With one partition, each task has its own.
+
+        `after_loss` reruns a task whose worker died.
+        """
+        widths, folder, label = level_widths(tasks, partitions), f"{self.folder}/{name}", f"{self.label}, {name}"
+        table, root = (self.table.uri, self.table.version), self.root or self.table.uri
+        stage = _ShuffleStage(*table, folder, root, widths[0], produce, after_loss or produce, partitions)
+        spills = [Spill(**each.result) for each in stage.run_all(list(range(tasks)), self.executor, label, False)]
+        most_rows, counts = max((each.bounds[-1] for each in spills), default=0), Counter[str]()
+        for each in spills:
+            counts.update(each.counts)
+        for wide, narrow in pairwise(widths if most_rows else []):
+            merging = _MergeStage(*table, f"{folder}-merged-{narrow}", root, narrow, spills)
+            merges, executor = list(plan_merges(spills, wide, most_rows)), replace(self.executor, resources=Resources())
+            spills = [Spill(**each.result) for each in merging.run_all(merges, executor, f"{label}, merging", False)]
+            spills[0].counts.update(counts)
+        return spills
 
     def gather(self, name: str, spills: list[Spill]) -> RowResults:
         """Brings rows back into the table's order. They have a `POSITION`, and their partition is its chunk."""

@@ -1,0 +1,61 @@
+"""Refuses a dedup whose `dup_of` would name no row, or rows with different texts. It shuffles the rows by id."""
+
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from quintain.columns.buffers import text_buffers
+from quintain.duplicates.matching import SURVIVOR
+from quintain.engine.stages.chunks import Chunks
+from quintain.engine.stages.shuffle import Partitioned, RowResults, Shuffle, encode_keys, spread
+from quintain.engine.stages.spills import Spill, read_partition
+from quintain.errors import QuintainError
+from quintain.table.snapshot import Snapshot
+
+_ROWS_PER_PARTITION = 1_000_000
+_FIX = "Give each row an id of its own: `quintain ingest` makes them if the files have no id column."
+
+
+def require_usable_ids(shuffle: Shuffle, duplicates: RowResults, hash_column: str, where: str | None) -> None:
+    if any(each.bounds[-1] for each in duplicates.spills):
+        chunks, parts = shuffle.chunks, shuffle.chunks.rows // _ROWS_PER_PARTITION + 1
+        ids = shuffle.run(
+            "ids", partial(_ids, chunks, duplicates.spills, hash_column, where, parts), len(chunks), parts
+        )
+        shuffle.run("shared-ids", partial(_check, ids), parts, 1)
+
+
+def _ids(
+    chunks: Chunks, duplicates: list[Spill], column: str, where: str | None, parts: int, table: Snapshot, chunk: int
+) -> Partitioned:
+    """Gives each row's id with its text's hash, and each survivor's id with a null."""
+    survivors = read_partition(table.store, [duplicates[chunk]])[SURVIVOR].unique()
+    if survivors.null_count:
+        raise QuintainError(f"A repeated text has a null id, so `dup_of` could not name it. {_FIX}")
+    rows = chunks.read(table, chunk, ["id", column], where).drop_null()
+    named = pa.table({"id": survivors, "hash": pa.nulls(len(survivors), rows[column].type)})
+    rows = pa.concat_tables([pa.table({"id": rows["id"], "hash": rows[column]}), named])
+    return rows, spread(_numbers(rows["id"]), parts) if parts > 1 and len(rows) else np.zeros(len(rows))
+
+
+def _numbers(ids: pa.ChunkedArray) -> np.ndarray:
+    if pa.types.is_integer(ids.type):
+        return ids.to_numpy()
+    from quintain.columns.hashes.strings import hash_each
+
+    keys = encode_keys(ids)
+    return hash_each(*text_buffers(keys.dictionary.view(pa.large_string())))[keys.indices.to_numpy()]
+
+
+def _check(ids: list[Spill], table: Snapshot, partition: int) -> Partitioned:
+    rows = read_partition(table.store, ids, partition)
+    survivors = rows["id"].filter(rows["hash"].is_null()).unique()
+    texts = rows.filter(pc.is_in(rows["id"], survivors)).group_by("id").aggregate([("hash", "count_distinct")])
+    if len(shared := texts["id"].filter(pc.greater(texts["hash_count_distinct"], 1))):
+        raise QuintainError(
+            f"Rows with different texts share the id {shared[0].as_py()!r}, so `dup_of` could not tell "
+            f"them apart. {_FIX}"
+        )
+    return pa.table({"id": shared}), np.zeros(0)
