@@ -24,6 +24,7 @@ SUITES = (
     "upkeep",
     "far",
     "scale",
+    "large",
     "learning",
     "evaluation",
 )

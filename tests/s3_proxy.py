@@ -18,7 +18,7 @@ class Proxy:
     """
 
     def __init__(self, delay=0.0, refused=0.0, broken=0.0):
-        self.broken, self.breaks = broken, 0
+        self.broken, self.breaks, self.read_only = broken, 0, False
         self.delay, self.refused, self.down, self.requests, self.refusals = delay, refused, False, 0, 0
         self._server, self._random = urlsplit(os.environ["AWS_ENDPOINT_URL"]), random.Random(0)
 
@@ -58,7 +58,9 @@ class Proxy:
                         writer.transport.abort()
                         break
                     cutting.set()
-                if self._random.random() < self.refused:
+                if self.read_only and not head.startswith((b"GET", b"HEAD")):
+                    writer.write(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
+                elif self._random.random() < self.refused:
                     self.refusals += 1
                     writer.write(b"HTTP/1.1 503 Slow Down\r\nContent-Length: %d\r\n\r\n" % len(_SLOW_DOWN))
                     writer.write(b"" if head.startswith(b"HEAD") else _SLOW_DOWN)

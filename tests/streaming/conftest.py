@@ -13,5 +13,10 @@ def tokens(tmp_path):
 def small_reads(monkeypatch):
     """So that small tables too are read in many takes and chunks."""
     monkeypatch.setattr("quintain.streaming.planning.documents.SLICE_SIZE", 7)
+    monkeypatch.setattr("quintain.streaming.planning.stored_plan._ROWS_PER_TASK", 10)
+    monkeypatch.setattr("quintain.streaming.planning.stored_plan._SECTION_TOKENS", 400)
+    monkeypatch.setattr("quintain.streaming.planning.stored_plan._FEWEST_BLOCKS", 4)
+    monkeypatch.setattr("quintain.streaming.planning.sections._LAYOUTS_CACHED", 2)
+    monkeypatch.setattr("quintain.streaming.planning.schedule._BLOCKS_AT_ONCE", 50)
     monkeypatch.setattr(reader, "_TOKENS_PER_TAKE", 300)
     monkeypatch.setattr("quintain.streaming.reading.batches._CHUNK_TOKENS", 100)

@@ -29,8 +29,9 @@ arguments = st.fixed_dictionaries(
         "shuffle": st.sampled_from([True, False, "documents"]),
         "bos_id": st.sampled_from([None, BOS]),
         "eos_id": st.just(EOS),
+        "order": st.sampled_from([1, 2]),
     }
-)
+).filter(lambda each: (each["order"], each["shuffle"]) != (2, "documents"))
 
 
 @given(lengths, arguments, st.booleans())

@@ -8,7 +8,7 @@ import numpy as np
 from quintain.errors import require_at_least
 from quintain.packers.bins import PACKINGS
 from quintain.streaming.planning.order import default_lanes
-from quintain.streaming.planning.packed_source import PackedSource, PackingOptions
+from quintain.streaming.planning.packed_source import PackingOptions, default_order, open_source
 from quintain.streaming.planning.schedule import Position, Schedule, rows_per_rank
 from quintain.streaming.planning.stats import Stats, images_in_rows, measure
 from quintain.streaming.token_column import find_token_column
@@ -54,13 +54,14 @@ def try_packings(
     require_at_least(1, seq_len=seq_len, batch_size=batch_size, world_size=world_size)
     require_at_least(0, max_images=max_images)
     rows = rows_per_rank(batch_size, world_size or int(np.gcd(batch_size, 8)))
-    tokens = find_token_column(Snapshot(table, version), column, where)
+    tokens = find_token_column(snapshot := Snapshot(table, version), column, where)
+    order = default_order([snapshot], True)
     too_long = too_long or ("drop" if tokens.is_chat else "split")
     beginning, trials = Position(0, 0, 0, default_lanes(batch_size, True)), []
     for packing in (each for each in only if each != "concat" or not tokens.is_chat):
         # Which token ends a document makes no difference to lengths.
-        options = PackingOptions(packing, seq_len, max_images, too_long, True, seed, None, eos_id=0)
-        schedule = Schedule([PackedSource(tokens, options)], batch_size)
+        options = PackingOptions(packing, seq_len, max_images, too_long, True, seed, None, eos_id=0, order=order)
+        schedule = Schedule([open_source(tokens, options)], batch_size)
         stats = measure(schedule, beginning, schedule.steps_left_in_epoch(beginning))
         spread = _image_spread(schedule, beginning, stats.blocks, rows) if stats.images else None
         trials.append(Trial(packing, too_long, stats, spread, _first_blocks(schedule, beginning)))
@@ -76,9 +77,10 @@ def _image_spread(schedule: Schedule, beginning: Position, blocks: int, rows: in
 def _first_blocks(schedule: Schedule, beginning: Position) -> list[Block]:
     count = min(-(-SHOWN_BLOCKS // schedule.batch_size), schedule.steps_left_in_epoch(beginning))
     (steps,) = schedule.walk(beginning, range(count), count)
-    (spans,), images = steps.spans, schedule.sources[0].documents.images
+    (spans,) = steps.spans
+    found, images = spans.pieces, spans.pieces.documents.images
     blocks = [Block(int(steps.widths[row // schedule.batch_size]), []) for row in spans.rows[:SHOWN_BLOCKS]]
-    for row, document, _, length in zip(*spans.documents(), strict=True):
+    for piece, (row, length) in enumerate(zip(spans.rows[found.owners], found.lengths, strict=True)):
         if row < len(blocks):
-            blocks[row].documents.append((int(length), 0 if images is None else int(images[document])))
+            blocks[row].documents.append((int(length), 0 if images is None else int(images[piece])))
     return blocks

@@ -8,16 +8,16 @@ import torch
 from torch.utils.data import get_worker_info
 
 from quintain.errors import QuintainError, require_format
-from quintain.streaming.planning.order import ORDER_VERSION
+from quintain.streaming.planning.order import ORDERS
 from quintain.streaming.planning.schedule import Position
 
 STATE_FORMAT = 1
 _MAX_WORKERS = 1024
 
 
-def write_state(position: Position, version: int | list[int], fingerprint: str) -> dict[str, Any]:
+def write_state(position: Position, order: int, version: int | list[int], fingerprint: str) -> dict[str, Any]:
     """`version` is the table's, or a list of those of a mixture's sources."""
-    header = {"format": STATE_FORMAT, "order": ORDER_VERSION, "version": version}
+    header = {"format": STATE_FORMAT, "order": order, "version": version}
     return {**header, **asdict(position), "fingerprint": fingerprint}
 
 
@@ -25,7 +25,7 @@ def read_state(state: Mapping[str, Any]) -> tuple[Position, list[int], str]:
     if not isinstance(state, Mapping) or not {"format", "fingerprint"} <= state.keys():
         raise QuintainError("That is not a Stream's state. Pass what state_dict() returned.")
     require_format(state, STATE_FORMAT, "The stream's state")
-    require_format({"format": state["order"]}, ORDER_VERSION, "The order in the stream's state")
+    require_format({"format": state["order"]}, max(ORDERS), "The order in the stream's state")
     versions = state["version"] if isinstance(state["version"], list) else [state["version"]]
     return Position(state["step"], state["epoch"], state["blocks"], state["lanes"]), versions, state["fingerprint"]
 

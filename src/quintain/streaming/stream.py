@@ -15,8 +15,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 from quintain.errors import QuintainError, require_at_least, require_choice
 from quintain.packers.bins import PACKINGS
 from quintain.progress import counted, say
-from quintain.streaming.planning.order import default_lanes
-from quintain.streaming.planning.packed_source import PackedSource, PackingOptions
+from quintain.streaming.planning.order import ORDERS, default_lanes
+from quintain.streaming.planning.packed_source import PackingOptions, default_order, open_source
 from quintain.streaming.planning.schedule import BlockSpans, MixtureSchedule, Position, Schedule, rows_per_rank
 from quintain.streaming.planning.stats import Stats, measure
 from quintain.streaming.reading.batches import Batch, load_batches
@@ -24,7 +24,6 @@ from quintain.streaming.reading.images import add_images
 from quintain.streaming.sharding import check_sharding
 from quintain.streaming.state import ResumePoint, read_state, write_state
 from quintain.streaming.token_column import TokenColumn, find_token_column, require_one_vocabulary
-from quintain.table.flags import note_flagged
 from quintain.table.freshness import IncompleteColumnError
 from quintain.table.provenance import digest
 from quintain.table.repeats import Repeat
@@ -60,6 +59,8 @@ class Stream(IterableDataset[Batch]):
         isolate_documents: Add `position_ids`, and give a document's first token no label.
         repeat: A SQL expression for how often a document comes in an epoch. 0.25 keeps a quarter of them, which
             their `id` and the `seed` choose.
+        order: 1 plans each epoch in every rank's memory. 2 makes one plan, which it keeps beside the table, and needs
+            fewer requests with a bin packer. By default, a table of over 20 million rows gets 2.
     """
 
     # Whether it warns of flagged rows, and of ranks that all read the same data.
@@ -88,12 +89,17 @@ class Stream(IterableDataset[Batch]):
         image_size: int = 224,
         isolate_documents: bool = False,
         repeat: Repeat = None,
+        order: int | None = None,
     ) -> None:
         require_at_least(1, seq_len=seq_len, batch_size=batch_size, world_size=world_size, image_size=image_size)
         require_at_least(0, epoch=epoch, rank=rank, steps=steps, bos_id=bos_id, eos_id=eos_id, max_images=max_images)
         require_choice("packing", packing or "concat", PACKINGS)
         if shuffle not in (True, False, "documents"):
             raise QuintainError(f'shuffle must be True, False or "documents", not {shuffle!r}.')
+        if order not in (None, *ORDERS):
+            raise QuintainError(f"order must be 1 or 2, not {order!r}.")
+        if order == 2 and shuffle == "documents":
+            raise QuintainError('shuffle="documents" holds every document in memory, so it needs order=1.')
         if rank >= world_size:
             raise QuintainError(f"rank must be below world_size, which is {world_size}, not {rank}.")
         self._rows = rows_per_rank(int(batch_size), int(world_size))
@@ -104,12 +110,13 @@ class Stream(IterableDataset[Batch]):
         self._where, self._column, self._steps, self._batch_size = where, column, steps, int(batch_size)
         self._rank, self._isolate, self._image_size = rank, isolate_documents, image_size
         versions = [version if each.version is None else each.version for each in self._sources]
-        self._columns = self._find([Snapshot(each.table, at) for each, at in zip(self._sources, versions, strict=True)])
+        tables = [Snapshot(each.table, at) for each, at in zip(self._sources, versions, strict=True)]
+        self._columns, order = self._find(tables), int(order or default_order(tables, shuffle))
         packing = packing or ("balanced" if any(column.is_chat for column in self._columns) else "concat")
         shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
         max_images = None if max_images is None else int(max_images)
         self._options = PackingOptions(
-            packing, int(seq_len), max_images, too_long, shuffle, int(seed), bos_id, eos_id, repeat
+            packing, int(seq_len), max_images, too_long, shuffle, int(seed), bos_id, eos_id, repeat, order
         )
         # The argument of `set_epoch`. It is in shared memory, so that a DataLoader's persistent workers see it.
         self._later_epochs: torch.Tensor | None = None
@@ -119,7 +126,7 @@ class Stream(IterableDataset[Batch]):
         self._resume_point: ResumePoint | None = None
         # A state may still be loaded that names an earlier, complete version. If none is, the first use raises.
         with suppress(*[IncompleteColumnError] if None in versions else []):
-            self._schedule = self._plan(self._columns)
+            self._schedule = self._plan(self._columns, order)
 
     @property
     def _beginning(self) -> Position:
@@ -148,18 +155,18 @@ class Stream(IterableDataset[Batch]):
         """A subclass may leave out rows by their position in the table."""
         return None
 
-    def _plan(self, columns: list[TokenColumn]) -> Schedule:
+    def _plan(self, columns: list[TokenColumn], order: int) -> Schedule:
         sources = []
         for at, (source, column) in enumerate(zip(self._sources, columns, strict=True)):
             seed, too_long = self._options.seed + at * _SEED_STRIDE, source.too_long or self._options.too_long
             repeat = self._options.repeat if source.repeat is None else source.repeat
-            options = replace(self._options, seed=seed, too_long=too_long, repeat=repeat)
-            sources.append(packed := PackedSource(column, options, self._excluded(column)))
+            options = replace(self._options, seed=seed, too_long=too_long, repeat=repeat, order=order)
+            sources.append(packed := open_source(column, options, self._excluded(column)))
             if not self._rank and self._notes:
-                note_flagged(column.open_table(), column.where)
-            if packed.dropped_tokens and not self._rank:
-                tokens = counted(packed.dropped_tokens, "token")
-                documents = counted(packed.dropped_documents or packed.truncated_documents, "document")
+                packed.note_flagged()
+            if (counts := packed.counts).dropped_tokens and not self._rank:
+                tokens = counted(counts.dropped_tokens, "token")
+                documents = counted(counts.dropped_documents or counts.truncated_documents, "document")
                 say(f'Note: too_long="{packed.too_long}" leaves out {tokens} of {documents} in {column.table_name}.')
         if self._mixed:
             return MixtureSchedule(sources, self._batch_size, [each.stored_weight for each in self._sources])
@@ -167,7 +174,7 @@ class Stream(IterableDataset[Batch]):
 
     @cached_property
     def _schedule(self) -> Schedule:
-        return self._plan(self._columns)
+        return self._plan(self._columns, self._options.order)
 
     @cached_property
     def stats(self) -> Stats:
@@ -232,23 +239,25 @@ class Stream(IterableDataset[Batch]):
                 raise QuintainError(f"The stream has {start.step + self._steps_left(start)} steps, not {step}.")
             position = self._schedule.after(start, int(step) - start.step)
         versions = [column.version for column in self._columns]
-        return write_state(position, versions if self._mixed else versions[0], self._fingerprint(self._schedule))
+        order, fingerprint = self._options.order, self._fingerprint(self._schedule)
+        return write_state(position, order, versions if self._mixed else versions[0], fingerprint)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Start the next pass after `state`, on the table version that it names, with any world or batch size."""
+        """Start the next pass after `state`, in its table version and order, with any world or batch size."""
         position, versions, fingerprint = read_state(state)
         columns = self._columns
         if len(versions) == len(columns) and versions != [column.version for column in columns]:
             pinned = [replace(column, version=version) for column, version in zip(columns, versions, strict=True)]
             columns = self._find([column.open_table() for column in pinned])
-        schedule = self._schedule if columns is self._columns else self._plan(columns)
+        is_same = columns is self._columns and state["order"] == self._options.order
+        schedule = self._schedule if is_same else self._plan(columns, state["order"])
         if fingerprint != self._fingerprint(schedule):
             raise QuintainError(
                 "The state is from a stream with other documents or another order. Use the table, where, column, "
                 "weights, repeat, seq_len, packing, too_long, max_images, seed, shuffle, bos_id and eos_id that it "
                 "was saved with."
             )
-        self._columns, self._schedule = columns, schedule
+        self._columns, self._schedule, self._options = columns, schedule, replace(self._options, order=state["order"])
         self._start, self._position, self._resume_point = position, position, ResumePoint(position)
         vars(self).pop("stats", None)
 
@@ -265,7 +274,7 @@ class Use(NamedTuple):
 def passes_over(stream: Stream, steps: int) -> list[Use]:
     schedule = stream._schedule
     return [
-        Use(each.tokens, passes, each.has_copies)
+        Use(each.tokens, passes, each.counts.repeated > 0)
         for each, passes in zip(schedule.sources, schedule.passes(stream._beginning, steps), strict=True)
     ]
 

@@ -2,7 +2,8 @@
 
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import lance
 import numpy as np
@@ -47,20 +48,33 @@ class Evaluator:
             raise QuintainError(f"{cause(error)}. Guard the expression with CASE, NULLIF or TRY_CAST.") from None
 
 
-def evaluate(table: Snapshot, expression: str, where: str | None) -> Iterator[tuple[np.ndarray, pa.ChunkedArray]]:
-    """Yields the addresses of the rows that match `where`, with the expression's values, in large parts."""
-    if operators(table, expression):
-        raise QuintainError("It must follow from each row alone. Store a window as a column first: `quintain derive`.")
-    if reason := filters.unrepeatable(table, expression):
-        raise QuintainError(reason)
-    columns, evaluator = (
-        filters.mentioned(expression, table.schema.names),
-        Evaluator(expression, type_of(table, expression)),
-    )
-    Freshness(table).require_complete(columns, where)
-    batches = table.dataset.to_batches(columns, filters.all_of([where]), with_row_address=True, batch_size=8192)
-    for rows in _in_large_parts(batches):
-        yield np.asarray(rows[ROW_ADDRESS]), evaluator(rows)
+@dataclass(frozen=True)
+class Expression:
+    """An expression that follows from each row alone, with the columns that it reads and its type."""
+
+    text: str
+    columns: list[str]
+    kind: pa.DataType
+
+    @classmethod
+    def checked(cls, table: Snapshot, text: str, where: str | None) -> "Expression":
+        if operators(table, text):
+            raise QuintainError(
+                "It must follow from each row alone. Store a window as a column first: `quintain derive`."
+            )
+        if reason := filters.unrepeatable(table, text):
+            raise QuintainError(reason)
+        expression = cls(text, filters.mentioned(text, table.schema.names), type_of(table, text))
+        Freshness(table).require_complete(expression.columns, where)
+        return expression
+
+    def evaluate(
+        self, table: Snapshot, where: str | None, fragments: Sequence[int] | None = None
+    ) -> Iterator[tuple[np.ndarray, pa.ChunkedArray]]:
+        """Yields the addresses of the rows that match `where`, with the expression's values, in large parts."""
+        evaluator = Evaluator(self.text, self.kind)
+        for rows in _in_large_parts(table.scan(self.columns, filters.all_of([where]), fragments, batch_size=8192)):
+            yield np.asarray(rows[ROW_ADDRESS]), evaluator(rows)
 
 
 def _in_large_parts(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
@@ -74,7 +88,10 @@ def _in_large_parts(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
         yield pa.Table.from_batches(held)
 
 
-def id_hashes(table: Snapshot, key: str, where: str | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Like `evaluate`, for a random number from 0 to 1 that depends only on the key and on each row's id."""
-    for addresses, hashes in evaluate(table, f"md5(concat({filters.literal(key)}, CAST(id AS string)))", where):
+def id_hashes(
+    table: Snapshot, key: str, where: str | None, fragments: Sequence[int] | None = None
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Like `Expression.evaluate`, for a random number from 0 to 1 that depends only on the key and each row's id."""
+    md5 = Expression(f"md5(concat({filters.literal(key)}, CAST(id AS string)))", ["id"], pa.large_string())
+    for addresses, hashes in md5.evaluate(table, where, fragments):
         yield addresses, np.frombuffer(bytes.fromhex("".join(hashes.to_pylist())), ">u4")[::4] / 2**32

@@ -28,6 +28,8 @@ DELETES = "_quintain/deletes"
 PURGING = "_quintain/purging.json"
 # Where the table's children, exports and training runs are.
 READERS = "_quintain/readers"
+# The plans of streams in order 2, in a folder for each version of the table and choice of documents.
+PLANS = "_quintain/plans"
 # The start of a probe file's name. Workers look for one to check that they see the driver's storage.
 PROBE = "_quintain/seen-"
 

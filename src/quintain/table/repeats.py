@@ -1,11 +1,15 @@
 """`repeat`: a SQL expression that says how often each row is read. A fraction decides by a hash of the row's id."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
 import numpy as np
 import pyarrow as pa
 
 from quintain.errors import QuintainError
 from quintain.table.arrow_types import is_number
-from quintain.table.expressions import evaluate, id_hashes
+from quintain.table.expressions import Expression, id_hashes
 from quintain.table.freshness import IncompleteColumnError
 from quintain.table.snapshot import Snapshot
 
@@ -15,38 +19,64 @@ _MOST_COPIES = 1000
 _RUN_ROWS = 256
 
 
-def copies(table: Snapshot, repeat: Repeat, where: str | None, positions: np.ndarray, seed: int) -> np.ndarray:
-    """Returns indices into the ascending `positions`, each as often as `repeat` says, with its copies spread evenly.
-
-    Stored stream states depend on every detail here.
-    """
-    counts = _counts(table, str(repeat), where, seed)[positions]
-    if not counts.any():
-        raise QuintainError(f'repeat="{repeat}" leaves no document of {table.name}. Raise it.')
-    rows = np.repeat(np.arange(len(counts)), counts)
-    numbers = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
-    run = np.clip(len(counts) // 64, 1, _RUN_ROWS)
-    places = (rows // run * run + numbers * len(counts) // counts[rows]) % len(counts)
-    return rows[np.lexsort((numbers, places))]
-
-
-def _counts(table: Snapshot, repeat: str, where: str | None, seed: int) -> np.ndarray:
-    """Returns the number of copies for each live row of the table; 0 outside the filter."""
-    counts, fractions = np.zeros((2, table.dataset.count_rows()))
+@contextmanager
+def _naming(repeat: str) -> Iterator[None]:
     try:
-        for addresses, values in evaluate(table, repeat, where):
-            positions = table.positions_of(addresses)
-            fractions[positions], counts[positions] = np.modf(_checked(values))
+        yield
     except IncompleteColumnError:
         raise
     except QuintainError as error:
         raise QuintainError(f'Cannot use repeat="{repeat}". {error}') from None
-    if fractions.any():
-        table.field("id", "A repeat with a fraction chooses documents by it.")
-        for addresses, shares in id_hashes(table, f"repeat {seed} ", where):
-            positions = table.positions_of(addresses)
-            counts[positions] += shares < fractions[positions]
-    return counts.astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """A `repeat` for the rows that match `where`. Stored stream states depend on every detail here."""
+
+    expression: Expression
+    where: str | None
+    seed: int
+
+    @classmethod
+    def checked(cls, table: Snapshot, repeat: Repeat, where: str | None, seed: int) -> "Repeats | None":
+        with _naming(str(repeat)):
+            return None if repeat is None else cls(Expression.checked(table, str(repeat), where), where, seed)
+
+    def counts(self, table: Snapshot, positions: np.ndarray, fragments: Sequence[int] | None = None) -> np.ndarray:
+        """Returns the number of copies of the rows at these ascending positions, which lie in these fragments."""
+        # The last element takes the values of all other rows.
+        counts, fractions = np.zeros((2, len(positions) + 1))
+        ends = np.append(positions, -1)
+
+        def places_of(addresses: np.ndarray) -> np.ndarray:
+            places = np.searchsorted(positions, found := table.positions_of(addresses))
+            return np.where(ends[places] == found, places, -1)
+
+        with _naming(self.expression.text):
+            for addresses, values in self.expression.evaluate(table, self.where, fragments):
+                places = places_of(addresses)
+                fractions[places], counts[places] = np.modf(_checked(values))
+        if fractions[:-1].any():
+            table.field("id", "A repeat with a fraction chooses documents by it.")
+            for addresses, shares in id_hashes(table, f"repeat {self.seed} ", self.where, fragments):
+                places = places_of(addresses)
+                counts[places] += shares < fractions[places]
+        return counts[:-1].astype(np.int64)
+
+
+def none_left(repeat: Repeat, table: str) -> QuintainError:
+    return QuintainError(f'repeat="{repeat}" leaves no document of {table}. Raise it.')
+
+
+def place_copies(counts: np.ndarray, first: int = 0, total: int | None = None) -> tuple[np.ndarray, ...]:
+    """Spreads each row's copies evenly. `counts` are for the rows from `first` on, of so many in total.
+
+    Returns each copy's index into `counts`, its number among that row's copies, and its place, from 0 to `total`.
+    """
+    total, rows = total or len(counts), np.repeat(np.arange(len(counts)), counts)
+    numbers = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
+    run = np.clip(total // 64, 1, _RUN_ROWS)
+    return rows, numbers, ((first + rows) // run * run + numbers * total // counts[rows]) % total
 
 
 def _checked(values: pa.ChunkedArray) -> np.ndarray:

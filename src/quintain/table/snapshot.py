@@ -148,14 +148,38 @@ class Snapshot:
         matches = self.dataset.to_table([], where, with_row_address=True, fragment_readahead=256)
         return np.sort(self.positions_of(np.asarray(matches[ROW_ADDRESS])))
 
+    @cached_property
+    def _by_id(self) -> tuple[np.ndarray, np.ndarray]:
+        """The position of each fragment's first live row, and whether it has deleted rows, by the fragment's id."""
+        ids, counts = [each.id for each in self.fragments], [each.num_rows for each in self.fragments]
+        firsts, has_gaps = np.zeros((2, max(ids, default=0) + 1), np.int64)
+        firsts[ids], has_gaps[ids] = np.cumsum(counts) - counts, [each.num_deletions > 0 for each in self.fragments]
+        return firsts, has_gaps
+
+    def fragment_groups(self, rows: int) -> list[list[int]]:
+        """Groups the fragments' ids in the table's order. A group ends once it has this many rows."""
+        groups: list[list[int]] = []
+        held = rows
+        for each in self.fragments:
+            if held >= rows:
+                groups.append([])
+                held = 0
+            groups[-1].append(each.id)
+            held += each.physical_rows
+        return groups
+
+    def scan(
+        self, columns: Any, where: str | None, fragments: Sequence[int] | None = None, **options: Any
+    ) -> Iterator[pa.RecordBatch]:
+        """Reads the rows that match `where`, with their addresses: those in these fragments, or else all."""
+        if fragments is not None:  # an index would answer for the entire table each time
+            options |= {"fragments": [self.dataset.get_fragment(id) for id in fragments], "use_scalar_index": False}
+        return self.dataset.scanner(columns, where, with_row_address=True, **options).to_batches()
+
     def positions_of(self, addresses: np.ndarray) -> np.ndarray:
-        ids = (addresses >> np.uint64(32)).astype(np.int64)
-        firsts = np.zeros(max((each.id for each in self.fragments), default=0) + 1, np.int64)
-        counts = [each.num_rows for each in self.fragments]
-        firsts[[each.id for each in self.fragments]] = np.cumsum(counts) - counts
-        positions = offsets_of(addresses)
-        met = np.bincount(ids, minlength=len(firsts))
-        if gapped := [each.id for each in self.fragments if each.num_deletions and met[each.id]]:
+        ids, positions = (addresses >> np.uint64(32)).astype(np.int64), offsets_of(addresses)
+        firsts, has_gaps = self._by_id
+        if gapped := np.flatnonzero(np.bincount(ids, minlength=len(firsts)) * has_gaps).tolist():
             order = np.argsort(ids, kind="stable")
             bounds = np.searchsorted(ids[order], np.add.outer([0, 1], gapped)).T
             for live, (first, last) in zip(in_threads(self.offsets, gapped), bounds, strict=True):

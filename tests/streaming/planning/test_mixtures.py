@@ -38,6 +38,7 @@ arguments = st.fixed_dictionaries(
         "shuffle": st.booleans(),
         "packing": st.sampled_from(PACKINGS),
         "eos_id": st.just(EOS),
+        "order": st.sampled_from([1, 2]),
     }
 )
 

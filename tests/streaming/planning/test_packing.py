@@ -21,8 +21,9 @@ arguments = st.fixed_dictionaries(
         "bos_id": st.sampled_from([None, BOS]),
         "too_long": st.sampled_from(["split", "truncate", "drop"]),
         "eos_id": st.just(EOS),
+        "order": st.sampled_from([1, 2]),
     }
-)
+).filter(lambda each: (each["order"], each["shuffle"]) != (2, "documents"))
 
 
 @pytest.mark.parametrize("packing", PACKINGS)

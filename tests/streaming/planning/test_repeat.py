@@ -26,12 +26,14 @@ def copies_of(n, seed):
     return int(REPEATS[n % 5]) + (share < REPEATS[n % 5] % 1)
 
 
-@settings(max_examples=12)
+@pytest.mark.parametrize("order", [1, 2])
+@settings(max_examples=10)
 @given(st.lists(st.integers(1, 30), min_size=5, max_size=30), st.sampled_from(PACKINGS), st.integers(0, 9), st.data())
-def test_each_token_comes_as_often_as_repeat_says_on_any_ranks(tmp_path_factory, lengths, packing, seed, data):
+def test_each_token_comes_as_often_as_repeat_says_on_any_ranks(tmp_path_factory, order, lengths, packing, seed, data):
     table = with_ids(tmp_path_factory.mktemp("t"), lengths)
     lance.dataset(table).delete("n = 3")
     arguments = {"repeat": CASE, "where": "n <> 7", "seq_len": 9, "eos_id": EOS, "seed": seed, "packing": packing}
+    arguments["order"] = order
     steps = steps_of(stream := qt.Stream(table, batch_size=6, **arguments))
     copies = [0 if n in (3, 7) else copies_of(n, seed) for n in range(len(lengths))]
     expected = Counter(dict(enumerate(np.repeat(copies, lengths).tolist(), 2)) | {EOS: sum(copies)})
@@ -41,9 +43,10 @@ def test_each_token_comes_as_often_as_repeat_says_on_any_ranks(tmp_path_factory,
     assert real_tokens(all_ranks(table, 2, state, batch_size=4, **arguments)) == real_tokens(steps[done:])
 
 
-@pytest.mark.parametrize("shuffle", [True, False])
-def test_copies_come_far_apart_and_a_fraction_keeps_its_share(tmp_path, shuffle):
+@pytest.mark.parametrize(("shuffle", "order"), [(True, 1), (False, 1), (True, 2)])
+def test_copies_come_far_apart_and_a_fraction_keeps_its_share(tmp_path, shuffle, order):
     table, arguments = with_ids(tmp_path / "t", [3] * 4000), {"seq_len": 4, "batch_size": 64, "eos_id": EOS}
+    arguments["order"] = order
     firsts = [each[0] for each in documents_of(steps_of(qt.Stream(table, repeat=3, shuffle=shuffle, **arguments)))]
     gaps = np.diff(np.argsort(firsts, kind="stable").reshape(-1, 3))
     assert np.median(gaps) > 2000 and (gaps < 64).mean() < 0.03

@@ -34,19 +34,20 @@ def broken(tmp_path_factory):
     return illustrated_table(tmp_path_factory.mktemp("broken") / "t", 40, bad)
 
 
-def test_images_come_in_the_order_of_their_placeholders_on_every_rank(illustrated):
+@pytest.mark.parametrize("order", [1, 2])
+def test_images_come_in_the_order_of_their_placeholders_on_every_rank(illustrated, order):
     table, seen, bare = illustrated, [], 0
     for rank in range(4):
-        stream = qt.Stream(table, batch_size=4, rank=rank, world_size=4, packing="greedy", **ARGUMENTS)
+        stream = qt.Stream(table, batch_size=4, rank=rank, world_size=4, packing="greedy", order=order, **ARGUMENTS)
         for batch in stream:
             assert batch["pixel_values"].shape[1:] == (3, 4, 4)
             shades = (batch["pixel_values"][:, :2, 0, 0] * 255).round().long().tolist()
             seen, bare = seen + shades, bare + (not shades)
     assert sorted(seen) == [[n, k] for n in range(40) for k in range(n % 4)]
-    assert bare
+    assert bare or order == 2
 
     rows = lance.dataset(table).to_table(["input_ids"])["input_ids"].to_pylist()
-    for batch in qt.Stream(table, batch_size=3, **ARGUMENTS):
+    for batch in qt.Stream(table, batch_size=3, order=order, **ARGUMENTS):
         expected = []
         for row, (ids, doc_ids) in enumerate(zip(batch["input_ids"], batch["doc_ids"], strict=True)):
             samples = [rows.index(ids[doc_ids == at].tolist()[:-1]) for at in range(doc_ids.max() + 1)]

@@ -14,7 +14,7 @@ from quintain.errors import QuintainError
 from quintain.progress import counted, say
 from quintain.table import filters
 from quintain.table.arrow_types import TEXT, is_number
-from quintain.table.expressions import evaluate, id_hashes
+from quintain.table.expressions import Expression, id_hashes
 from quintain.table.freshness import Freshness, IncompleteColumnError
 from quintain.table.rows import take_rows
 from quintain.table.snapshot import Snapshot
@@ -69,7 +69,7 @@ def _labels(table: Snapshot, label: str, where: str | None, most: int, seed: int
     """Returns the addresses and labels of the rows that have one, or of a sample of them."""
     addresses, values = [np.empty(0, np.uint64)], []
     try:
-        for some, labels in evaluate(table, label, where):
+        for some, labels in Expression.checked(table, label, where).evaluate(table, where):
             known = (pc.is_finite(labels) if pa.types.is_floating(labels.type) else labels.is_valid()).fill_null(False)
             addresses.append(some[np.asarray(known)])
             values += labels.filter(known).chunks

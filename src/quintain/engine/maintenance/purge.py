@@ -31,7 +31,16 @@ from quintain.table.rows import BATCH_ROWS, read_span
 from quintain.table.snapshot import Snapshot, deletions, paths_by_field
 from quintain.table.store import FileWriter
 
-_SWEPT = ("data", "_deletions", "_indices", "_transactions", layout.SCRATCH, layout.FAILURES, layout.PARENTS)
+_SWEPT = (
+    "data",
+    "_deletions",
+    "_indices",
+    "_transactions",
+    layout.SCRATCH,
+    layout.FAILURES,
+    layout.PARENTS,
+    layout.PLANS,
+)
 
 
 def require_purgeable(table: Snapshot) -> None:

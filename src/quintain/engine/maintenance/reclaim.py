@@ -4,6 +4,7 @@ Lance's own clean-up takes any uncommitted file that is a week old for rubbish, 
 checkpoints are such files. So Lance is only asked what it would delete.
 """
 
+import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
@@ -96,8 +97,14 @@ def _leftovers(
         for batch in table.dataset.all_files()
         for each in batch.to_pylist()
         if (path := each["path"]) in spent
+        or _is_plan_of_removed_version(path, kept)
         or (path not in used and _is_own(path) and each["last_modified"] < now - _GRACE)
     }
+
+
+def _is_plan_of_removed_version(path: str, kept: list[int]) -> bool:
+    found = re.match(rf"{layout.PLANS}/(\d+)-", path)
+    return found is not None and int(found[1]) < max(kept) and int(found[1]) not in kept
 
 
 def named_by_metadata(table: Snapshot) -> list[str]:

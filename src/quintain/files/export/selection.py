@@ -10,7 +10,7 @@ import pyarrow as pa
 from quintain.errors import QuintainError, require_at_least
 from quintain.table import filters, roles
 from quintain.table.provenance import ROW_ADDRESS, digest
-from quintain.table.repeats import Repeat, copies
+from quintain.table.repeats import Repeat, Repeats, none_left, place_copies
 from quintain.table.rows import take_rows
 from quintain.table.snapshot import Snapshot
 
@@ -61,8 +61,10 @@ def find(table: Snapshot, where: str | None, tokens: str | None, repeat: Repeat,
         )
     addresses = np.asarray(found[ROW_ADDRESS])
     order = np.argsort(positions := table.positions_of(addresses), kind="stable")
-    if repeat is not None:
-        order = order[copies(table, repeat, where, positions[order], seed)]
+    if repeats := Repeats.checked(table, repeat, where, seed):
+        rows, numbers, places = place_copies(repeats.counts(table, positions[order]))
+        if not len(order := order[rows[np.lexsort((numbers, places))]]):
+            raise none_left(repeat, table.name)
     lengths = np.asarray(found["length"].fill_null(0), np.int64)[order] if tokens else np.empty(0)
     return Rows(np.zeros(len(order), np.uint16), addresses[order]), lengths
 

@@ -1,7 +1,7 @@
 """Finds the rows that a stream reads and their lengths, from `n_tokens` where the table has that column."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,9 +24,15 @@ class Documents:
     # How many images each has; None for a table without images.
     images: np.ndarray | None
 
-    def take(self, chosen: np.ndarray) -> "Documents":
+    def take(self, chosen: np.ndarray | slice) -> "Documents":
         images = None if self.images is None else self.images[chosen]
         return Documents(self.positions[chosen], self.lengths[chosen], images)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Documents"]) -> "Documents":
+        images = [each.images for each in parts if each.images is not None]
+        positions, lengths = [each.positions for each in parts], [each.lengths for each in parts]
+        return cls(np.concatenate(positions), np.concatenate(lengths), np.concatenate(images) if images else None)
 
     def digest(self) -> str:
         state = hashlib.sha256()
@@ -36,15 +42,24 @@ class Documents:
         return state.hexdigest()
 
 
-def find_documents(table: Snapshot, column: TokenColumn) -> Documents:
-    """Finds the rows that match the filter and whose tokens are not null."""
-    counts = [column.n_tokens or column.name, *filter(None, [column.n_images])]
-    Freshness(table).require_complete([column.name, *counts, *filter(None, [column.assistant_mask])], column.where)
+def _count_columns(column: TokenColumn) -> list[str]:
+    return [column.n_tokens or column.name, *filter(None, [column.n_images])]
+
+
+def require_complete(table: Snapshot, column: TokenColumn) -> None:
+    read = [column.name, *_count_columns(column), *filter(None, [column.assistant_mask])]
+    Freshness(table).require_complete(read, column.where)
+
+
+def find_documents(table: Snapshot, column: TokenColumn, fragments: Sequence[int] | None = None) -> Documents:
+    """Finds the rows that match the filter and whose tokens are not null: in these fragments, or else in all."""
     # Pages that are never written take no memory, so a narrow filter pays only for its own rows.
-    rows, found = table.dataset.count_rows(), 0
-    positions, numbers = np.empty(rows, index_type(rows)), np.empty((len(counts), rows), np.int32)
+    counts, rows, found = _count_columns(column), table.dataset.count_rows(), 0
+    wanted = None if fragments is None else set(fragments)
+    most = rows if wanted is None else sum(each.physical_rows for each in table.fragments if each.id in wanted)
+    positions, numbers = np.empty(most, index_type(rows)), np.empty((len(counts), most), np.int32)
     with filters.translate_errors(table, column.where):
-        for chunk in _scan_counts(table, column, counts):
+        for chunk in _scan_counts(table, column, fragments):
             positions[found : found + len(chunk)] = table.positions_of(np.asarray(chunk[ROW_ADDRESS]))
             for name, values in zip(counts, numbers, strict=True):
                 values[found : found + len(chunk)] = chunk[name]
@@ -58,12 +73,12 @@ def find_documents(table: Snapshot, column: TokenColumn) -> Documents:
     return documents
 
 
-def _scan_counts(table: Snapshot, column: TokenColumn, counts: list[str]) -> Iterator[pa.Table]:
+def _scan_counts(table: Snapshot, column: TokenColumn, fragments: Sequence[int] | None) -> Iterator[pa.Table]:
     batches, rows = [], 0
-    for batch in table.dataset.to_batches(
-        counts,
+    for batch in table.scan(
+        _count_columns(column),
         filters.all_of([column.where]),
-        with_row_address=True,
+        fragments,
         batch_size=65_536 if column.n_tokens else 1024,
         fragment_readahead=256 if column.n_tokens else 4,
     ):

@@ -7,7 +7,7 @@
    So each lane is read sequentially, and a long book gives a step one block rather than a hundred.
 
 Saved states depend on every detail here, in the packers and in the schedules.
-Any change needs a new `ORDER_VERSION`, beside this one.
+Any change needs a new order beside this one, which is order 1. Order 2 is in `sections.py`.
 """
 
 import itertools
@@ -17,7 +17,7 @@ import numpy as np
 
 from quintain.packers.concat import ranges
 
-ORDER_VERSION = 1
+ORDERS = 1, 2
 # Arrays over all documents are processed in slices of this size, which bounds its memory and changes no result.
 SLICE_SIZE = 1 << 20
 
@@ -64,7 +64,7 @@ def running_sum(lengths: np.ndarray) -> np.ndarray:
     return np.cumsum(bounds, out=bounds)  # in place, which saves a copy of eight bytes a document
 
 
-def _groups(starts: np.ndarray, size: int, shift: int = 0) -> np.ndarray:
+def group_starts(starts: np.ndarray, size: int, shift: int = 0) -> np.ndarray:
     """Groups the items that start within the same `size` tokens. Returns each group's first item, then the count."""
     return np.append(np.unique(np.searchsorted(starts, np.arange(-shift, starts[-1] + 1, size))), len(starts))
 
@@ -105,18 +105,18 @@ def shuffle_documents(lengths: np.ndarray, shuffle: bool | str, seed: int, epoch
     if shuffle is not True:
         documents = permutation(len(lengths), seed, epoch, 0) if shuffle else np.arange(len(lengths))
         bounds = running_sum(lengths[documents])
-        return EpochOrder(documents, bounds, _groups(bounds[:-1], window_tokens))
+        return EpochOrder(documents, bounds, group_starts(bounds[:-1], window_tokens))
 
     bounds = running_sum(lengths)
     shift = int(hashes(np.arange(1), seed, epoch, 1)[0]) % run_tokens  # so that each epoch has different runs
-    runs = _groups(bounds[:-1], run_tokens, shift)
+    runs = group_starts(bounds[:-1], run_tokens, shift)
     order = permutation(len(runs) - 1, seed, epoch, 0)
-    window_runs = _groups(running_sum(np.diff(bounds[runs])[order])[:-1], window_tokens)
+    window_runs = group_starts(running_sum(np.diff(bounds[runs])[order])[:-1], window_tokens)
     del bounds
     firsts, counts = runs[order], np.diff(runs)[order]
     windows = running_sum(counts)[window_runs]
     documents = np.empty(len(lengths), index_type(len(lengths)))
-    for a, b in itertools.pairwise(_groups(windows[:-1], SLICE_SIZE)):
+    for a, b in itertools.pairwise(group_starts(windows[:-1], SLICE_SIZE)):
         these = slice(window_runs[a], window_runs[b])
         keys = np.repeat(np.arange(b - a, dtype=np.uint64) << np.uint64(32), np.diff(windows[a : b + 1]))
         keys |= hashes(np.arange(windows[a], windows[b]), seed, epoch, 2) >> np.uint64(32)
@@ -143,7 +143,7 @@ def order_by_block(
     return EpochOrder(
         np.concatenate([documents[long], documents])[order],
         bounds,
-        units[_groups(bounds[units[:-1]], _RUNS_PER_WINDOW * _run_tokens(bounds[-1]))],
+        units[group_starts(bounds[units[:-1]], _RUNS_PER_WINDOW * _run_tokens(bounds[-1]))],
         np.append(blocks, bounds[-1]),
         np.concatenate([np.zeros_like(long), heads])[order],
     )

@@ -1,19 +1,30 @@
 """Applies a stream's limits to the documents of one source, and packs them into blocks for each epoch."""
 
-from dataclasses import dataclass
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from quintain.errors import QuintainError, require_choice
-from quintain.packers.bins import TOO_LONG, head_lengths, over_limits, pack
+from quintain.packers.bins import TOO_LONG, head_lengths, pack
 from quintain.packers.concat import count_blocks
 from quintain.progress import counted
-from quintain.streaming.planning.documents import find_documents
-from quintain.streaming.planning.order import EpochOrder, order_by_block, shuffle_documents
+from quintain.streaming.planning.documents import find_documents, require_complete
+from quintain.streaming.planning.epochs import Epoch, EpochInMemory
+from quintain.streaming.planning.limits import Counts, Limits
+from quintain.streaming.planning.order import order_by_block, shuffle_documents
+from quintain.streaming.planning.sections import EpochInSections
+from quintain.streaming.planning.stored_plan import PlanInputs, StoredPlan
 from quintain.streaming.token_column import TokenColumn
-from quintain.table.repeats import Repeat, copies
+from quintain.table import flags
+from quintain.table.repeats import Repeat, Repeats, none_left, place_copies
+from quintain.table.snapshot import Snapshot
+
+# Order 1 takes 35 bytes a row in every rank. A table with more rows than this gets order 2, unless the user chooses.
+_MOST_ROWS_IN_ORDER_1 = 20_000_000
 
 
 class NoDocumentsError(QuintainError):
@@ -31,9 +42,20 @@ class PackingOptions:
     bos_id: int | None
     eos_id: int | None
     repeat: Repeat = None
+    order: int = 1
 
 
-class PackedSource:
+def default_order(tables: list[Snapshot], shuffle: bool | str) -> int:
+    is_large = any(each.dataset.count_rows() > _MOST_ROWS_IN_ORDER_1 for each in tables)
+    return 2 if is_large and shuffle != "documents" else 1
+
+
+def open_source(column: TokenColumn, options: PackingOptions, excluded: np.ndarray | None = None) -> "PackedSource":
+    """`excluded` are the positions of rows to leave out."""
+    return (_InMemory if options.order == 1 else _FromStoredPlan)(column, options, excluded)
+
+
+class PackedSource(ABC):
     """The documents of one source that a stream keeps, with the order and the number of blocks of each epoch."""
 
     def __init__(self, column: TokenColumn, options: PackingOptions, excluded: np.ndarray | None = None) -> None:
@@ -50,88 +72,135 @@ class PackedSource:
                 "50256 for GPT-2."
             )
         self.eos_id = int(eos_id)
-        self._read_lengths(excluded)
-        self._block_counts: dict[int, int] = {}
-        self._orders: dict[int, EpochOrder] = {}
+        self.limits = Limits(self.too_long, options.seq_len, options.max_images, 1 if self.bos_id is None else 2)
+        self.counts = self._plan(excluded)
+        self._require_documents()
+        self.tokens = self.counts.tokens
+        # By the process too, since what an epoch has opened must not be used after a fork.
+        self._epochs: dict[tuple[int, int], Epoch] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_orders": {}}
+        return {**vars(self), "_epochs": {}}
 
-    def _read_lengths(self, excluded: np.ndarray | None) -> None:
-        column, options = self.column, self.options
-        self.documents = find_documents(table := column.open_table(), column)
-        if excluded is not None:
-            self.documents = self.documents.take(~np.isin(self.documents.positions, excluded))
-        if not len(self.documents.lengths):
+    @abstractmethod
+    def _plan(self, excluded: np.ndarray | None) -> Counts:
+        """Finds the documents."""
+
+    @abstractmethod
+    def _digest(self) -> str:
+        """Hashes the documents."""
+
+    @abstractmethod
+    def _shuffle(self, number: int) -> Epoch: ...
+
+    @abstractmethod
+    def _packed_blocks(self, epoch: int) -> int: ...
+
+    def note_flagged(self) -> None:
+        flags.note_flagged(self.column.open_table(), self.column.where)
+
+    def _require_documents(self) -> None:
+        column, counts = self.column, self.counts
+        if not counts.matched:
             raise NoDocumentsError(
                 f'The filter "{column.where}" matches no document of {column.table_name}. Loosen it.'
                 if column.where
                 else f"{column.table_name} has no document with tokens."
             )
-        self.has_copies = False
-        if options.repeat is not None:
-            chosen = copies(table, options.repeat, column.where, self.documents.positions, options.seed)
-            self.documents, self.has_copies = self.documents.take(chosen), bool(np.bincount(chosen).max() > 1)
-        lengths = self._full_lengths()
-        over = over_limits(self.too_long, lengths, self.documents.images, options.seq_len, options.max_images)
-        self.dropped_documents = int(over.sum())
-        if self.dropped_documents and (self.too_long != "drop" or over.all()):
-            raise self._too_long_error(over, lengths)
-        if self.dropped_documents:
-            self.documents = self.documents.take(~over)
-        self.truncated_documents = int((lengths > options.seq_len).sum()) if self.too_long == "truncate" else 0
-        self.tokens = int(self._lengths().sum(dtype=np.int64))
-        self.dropped_tokens = int(lengths.sum(dtype=np.int64)) - self.tokens
+        if counts.dropped_documents and (self.too_long != "drop" or not counts.documents):
+            raise self._too_long_error()
+        if not counts.documents:
+            raise none_left(self.options.repeat, column.table_name)
 
-    def _too_long_error(self, over: np.ndarray, lengths: np.ndarray) -> QuintainError:
-        first, images, options = int(over.argmax()), self.documents.images, self.options
-        has, block = counted(int(lengths[first]), "token"), counted(options.seq_len, "token")
-        has += "" if images is None else f" and {counted(int(images[first]), 'image')}"
-        block += "" if images is None or options.max_images is None else f" and {counted(options.max_images, 'image')}"
-        row = self.column.describe_row(self.column.open_table(), int(self.documents.positions[first]))
+    def _too_long_error(self) -> QuintainError:
+        (position, length, images), options = self.counts.first_dropped, self.options
+        has, block = counted(length, "token"), counted(options.seq_len, "token")
+        if self.column.n_images:
+            has += f" and {counted(images, 'image')}"
+            block += "" if options.max_images is None else f" and {counted(options.max_images, 'image')}"
+        row = self.column.describe_row(self.column.open_table(), position)
         why = " One with images is never cut." if self.too_long == "truncate" else ""
-        other = "" if over.all() else ', or leave them out with too_long="drop"'
+        other = ', or leave them out with too_long="drop"' if self.counts.documents else ""
         return (NoDocumentsError if self.too_long == "drop" else QuintainError)(
-            f"A block of {block} is too small for {counted(int(over.sum()), 'document')}, such as {row}, which "
-            f"has {has}.{why} Raise {'seq_len' if lengths[first] > options.seq_len else 'max_images'}{other}."
+            f"A block of {block} is too small for {counted(self.counts.dropped_documents, 'document')}, such as {row}, "
+            f"which has {has}.{why} Raise {'seq_len' if length > options.seq_len else 'max_images'}{other}."
         )
-
-    def _full_lengths(self) -> np.ndarray:
-        return self.documents.lengths + (1 if self.bos_id is None else 2)
-
-    def _lengths(self) -> np.ndarray:
-        lengths = self._full_lengths()
-        return np.minimum(lengths, self.options.seq_len) if self.too_long == "truncate" else lengths
 
     @cached_property
     def identity(self) -> list[Any]:
         """Lists what a stored state must agree with, besides the packing options."""
-        return [self.documents.digest(), self.column.name, self.bos_id, self.eos_id, self.too_long]
+        return [self._digest(), self.column.name, self.bos_id, self.eos_id, self.too_long]
 
-    def order(self, epoch: int) -> EpochOrder:
-        if epoch not in self._orders:
+    def epoch(self, number: int) -> Epoch:
+        if (key := (os.getpid(), number)) not in self._epochs:
             # With a bin packer, the next epoch is packed to count its blocks while this one is still being read.
-            kept = None if self.options.packing == "concat" else epoch - 1
-            self._orders = {number: order for number, order in self._orders.items() if number == kept}
-            self._orders[epoch] = self._shuffle_and_pack(epoch)
-        return self._orders[epoch]
-
-    def _shuffle_and_pack(self, epoch: int) -> EpochOrder:
-        options, lengths = self.options, self._lengths()
-        order = shuffle_documents(lengths, options.shuffle, options.seed, epoch)
-        if options.packing == "concat":
-            return order
-        heads = head_lengths(lengths := lengths[order.documents], options.seq_len)
-        images = None if self.documents.images is None else self.documents.images[order.documents]
-        openers = pack(options.packing, lengths - heads, options.seq_len, images, options.max_images)
-        return order_by_block(order.documents, heads, lengths - heads, openers, options.seq_len)
+            kept = None if self.options.packing == "concat" else (key[0], number - 1)
+            self._epochs = {other: epoch for other, epoch in self._epochs.items() if other == kept}
+            self._epochs[key] = self._shuffle(number)
+        return self._epochs[key]
 
     def blocks(self, epoch: int) -> int:
-        """Counts an epoch's blocks. A bin packer may need a few more in one order than in another."""
-        if self.options.packing == "concat":
-            return count_blocks(self.tokens, self.options.seq_len)
+        """Counts an epoch's blocks. In order 1, a bin packer may need a few more in one epoch than in another."""
+        is_concat = self.options.packing == "concat"
+        return count_blocks(self.tokens, self.options.seq_len) if is_concat else self._packed_blocks(epoch)
+
+
+class _InMemory(PackedSource):
+    """Order 1: each process reads the lengths of all documents, and shuffles and packs each epoch at once."""
+
+    def _plan(self, excluded: np.ndarray | None) -> Counts:
+        column, options = self.column, self.options
+        require_complete(table := column.open_table(), column)
+        found = find_documents(table, column)
+        if excluded is not None:
+            found = found.take(~np.isin(found.positions, excluded))
+        matched, repeated = len(found.lengths), 0
+        if matched and (repeats := Repeats.checked(table, options.repeat, column.where, options.seed)):
+            rows, numbers, places = place_copies(repeats.counts(table, found.positions))
+            found, repeated = found.take(rows[np.lexsort((numbers, places))]), int((numbers == 1).sum())
+        self.documents, counts = self.limits.apply(found)
+        self._block_counts: dict[int, int] = {}
+        return replace(counts, matched=matched, repeated=repeated)
+
+    def _digest(self) -> str:
+        return self.documents.digest()
+
+    def _shuffle(self, number: int) -> Epoch:
+        options, lengths = self.options, self.limits.lengths(self.documents)
+        order = shuffle_documents(lengths, options.shuffle, options.seed, number)
+        if options.packing != "concat":
+            heads = head_lengths(lengths := lengths[order.documents], options.seq_len)
+            images = None if self.documents.images is None else self.documents.images[order.documents]
+            openers = pack(options.packing, lengths - heads, options.seq_len, images, options.max_images)
+            order = order_by_block(order.documents, heads, lengths - heads, openers, options.seq_len)
+            assert order.blocks is not None
+            self._block_counts[number] = len(order.blocks) - 1
+        return EpochInMemory(order, self.documents, options.seq_len)
+
+    def _packed_blocks(self, epoch: int) -> int:
         if epoch not in self._block_counts:
-            starts = self.order(epoch).blocks
-            assert starts is not None
-            self._block_counts[epoch] = len(starts) - 1
+            self.epoch(epoch)
         return self._block_counts[epoch]
+
+
+class _FromStoredPlan(PackedSource):
+    """Order 2: all processes share a plan that is kept beside the table."""
+
+    def _plan(self, excluded: np.ndarray | None) -> Counts:
+        options = self.options
+        self._inputs = PlanInputs(self.column, self.limits, options.packing, options.repeat, options.seed, excluded)
+        self._stored = StoredPlan.open(self._inputs)
+        self._blocks = int(self._stored.sections["blocks"].sum(dtype=np.int64))
+        return self._stored.counts
+
+    def _digest(self) -> str:
+        return self._stored.digest
+
+    def _shuffle(self, number: int) -> Epoch:
+        return EpochInSections(self._stored, self._inputs, bool(self.options.shuffle), number)
+
+    def _packed_blocks(self, epoch: int) -> int:
+        return self._blocks
+
+    def note_flagged(self) -> None:
+        flags.note_flagged(self.column.open_table(), self.column.where, self._stored.count_flagged)

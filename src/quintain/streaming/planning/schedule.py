@@ -8,15 +8,20 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 
 import numpy as np
 
 from quintain.errors import QuintainError
-from quintain.packers.concat import count_blocks, pieces
-from quintain.streaming.planning.order import EpochOrder, index_type, interleave, permutation
+from quintain.packers.concat import count_blocks
+from quintain.streaming.planning.epochs import Epoch, Pieces
+from quintain.streaming.planning.order import index_type, interleave, permutation
 from quintain.streaming.planning.packed_source import PackedSource
 from quintain.streaming.planning.shares import Shares
 from quintain.table.source import Weight, stages_of
+
+# In order 2, a mixture gives out a source's blocks to the lanes this many at a time. Saved states depend on it.
+_BLOCKS_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -36,25 +41,31 @@ class BlockSpans:
     """The blocks that one epoch of one source gives to some steps, as ranges of its concatenated tokens."""
 
     source: PackedSource
-    order: EpochOrder
-    # For each block: its row within those steps (ascending), its lane, and the offsets at which it starts and stops.
+    epoch: Epoch
+    # For each block: its row within those steps (ascending), its lane, and its number in the epoch.
     rows: np.ndarray
     lanes: np.ndarray
-    starts: np.ndarray
-    stops: np.ndarray
+    blocks: np.ndarray
 
     def of_rank(self, rank: int, rows: int, batch_size: int) -> "BlockSpans":
         """Selects the blocks of a rank that has `rows` rows a step, and renumbers the rows as its own."""
         steps, row_in_step = np.divmod(self.rows, batch_size)
         mine = row_in_step // rows == rank
         numbers = steps * rows + row_in_step % rows
-        return BlockSpans(self.source, self.order, numbers[mine], self.lanes[mine], self.starts[mine], self.stops[mine])
+        return BlockSpans(self.source, self.epoch, numbers[mine], self.lanes[mine], self.blocks[mine])
 
-    def documents(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """Returns, for each piece of a document in the blocks: its row, document, offset in that, and length."""
-        blocks, segments, lengths = pieces(self.order.bounds, self.starts, self.stops)
-        offsets = self.order.first_tokens(segments) + np.maximum(self.starts[blocks] - self.order.bounds[segments], 0)
-        return self.rows[blocks], self.order.documents[segments], offsets, lengths
+    @cached_property
+    def ranges(self) -> tuple[np.ndarray, np.ndarray]:
+        """The offsets at which the blocks start and stop. In order 2, finding them may read the stored plan."""
+        return self.epoch.block_ranges(self.blocks)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return self.ranges[1] - self.ranges[0]
+
+    @cached_property
+    def pieces(self) -> Pieces:
+        return self.epoch.pieces(*self.ranges)
 
 
 @dataclass(frozen=True)
@@ -101,20 +112,21 @@ class Schedule:
                 ends.append(self.after(position, 1))
                 firsts.append(position.blocks if position.epoch == ends[-1].epoch else 0)
             spans = list(self._spans(np.add.outer(firsts, np.arange(self.batch_size)).ravel(), ends))
-            widths = np.full(len(ends), 0 if self.options.packing == "pad_longest" else self.options.seq_len)
-            for each in spans:
-                np.maximum.at(widths, each.rows // self.batch_size, each.stops - each.starts)
+            is_fitted = self.options.packing == "pad_longest"
+            widths = np.full(len(ends), 0 if is_fitted else self.options.seq_len)
+            for each in spans if is_fitted else ():
+                np.maximum.at(widths, each.rows // self.batch_size, each.sizes)
             yield PlannedSteps(ends, spans, widths)
 
     def _spans(self, slots: np.ndarray, ends: list[Position]) -> Iterator[BlockSpans]:
         source, lanes, seq_len = self.sources[0], ends[0].lanes, self.options.seq_len
         epochs = np.repeat([end.epoch for end in ends], self.batch_size)
         for epoch in dict.fromkeys(end.epoch for end in ends):
-            order, count = source.order(epoch), source.blocks(epoch)
+            count = source.blocks(epoch)
             rows = np.flatnonzero((epochs == epoch) & (slots < count))
-            full = source.tokens // seq_len if order.blocks is None else count
+            full = source.tokens // seq_len if self.options.packing == "concat" else count
             blocks = interleave(slots[rows], full, lanes, self.options.seed, epoch)
-            yield BlockSpans(source, order, rows, slots[rows] % lanes, *order.block_ranges(blocks, seq_len))
+            yield BlockSpans(source, source.epoch(epoch), rows, slots[rows] % lanes, blocks)
 
     def passes(self, start: Position, steps: int) -> list[float]:
         """Returns how many times these steps go through each source."""
@@ -147,10 +159,9 @@ class MixtureSchedule(Schedule):
         number = bisect_right(starts, taken) - 1
         return first_epoch + number, starts[number]
 
-    def _block_order(self, index: int, epoch: int, first: int, lanes: int) -> np.ndarray:
-        """Orders the blocks of a source's epoch so that each lane gets neighbouring ones, and reads sequentially."""
+    def _block_order(self, index: int, epoch: int, first: int, count: int, lanes: int) -> np.ndarray:
+        """Orders so many blocks of a source so that each lane gets neighbouring ones, and reads sequentially."""
         if index not in self._block_orders or self._block_orders[index][0] != (epoch, first, lanes):
-            count = self.sources[index].blocks(epoch)
             lane_order = permutation(lanes, self.options.seed, epoch, 3).astype(np.min_scalar_type(lanes))
             by_lane = np.argsort(
                 lane_order[self._shares.slots_of(index, first + np.arange(count)) % lanes], kind="stable"
@@ -161,16 +172,18 @@ class MixtureSchedule(Schedule):
         return self._block_orders[index][1]
 
     def _spans(self, slots: np.ndarray, ends: list[Position]) -> Iterator[BlockSpans]:
-        lanes, seq_len = ends[0].lanes, self.options.seq_len
+        lanes = ends[0].lanes
         taken = self._shares.taken_before(slots), self._shares.taken_before(slots + 1)
         for index, source, before, after in zip(itertools.count(), self.sources, *taken):
             left = np.flatnonzero(after > before)
             while len(left):
-                epoch, first = self._epoch_of(index, ends[0].epoch, int(before[left[0]]))
-                block_order = self._block_order(index, epoch, first, lanes)
-                rows, left = np.split(left, [np.searchsorted(before[left], first + len(block_order))])
-                order, blocks = source.order(epoch), block_order[before[rows] - first].astype(np.int64)
-                yield BlockSpans(source, order, rows, slots[rows] % lanes, *order.block_ranges(blocks, seq_len))
+                epoch, began = self._epoch_of(index, ends[0].epoch, reached := int(before[left[0]]))
+                at_once = source.blocks(epoch) if self.options.order == 1 else _BLOCKS_AT_ONCE
+                done = (reached - began) // at_once * at_once
+                first, count = began + done, min(at_once, source.blocks(epoch) - done)
+                rows, left = np.split(left, [np.searchsorted(before[left], first + count)])
+                blocks = self._block_order(index, epoch, first, count, lanes)[before[rows] - first].astype(np.int64)
+                yield BlockSpans(source, source.epoch(epoch), rows, slots[rows] % lanes, done + blocks)
 
     def passes(self, start: Position, steps: int) -> list[float]:
         taken = self._shares.taken_before(np.array([steps * self.batch_size]))[:, 0]

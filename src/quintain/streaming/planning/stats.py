@@ -7,8 +7,8 @@ import numpy as np
 from quintain.streaming.planning.packed_source import PackedSource
 from quintain.streaming.planning.schedule import MixtureSchedule, PlannedSteps, Position, Schedule
 
-# A mixture has no epoch to measure, so its padding is measured on at most this many of its first blocks.
-_MIXTURE_BLOCKS = 1_000_000
+# The padding of a mixture, which has no epoch, and of `pad_longest` in order 2 is measured on so many first blocks.
+_SAMPLED_BLOCKS = 1_000_000
 _BLOCKS_AT_ONCE = 65_536
 
 
@@ -21,7 +21,8 @@ class Stats:
     tokens: int
     images: int
     blocks: int
-    # Documents that lie in more than one block, and their tokens beyond the first.
+    # Documents that lie in more than one block, and their tokens beyond the first. For `concat` on a large table
+    # in order 2, these two are estimates from a sample.
     cut_documents: int
     cut_tokens: int
     truncated_documents: int
@@ -39,34 +40,39 @@ class Stats:
 def images_in_rows(steps: PlannedSteps, batch_size: int) -> np.ndarray:
     counts = np.zeros(len(steps.ends) * batch_size, np.int64)
     for spans in steps.spans:
-        if (images := spans.source.documents.images) is not None:
-            rows, documents, _, _ = spans.documents()
-            np.add.at(counts, rows, images[documents])
+        if spans.source.column.n_images:
+            np.add.at(counts, spans.rows[spans.pieces.owners], spans.pieces.documents.images)  # type: ignore[arg-type]
     return counts
 
 
 def _counts(source: PackedSource, epoch: int) -> list[int]:
     """Returns the integer fields of `Stats`, in their order."""
-    order, images, seq_len = source.order(epoch), source.documents.images, source.options.seq_len
-    # How many of each document's tokens are beyond its first block.
-    if order.skips is None:
-        beyond = order.bounds[1:] - (order.bounds[:-1] // seq_len + 1) * seq_len
-    else:
-        beyond = order.skips + np.diff(order.bounds) * (order.skips > 0) - seq_len
-    kept = [len(source.documents.lengths), source.tokens, 0 if images is None else int(images.sum())]
-    lost = [source.truncated_documents, source.dropped_documents, source.dropped_tokens]
-    return [*kept, source.blocks(epoch), int((beyond > 0).sum()), int(beyond[beyond > 0].sum()), *lost]
+    counts, is_concat = source.counts, source.options.packing == "concat"
+    cuts = source.epoch(epoch).concat_cuts() if is_concat else (counts.long_documents, counts.long_tokens)
+    lost = [counts.truncated_documents, counts.dropped_documents, counts.dropped_tokens]
+    return [counts.documents, counts.tokens, counts.images, source.blocks(epoch), *cuts, *lost]
+
+
+def _tokens_and_positions(schedule: Schedule, start: Position, steps: int) -> np.ndarray:
+    """Counts, for each source, the tokens in its blocks and all the positions in them: `[2, sources]`."""
+    mixed, sources, batch_size = isinstance(schedule, MixtureSchedule), schedule.sources, schedule.batch_size
+    if not mixed and schedule.options.packing != "pad_longest":
+        return np.array([[sources[0].tokens], [sources[0].blocks(start.epoch) * schedule.options.seq_len]])
+    steps = steps if mixed else schedule.steps_left_in_epoch(start)
+    if mixed or schedule.options.order > 1:
+        steps = min(steps, -(-_SAMPLED_BLOCKS // batch_size))
+    tokens, positions = both = np.zeros((2, len(sources)), np.int64)
+    for planned in schedule.walk(start, range(steps), -(-_BLOCKS_AT_ONCE // batch_size)):
+        for spans in planned.spans:
+            tokens[index := sources.index(spans.source)] += spans.sizes.sum()
+            positions[index] += planned.widths[spans.rows // batch_size].sum()
+    return both
 
 
 def measure(schedule: Schedule, start: Position, steps: int) -> Stats:
-    mixed, sources, batch_size = isinstance(schedule, MixtureSchedule), schedule.sources, schedule.batch_size
+    mixed, sources = isinstance(schedule, MixtureSchedule), schedule.sources
     counts = [_counts(source, start.epoch) for source in sources]
-    measured = min(steps, -(-_MIXTURE_BLOCKS // batch_size)) if mixed else schedule.steps_left_in_epoch(start)
-    tokens, positions = np.zeros((2, len(sources)), np.int64)
-    for planned in schedule.walk(start, range(measured), -(-_BLOCKS_AT_ONCE // batch_size)):
-        for spans in planned.spans:
-            tokens[index := sources.index(spans.source)] += (spans.stops - spans.starts).sum()
-            positions[index] += planned.widths[spans.rows // batch_size].sum()
+    tokens, positions = _tokens_and_positions(schedule, start, steps)
     passes = schedule.passes(start, steps)
 
     def total(chosen: slice, parts: tuple[Stats, ...] = ()) -> Stats:

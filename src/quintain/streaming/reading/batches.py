@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from quintain.packers.concat import pieces
 from quintain.streaming.planning.packed_source import PackedSource
 from quintain.streaming.planning.schedule import BlockSpans, Position, Schedule
 from quintain.streaming.reading.reader import FilledBlocks, Tables, read
@@ -20,12 +20,21 @@ _CHUNK_TOKENS = 131_072
 Batch = dict[str, torch.Tensor]
 
 
+class WithImages(NamedTuple):
+    """A document that has images: its row in the batch, its position in the source's table, and how many."""
+
+    row: int
+    source: PackedSource
+    position: int
+    images: int
+
+
 @dataclass(frozen=True)
 class LoadedBatch:
     batch: Batch
     end: Position
-    # The row, source and index of each document that has images, in the order of their placeholder tokens.
-    with_images: list[tuple[int, PackedSource, int]]
+    # In the order of their placeholder tokens.
+    with_images: list[WithImages]
 
 
 def load_batches(
@@ -39,9 +48,9 @@ def load_batches(
         for steps, filled in zip(behind, chunks, strict=True):
             widths = steps.widths.tolist()
             arrays = _label(*_pad(filled, len(widths) * rows, max(widths), schedule.sources[0].eos_id), isolate)
-            with_images: list[list[tuple[int, PackedSource, int]]] = [[] for _ in widths]
-            for row, source, document in sorted(_documents_with_images(filled), key=lambda each: each[0]):
-                with_images[row // rows].append((row % rows, source, document))
+            with_images: list[list[WithImages]] = [[] for _ in widths]
+            for document in sorted(_documents_with_images(filled), key=lambda each: each.row):
+                with_images[document.row // rows].append(document._replace(row=document.row % rows))
             for at, (end, width) in enumerate(zip(steps.ends, widths, strict=True)):
                 views = {key: array[at * rows : (at + 1) * rows, :width] for key, array in arrays.items()}
                 batch = {key: torch.from_numpy(view).contiguous() for key, view in views.items()}
@@ -60,8 +69,8 @@ def _pad(filled: FilledBlocks, rows: int, width: int, pad_id: int) -> tuple[np.n
 
 def _padded_rows(spans: BlockSpans, tokens: np.ndarray, padding: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns the blocks' tokens and their `doc_ids`, with each row as wide as `padding`."""
-    blocks, segments, lengths = pieces(spans.order.bounds, spans.starts, spans.stops)
-    doc_ids, sizes = segments - segments[np.searchsorted(blocks, blocks)], spans.stops - spans.starts
+    blocks, lengths, sizes = spans.pieces.owners, spans.pieces.lengths, spans.sizes
+    doc_ids = np.arange(len(blocks)) - np.searchsorted(blocks, blocks)
     if len(short := np.flatnonzero(sizes < len(padding))):
         gaps, ends = len(padding) - sizes[short], np.searchsorted(blocks, short, "right")
         doc_ids, lengths = np.insert(doc_ids, ends, -1), np.insert(lengths, ends, gaps)
@@ -86,9 +95,9 @@ def _label(tokens: np.ndarray, doc_ids: np.ndarray, isolate: bool) -> dict[str, 
     return batch
 
 
-def _documents_with_images(filled: FilledBlocks) -> Iterator[tuple[int, PackedSource, int]]:
+def _documents_with_images(filled: FilledBlocks) -> Iterator[WithImages]:
     for spans, _ in filled:
-        if (images := spans.source.documents.images) is not None:
-            rows, documents, _, _ = spans.documents()
-            some = images[documents] > 0
-            yield from zip(rows[some].tolist(), itertools.repeat(spans.source), documents[some].tolist())
+        if (images := spans.pieces.documents.images) is not None:
+            columns = spans.rows[spans.pieces.owners], spans.pieces.documents.positions, images
+            for row, position, count in np.stack(columns, axis=1)[images > 0].tolist():
+                yield WithImages(row, spans.source, position, count)

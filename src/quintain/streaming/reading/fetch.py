@@ -7,35 +7,32 @@ import numpy as np
 import pyarrow as pa
 
 from quintain.errors import QuintainError
-from quintain.packers.concat import ranges
-from quintain.streaming.planning.order import EpochOrder
+from quintain.streaming.planning.epochs import Epoch
 from quintain.streaming.planning.packed_source import PackedSource
 from quintain.streaming.token_column import TokenColumn
 from quintain.table.retries import with_retries
 from quintain.table.snapshot import Snapshot
 
 
-def fetch(table: Snapshot, source: PackedSource, wanted: Sequence[tuple[EpochOrder, int]]) -> list[np.ndarray]:
+def fetch(table: Snapshot, source: PackedSource, wanted: Sequence[tuple[Epoch, int]]) -> list[np.ndarray]:
     """Returns each window's tokens, with start and end tokens. A token that is not a target is encoded as `~id`."""
     column, by_epoch = source.column, itertools.groupby(wanted, lambda each: each[0])
-    found = [_segments(order, np.array([window for _, window in windows])) for order, windows in by_epoch]
-    counts, documents, first, stop = map(np.concatenate, zip(*found, strict=True))
+    found = [_pieces(epoch, np.array([window for _, window in windows])) for epoch, windows in by_epoch]
+    counts, positions, lengths, first, stop = map(np.concatenate, zip(*found, strict=True))
     # Rows are asked for in the table's order, so that Lance reads neighbours in one request.
-    _, firsts, row_of = np.unique(source.documents.positions[documents], return_index=True, return_inverse=True)
-    rows = documents[firsts]
+    rows, firsts, row_of = np.unique(positions, return_index=True, return_inverse=True)
     names = [column.name, *filter(None, [column.assistant_mask])]
-    positions = pa.array(source.documents.positions[rows], pa.int64())
-    taken = with_retries(table.uri, lambda: table.dataset.take(positions, names))
-    lengths = source.documents.lengths[rows].astype(np.int64)
+    taken = with_retries(table.uri, lambda: table.dataset.take(pa.array(rows, pa.int64()), names))
+    lengths = lengths[firsts].astype(np.int64)
     values = _token_ids(column, taken[0].chunk(0), lengths)
     specials = np.array([source.bos_id or 0, source.eos_id], np.int32)
     if column.assistant_mask:
         values, specials = np.where(_is_target(column, taken[1].chunk(0), lengths), values, ~values), ~specials
 
-    # Each segment is three slices of one array: the start token, the document's own tokens, and the end token.
+    # Each piece is three slices of one array: the start token, the document's own tokens, and the end token.
     has_bos = int(source.bos_id is not None)
     first, stop = first - has_bos, stop - has_bos
-    starts, sizes = np.empty((2, len(documents), 3), np.int64)
+    starts, sizes = np.empty((2, len(positions), 3), np.int64)
     starts[:] = len(values), 0, len(values) + 1
     starts[:, 1] = (np.cumsum(lengths) - lengths)[row_of] + np.maximum(first, 0)
     sizes[:, 0], sizes[:, 2] = first < 0, stop > lengths[row_of]
@@ -45,12 +42,11 @@ def fetch(table: Snapshot, source: PackedSource, wanted: Sequence[tuple[EpochOrd
     return [slices[3 * a : 3 * b].flatten().to_numpy() for a, b in itertools.pairwise([0, *np.cumsum(counts).tolist()])]
 
 
-def _segments(order: EpochOrder, windows: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Returns the number of segments in each window, then each segment's document and its start and stop in that."""
-    counts = order.windows[windows + 1] - order.windows[windows]
-    segments = ranges(order.windows[windows], counts)
-    first = order.first_tokens(segments)
-    return counts, order.documents[segments], first, first + order.bounds[segments + 1] - order.bounds[segments]
+def _pieces(epoch: Epoch, windows: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Returns the number of pieces in each window, then each one's document (position and length), start and stop."""
+    found = epoch.pieces(epoch.edges[windows], epoch.edges[windows + 1])
+    counts, documents = np.bincount(found.owners, minlength=len(windows)), found.documents
+    return counts, documents.positions, documents.lengths, found.offsets, found.offsets + found.lengths
 
 
 def _token_ids(column: TokenColumn, lists: pa.Array, lengths: np.ndarray) -> np.ndarray:

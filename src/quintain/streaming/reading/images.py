@@ -8,7 +8,7 @@ import torch
 
 from quintain.errors import QuintainError, cause
 from quintain.streaming.planning.packed_source import PackedSource
-from quintain.streaming.reading.batches import LoadedBatch
+from quintain.streaming.reading.batches import LoadedBatch, WithImages
 from quintain.streaming.reading.decoding import bytes_of, decode
 from quintain.streaming.reading.prefetch import prefetch
 from quintain.streaming.reading.reader import Tables
@@ -28,10 +28,10 @@ def add_images(
 
 def _with_pixels(tables: Tables, loaded: LoadedBatch, size: int) -> LoadedBatch:
     decoded = {
-        source: _read(table, source, [document for _, own, document in loaded.with_images if own is source], size)
+        source: _read(table, source, [each for each in loaded.with_images if each.source is source], size)
         for source, table in tables.items()
     }
-    images = [(row, image) for row, source, _ in loaded.with_images for image in next(decoded[source])]
+    images = [(each.row, image) for each in loaded.with_images for image in next(decoded[each.source])]
     pixels = np.empty((len(images), 3, size, size), np.float32)
     for out, (_, image) in zip(pixels, images, strict=True):
         np.divide(image.transpose(2, 0, 1), np.float32(255), out=out)
@@ -40,12 +40,12 @@ def _with_pixels(tables: Tables, loaded: LoadedBatch, size: int) -> LoadedBatch:
     return loaded
 
 
-def _read(table: Snapshot, source: PackedSource, documents: list[int], size: int) -> Iterator[list[np.ndarray]]:
-    column, found = source.column, source.documents.take(np.array(documents))
-    assert column.images and found.images is not None
-    positions, names = found.positions.tolist(), [column.images]
+def _read(table: Snapshot, source: PackedSource, documents: list[WithImages], size: int) -> Iterator[list[np.ndarray]]:
+    column = source.column
+    assert column.images
+    positions, names = [each.position for each in documents], [column.images]
     cells = with_retries(table.uri, lambda: table.dataset.take(positions, names))[0].to_pylist()
-    for cell, position, count in zip(cells, positions, found.images.tolist(), strict=True):
+    for cell, (_, _, position, count) in zip(cells, documents, strict=True):
         stored = cell if isinstance(cell, list) else [] if cell is None else [cell]
         try:
             if len(stored) != count:

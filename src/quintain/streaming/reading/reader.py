@@ -1,7 +1,7 @@
 """Reads the tokens of scheduled blocks, well ahead of the consumer.
 
 Each lane caches the window of documents that it has reached, so a document is read once however many blocks it fills.
-The cache takes about 256 kB a lane, and a rank has its share of some 1,024 lanes.
+The cache takes about 256 kB a lane, or twice that in order 2, and a rank has its share of some 1,024 lanes.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 
 from quintain.packers.concat import pieces
-from quintain.streaming.planning.order import EpochOrder
+from quintain.streaming.planning.epochs import Epoch
 from quintain.streaming.planning.packed_source import PackedSource
 from quintain.streaming.planning.schedule import BlockSpans
 from quintain.streaming.reading.fetch import fetch
@@ -46,21 +46,21 @@ class _ReadPlan:
 class _Lanes:
     """Tracks the window that each lane has reached in one epoch, to know when a window is no longer needed."""
 
-    def __init__(self, order: EpochOrder) -> None:
-        self.order, self._edges = order, order.bounds[order.windows]
+    def __init__(self, epoch: Epoch) -> None:
+        self.epoch = epoch
         self._cache: dict[int, np.ndarray] = {}
         self._reached: dict[int, int] = {}
         self._lanes_in: Counter[int] = Counter()
 
     def advance(self, spans: BlockSpans) -> _ReadPlan:
-        edges, reached, lanes_in = self._edges, self._reached, self._lanes_in
-        blocks, windows, lengths = pieces(edges, spans.starts, spans.stops)
-        starts = np.maximum(spans.starts[blocks] - edges[windows], 0)
+        edges, reached, lanes_in = self.epoch.edges, self._reached, self._lanes_in
+        blocks, windows, lengths = pieces(edges, *spans.ranges)
+        starts = np.maximum(spans.ranges[0][blocks] - edges[windows], 0)
         used = dict.fromkeys(windows.tolist())
         new = np.array([window for window in used if window not in lanes_in], np.int64)
         costs = edges[new + 1] - edges[new]
         if not reached:
-            costs[0] += _EPOCH_COST + len(self.order.documents)
+            costs[0] += _EPOCH_COST + self.epoch.shuffled
         for lane, window in dict(zip(spans.lanes[blocks].tolist(), windows.tolist(), strict=True)).items():
             if lane in reached:
                 lanes_in[reached[lane]] -= 1
@@ -88,8 +88,8 @@ def _plan(chunks: Iterable[list[BlockSpans]]) -> Iterator[list[_ReadPlan]]:
     current: dict[PackedSource, _Lanes] = {}
 
     def advance(spans: BlockSpans) -> _ReadPlan:
-        if spans.source not in current or current[spans.source].order is not spans.order:
-            current[spans.source] = _Lanes(spans.order)
+        if spans.source not in current or current[spans.source].epoch is not spans.epoch:
+            current[spans.source] = _Lanes(spans.epoch)
         return current[spans.source].advance(spans)
 
     return ([advance(spans) for spans in chunk] for chunk in chunks)
@@ -117,6 +117,6 @@ def _group_into_takes(plans: Iterator[_ReadPlan]) -> Iterator[list[tuple[BlockSp
 def _take(tables: Tables, wanted: list[tuple[BlockSpans, int]]) -> list[np.ndarray]:
     by_source = defaultdict(list)
     for spans, window in wanted:
-        by_source[spans.source].append((spans.order, window))
+        by_source[spans.source].append((spans.epoch, window))
     found = {source: iter(fetch(tables[source], source, windows)) for source, windows in by_source.items()}
     return [next(found[spans.source]) for spans, _ in wanted]

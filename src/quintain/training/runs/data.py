@@ -56,7 +56,7 @@ class _RunStream(Stream):
 
 def _stream(settings: Settings, **arguments: Any) -> Stream:
     shared = {name: getattr(settings, name) for name in _STREAM_SETTINGS}
-    return _RunStream(**{**shared, **arguments})
+    return _RunStream(**{"order": (settings.stream_start or {}).get("order"), **shared, **arguments})
 
 
 def open_stream(settings: Settings, steps: int | None, **ranks: int) -> Stream:

@@ -29,8 +29,9 @@ def trace(run: Location, step: int) -> list[dict[str, Any]]:
 
 def _records(spans: BlockSpans) -> list[dict[str, Any]]:
     table = spans.source.column.open_table()
-    rows, documents, offsets, lengths = (each.tolist() for each in spans.documents())
-    positions = spans.source.documents.positions[documents].tolist()
+    found = spans.pieces
+    rows, positions = spans.rows[found.owners].tolist(), found.documents.positions.tolist()
+    offsets, lengths = found.offsets.tolist(), found.lengths.tolist()
     provenance = table.provenance.get(spans.source.column.name)
     inputs = provenance.reads if provenance else []
     text = next((name for name in [*inputs, "text"] if name in table.schema.names), None)
