@@ -6,6 +6,8 @@ import would cost every command and worker 0.2 s. A user's own kernels still fin
 
 import sys
 
+import numpy as np
+
 _is_hidden = sys.modules.setdefault("scipy", None) is None  # type: ignore[arg-type]
 try:
     import numba.np.arraymath  # noqa: F401
@@ -13,3 +15,6 @@ try:
 finally:
     if _is_hidden:
         del sys.modules["scipy"]
+
+# An unsigned index spares numba the check for a negative one, which counts in the innermost loops.
+U = np.uint64

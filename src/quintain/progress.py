@@ -50,8 +50,9 @@ def duration(seconds: float) -> str:
 class Progress:
     """How much of `total` is done, how fast it goes and how long is left."""
 
-    def __init__(self, label: str, total: int, unit: str, announce: bool = True) -> None:
-        """Without `announce`, quick work prints no plain line at all."""
+    def __init__(self, label: str, total: int, unit: str, announce: bool = True, cost: float = 0) -> None:
+        """Without `announce`, quick work prints no plain line at all. With a total `cost`, the time left goes by it."""
+        self._cost, self._cost_done = cost, 0.0
         self._announce = announce
         self._label, self._total, self._unit = inert(label), total, unit
         self._done = 0
@@ -77,8 +78,8 @@ class Progress:
         if self._live:
             self._bar.stop()
 
-    def advance(self, amount: int, detail: str = "") -> None:
-        self._done += amount
+    def advance(self, amount: int, detail: str = "", cost: float = 0) -> None:
+        self._done, self._cost_done = self._done + amount, self._cost_done + cost
         now = time.monotonic()
         if self._live:
             self._bar.update(self._task, completed=self._done, description=self._line(now) + detail)
@@ -91,5 +92,6 @@ class Progress:
         if not self._done:
             return line
         rate = self._done / (now - self._began)
-        left = max(self._total - self._done, 0) / rate
+        total, done = (self._cost, self._cost_done) if self._cost_done else (self._total, self._done)
+        left = max(total - done, 0) / done * (now - self._began)
         return f"{line}, {scaled(rate, self._unit)}/s, {duration(left)} left"

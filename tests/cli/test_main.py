@@ -6,11 +6,13 @@ import shlex
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import lancedb
 import pytest
 
 import quintain as qt
+from quintain import progress
 from quintain.cli.main import main
 from tests.support import free_port, make_table, quintain
 
@@ -106,6 +108,13 @@ def test_users_text_is_not_markup_or_terminal_codes(run, tmp_path):
     run("ingest t.lance a.jsonl --workers 0")
     assert r"[/bold]\x1b[31m" in run("status t.lance")[1]
     assert r"\x1b[2J" in run("backfill t.lance u.py --sample 1 --workers 0")[1]
+
+
+def test_the_time_left_goes_by_the_cost_of_the_work_that_is_left(monkeypatch, capsys):
+    times = iter([0, 20])
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: next(times)))
+    progress.Progress("work", 1000, "rows", cost=500).advance(900, cost=100)
+    assert "90% of 1 k rows, 45 rows/s, 80.0 s left" in capsys.readouterr().err
 
 
 def test_progress_is_a_bar_in_a_terminal_and_plain_lines_elsewhere():

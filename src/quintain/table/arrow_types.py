@@ -26,3 +26,17 @@ def nested_types(kind: pa.DataType) -> Iterator[pa.DataType]:
     yield (kind := getattr(kind, "storage_type", kind))
     for index in range(kind.num_fields):
         yield from nested_types(kind.field(index).type)
+
+
+def without_extensions(kind: pa.DataType) -> pa.DataType:
+    """Puts its storage type in the place of each extension type."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return without_extensions(kind.storage_type)
+    fields = [(field := kind.field(at)).with_type(without_extensions(field.type)) for at in range(kind.num_fields)]
+    if pa.types.is_struct(kind):
+        return pa.struct(fields)
+    if pa.types.is_map(kind):
+        return pa.map_(*fields[0].type, keys_sorted=kind.keys_sorted)
+    if pa.types.is_large_list(kind):
+        return pa.large_list(fields[0])
+    return pa.list_(fields[0], getattr(kind, "list_size", -1)) if is_list(kind) else kind

@@ -63,6 +63,13 @@ def read_offsets(
             yield offsets[kept], {name: column.filter(kept) for name, column in values.items()}
 
 
+def read_addresses(table: Snapshot, addresses: np.ndarray, columns: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
+    """Like `read_offsets`, for the rows at these addresses, which are in the table's order."""
+    fragments = addresses >> np.uint64(32)
+    for some in np.split(addresses, np.flatnonzero(fragments[1:] != fragments[:-1]) + 1) if len(addresses) else ():
+        yield from (values for _, values in read_offsets(table, int(some[0]) >> 32, offsets_of(some), columns))
+
+
 def take_rows(table: Snapshot, addresses: np.ndarray, columns: Sequence[str]) -> pa.Table:
     """Reads the rows at these addresses, in this order. Blob columns give their bytes."""
     if not any(map(is_blob, map(table.field, columns))):

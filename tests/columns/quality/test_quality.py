@@ -70,7 +70,9 @@ def test_line_endings_and_blank_lines_fail_nothing_and_no_text_fails_everything(
 
 def test_marks_come_off_words_as_they_do_in_english_tokenizers():
     text = '"Don\'t," Mr. Lee said (e.g. 3.5%): well-known https://a.b/c-d... U.S. 10km'
-    starts, stops, *_ = words.split(*words.read(np.frombuffer(text.encode(), np.uint8), words.classes()))
+    data, no_endings = np.frombuffer(text.encode(), np.uint8), np.zeros(1 << 15, np.uint8)
+    points, flags, _, *spaces = words.read(data, words.classes(), no_endings)
+    starts, stops, *_ = words.split(points, flags, *spaces)
     found = " ".join(text[start:stop] for start, stop in zip(starts, stops, strict=True))
     assert found == '" Do n\'t , " Mr. Lee said ( e.g. 3.5 % ) : well - known https://a.b/c-d ... U.S. 10 km'
 

@@ -8,6 +8,7 @@ import pyarrow.fs
 import pytest
 
 import quintain as qt
+from tests.engine.stages.steps import after_each_task
 from tests.files import hub
 from tests.files.writing import encode, jsonl, save
 from tests.support import quintain, read
@@ -125,3 +126,26 @@ def test_half_of_a_file_is_never_read_with_other_options(tmp_path, old):
     ingest(table := tmp_path / "t", old, limit=2, text_column="body")
     with pytest.raises(qt.QuintainError, match="went in with --text-column body"):
         ingest(table, old)
+
+
+def test_a_large_table_gets_larger_fragments_and_an_interrupted_ingest_keeps_its_own(
+    tmp_path, small_pieces, monkeypatch
+):
+    rows = [{"id": n, "text": f"{n} " * 30} for n in range(300)]
+    source = save(tmp_path / "raw", {"a.jsonl": rows})
+
+    def fragments(name):
+        assert ingest(tmp_path / name, source) == 300 and read(tmp_path / name, "id") == list(range(300))
+        return len(lance.dataset(tmp_path / name).get_fragments())
+
+    def interrupt(done):
+        if done == 5:
+            raise KeyboardInterrupt
+
+    usual = fragments("usual")
+    with after_each_task(interrupt), pytest.raises(KeyboardInterrupt):
+        fragments("resumed")
+    monkeypatch.setattr("quintain.table.fragment_size._MANY_FRAGMENTS", 0)
+    assert fragments("large") <= usual / 5
+    with after_each_task(lambda done: None) as tasks:
+        assert fragments("resumed") == usual == len(tasks) + 5

@@ -2,31 +2,45 @@
 
 import numpy as np
 
-from quintain.columns.unicode import BASE, mix
-from quintain.jit import njit
+from quintain.columns.unicode import BASE
+from quintain.jit import U, njit
 
 
 @njit(cache=True, nogil=True)
-def _firsts(hashes: np.ndarray) -> np.ndarray:
-    """Returns, for each hash, the index of the first one that equals it."""
-    size = 4
-    while size < 2 * len(hashes):
+def _slots_for(count: int) -> np.ndarray:
+    return np.empty(_size_for(count), np.int32)
+
+
+@njit(forceinline=True)
+def _size_for(count: int) -> int:
+    """A nearly empty hash table has few collisions, each of which costs a mispredicted branch."""
+    size = 16
+    while size < (8 if count < 1 << 14 else 2) * count:
         size *= 2
-    slots, firsts = np.full(size, -1, np.int32), np.empty(len(hashes), np.int32)
-    for place in range(len(hashes)):
-        slot = np.int64(hashes[place] & np.uint64(size - 1))
-        while slots[slot] >= 0 and hashes[slots[slot]] != hashes[place]:
-            slot = (slot + 1) & (size - 1)
-        if slots[slot] < 0:
-            slots[slot] = place
-        firsts[place] = slots[slot]
-    return firsts
+    return size
+
+
+@njit(cache=True, nogil=True, _nrt=False)
+def _count(hashes: np.ndarray, size: int, slots: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> None:
+    """For each of the first so many hashes, finds the first that equals it, and counts the copies at that index."""
+    mask = U(min(_size_for(size), len(slots)) - 1)
+    for slot in range(mask + U(1)):
+        slots[slot] = size
+    for place in range(size):
+        slot, counts[place] = (hashes[place] >> U(32)) & mask, 0
+        first = min(slots[slot], place)
+        while hashes[U(first)] != hashes[place]:
+            slot = (slot + U(1)) & mask
+            first = min(slots[slot], place)
+        slots[slot] = firsts[place] = first
+        counts[U(first)] += 1
 
 
 @njit(cache=True, nogil=True)
 def repeated(hashes: np.ndarray, lengths: np.ndarray) -> tuple[int, int]:
     """Counts the lines or paragraphs that repeat an earlier one, and sums their lengths."""
-    firsts, count, length = _firsts(hashes), 0, 0
+    firsts, count, length = np.empty(len(hashes), np.int32), 0, 0
+    _count(hashes, len(hashes), _slots_for(len(hashes)), firsts, np.empty_like(firsts))
     for place in range(len(hashes)):
         if firsts[place] != place:
             count, length = count + 1, length + lengths[place]
@@ -36,32 +50,35 @@ def repeated(hashes: np.ndarray, lengths: np.ndarray) -> tuple[int, int]:
 @njit(cache=True, nogil=True)
 def repeated_grams(starts: np.ndarray, stops: np.ndarray, tokens: np.ndarray) -> np.ndarray:
     """Counts characters, indexed by n: in all copies of the commonest n-gram for 2 to 4, in any repeats for 5 to 10."""
-    found, before = np.zeros(11, np.int64), np.zeros(len(tokens) + 1, np.int64)
+    found, before, total = np.zeros(11, np.int64), np.zeros(len(tokens) + 1, np.int32), 0
     for place in range(len(tokens)):
-        before[place + 1] = before[place] + stops[place] - starts[place]
-    # An n-gram repeats only if the shorter one at its start does, so each round has fewer places to look at.
+        before[place + 1] = total = total + stops[place] - starts[place]
     places, grams, live = np.arange(len(tokens)), tokens.copy(), len(tokens)
+    slots, firsts, counts = _slots_for(live), np.empty(live, np.int32), np.empty(live, np.int32)
     for n in range(2, min(10, len(tokens)) + 1):
-        while live and places[live - 1] + n > len(tokens):
-            live -= 1
+        # An n-gram repeats only if both the shorter ones in it do, so each round has fewer places to look at.
+        kept = 0
+        for each in range(live - 1):
+            place = places[each]
+            places[U(kept)], grams[U(kept)] = place, grams[each] * BASE + tokens[U(place + n - 1)]
+            kept += places[each + 1] == place + 1
+        live = kept
+        _count(grams, live, slots, firsts, counts)
+        most, top, kept, covered = 1, 0, 0, 0
         for each in range(live):
-            grams[each] = mix(grams[each] * BASE * BASE + mix(tokens[places[each] + n - 1]))
-        firsts, counts = _firsts(grams[:live]), np.zeros(live, np.int32)
-        for each in range(live):
-            counts[firsts[each]] += 1
-        most, top, kept, covered, seen = 1, 0, 0, 0, np.zeros(live, np.bool_)
-        for each in range(live):
-            place, first = places[each], firsts[each]
-            if counts[first] > 1:
-                if counts[first] > most:
-                    most, top = counts[first], place
-                if place >= covered:  # repeats do not overlap
-                    if seen[first]:
-                        found[n], covered = found[n] + before[place + n] - before[place], place + n
-                    seen[first] = True
-                places[kept], grams[kept] = place, grams[each]
-                kept += 1
+            place, first, count = places[each], firsts[each], counts[U(firsts[each])]
+            if count > most:
+                most, top = count, place
+            places[U(kept)], grams[U(kept)], firsts[U(kept)] = place, grams[each], first
+            kept += count > 1
         live = kept
         if n < 5:
             found[n] = most * (before[top + n] - before[top] + n - 1)
+            continue
+        for each in range(live):
+            place, first = places[each], U(firsts[each])
+            if place >= covered:  # repeats do not overlap
+                if not counts[first]:
+                    found[n], covered = found[n] + before[place + n] - before[place], place + n
+                counts[first] = 0  # which marks it as seen
     return found

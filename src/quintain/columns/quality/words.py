@@ -9,11 +9,16 @@ import functools
 import numpy as np
 
 from quintain.columns.unicode import BASE, LAST_POINT, categories, decode
-from quintain.jit import njit
+from quintain.jit import U, njit
 
 SPACE, LETTER, DIGIT, PUNCTUATION, TERMINAL, BREAK, _LOWER, _UPPER = (1 << bit for bit in range(8))
 # Characters that are split off either end of a word (_EDGE) or its start (_LEAD), quotes, and those that may split it.
 _EDGE, _LEAD, _QUOTE, _ICON, _DASH, _JOIN, _CUT = (1 << bit for bit in range(8, 15))
+# The characters that the rules look for: line breaks, and those that they count.
+_NOTABLE = 1 << 15
+# What a token is, beside `LETTER` (it has one) and `PUNCTUATION` (it has nothing else): the first since a space; part
+# of over 1,000 characters without a space; and the end of a sentence.
+FIRST, OVERLONG, SENTENCE_END = 1, 4, 16
 
 _QUOTES = "'\"`\u00b4"
 _MEMBERS = {
@@ -22,6 +27,7 @@ _MEMBERS = {
     PUNCTUATION: "$%+<=>^`|~",
     # With the full stops of Armenian, Arabic, Urdu, Devanagari, Myanmar, Ethiopic, Khmer, Chinese and Japanese.
     TERMINAL: ".!?\u203c\u203d\u0589\u061f\u06d4\u0964\u0965\u104b\u1362\u17d4\u3002\uff01\uff0e\uff1f\uff61",
+    _NOTABLE: "\n\v\f\r\x85\u2028\u2029#{\u2026",
     _QUOTE: _QUOTES,
     _EDGE: _QUOTES + ",:;!?\u00bf\u00a1<>_#*&\u00b7\u2026\u2013\u2014\u060c\u061f\u0964\u3001\u3002\uff01\uff0c\uff1f",
     _LEAD: "%=+\u00a7",
@@ -45,7 +51,7 @@ _BY_CATEGORY = {
 
 def hash_of(word: str) -> int:
     """Returns the hash that `split` gives a token."""
-    return functools.reduce(lambda total, each: (total * int(BASE) + ord(each)) % 2**64, word, 1)
+    return functools.reduce(lambda total, each: (total * int(BASE) + ord(each) + 1) % 2**64, word, 0)
 
 
 _SHORTENED = "Mr Mrs Ms Dr Prof St Mt Jr Gen Gov Rep Rev Sen Inc Ltd Co co Corp Bros vs Calif Fla Mass"
@@ -55,7 +61,7 @@ _UNITS = np.array(
     [hash_of(word) for word in ["m", "km", "cm", "mm", "g", "kg", "mg", "ft", "mph", "am", "pm"]], np.uint64
 )
 _CONTRACTED = np.array([hash_of(word) for word in ["s", "S", "d", "m", "ll", "re", "ve"]], np.uint64)
-DOT, _COMMA, _COLON, _SLASH, _PLUS, _MINUS, _STAR, _PERCENT, _N, _T = map(ord, ".,:/+-*%nt")
+DOT, _COMMA, _COLON, _SLASH, _PLUS, _MINUS, _STAR, _SQUARE, _N, _T = map(ord, ".,:/+-*[nt")
 
 
 @functools.cache
@@ -71,10 +77,12 @@ def classes() -> np.ndarray:
 
 @njit(forceinline=True)
 def _is_among(known: np.ndarray, points: np.ndarray, start: int, stop: int) -> bool:
-    word = np.uint64(1)
+    word, found = U(0), False
     for at in range(start, stop):
-        word = word * BASE + np.uint64(points[at])
-    return word in known
+        word = word * BASE + U(points[U(at)] + 1)
+    for at in range(len(known)):
+        found |= known[at] == word
+    return found
 
 
 @njit(forceinline=True)
@@ -127,7 +135,7 @@ def _infix(points: np.ndarray, flags: np.ndarray, at: int, stop: int) -> int:
     return 1 if point in (_PLUS, _MINUS, _STAR) and before & after & DIGIT else 0
 
 
-@njit(cache=True, nogil=True)
+@njit(forceinline=True)
 def _cut(points: np.ndarray, flags: np.ndarray, start: int, stop: int) -> None:
     """Marks where tokens begin between two spaces."""
     while stop - start > 1:
@@ -157,41 +165,73 @@ def _cut(points: np.ndarray, flags: np.ndarray, start: int, stop: int) -> None:
 
 
 @njit(cache=True, nogil=True)
-def read(data: np.ndarray, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns a text's code points and their flags, with a line break added at the end."""
+def read(data: np.ndarray, table: np.ndarray, endings: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Returns a text's code points and their flags, with a line break added at the end, and three lists of places.
+
+    The first has the notable characters, and those that end one of the `endings`: three characters, indexed by the low
+    five bits of each. The second has four times each space's place, plus `LETTER` if anything but letters came since
+    the last space. The third has the hash of what came since. The loop has no branch on those, which the processor could not predict.
+    """
     points, flags = np.empty(len(data) + 1, np.int32), np.empty(len(data) + 1, np.uint16)
-    count = at = 0
+    notable, spaces = np.empty(len(data) + 1, np.int32), np.empty(len(data) + 1, np.int32)
+    hashes, word = np.empty(len(data) + 1, np.uint64), U(0)
+    count = at = notables = words = ending = others = 0
     while at < len(data):
-        point, at = decode(data, at)
-        points[count], flags[count] = point, table[min(point, LAST_POINT)]
+        point = np.int64(data[U(at)])
+        if point < 0x80:
+            at += 1
+        else:
+            point, at = decode(data, at)
+        flag, ending = np.int64(table[U(min(point, LAST_POINT))]), (ending << 5 | point & 31) & 0x7FFF
+        points[U(count)], flags[U(count)], notable[U(notables)] = point, flag, count
+        notables += endings[U(ending)] | flag >> 15
+        spaces[U(words)], hashes[U(words)] = 4 * count + (others & LETTER), word
+        words, kept = words + (flag & SPACE), (flag & SPACE) - 1
+        word, others = (word * BASE + U(point + 1)) & U(kept), (others | ~flag) & kept
         count += 1
-    points[count], flags[count] = 10, SPACE | BREAK
-    return points[: count + 1], flags[: count + 1]
+    points[count], flags[count], notable[notables] = 10, SPACE | BREAK, count
+    spaces[words], hashes[words] = 4 * count + (others & LETTER), word
+    return points[: count + 1], flags[: count + 1], notable[: notables + 1], spaces[: words + 1], hashes[: words + 1]
 
 
 @njit(cache=True, nogil=True)
-def split(points: np.ndarray, flags: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Returns each token's start, end and hash, and whether it has a `LETTER` and is all `PUNCTUATION`."""
+def split(points: np.ndarray, flags: np.ndarray, spaces: np.ndarray, words: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Returns each token's start, end, hash and kind, from what `read` gave."""
     starts, stops = np.empty(len(points), np.int32), np.empty(len(points), np.int32)
     hashes, kinds = np.empty(len(points), np.uint64), np.empty(len(points), np.uint8)
-    count = at = 0
-    while at < len(points):
-        start, word, shared = at, np.uint64(1), LETTER
-        while not flags[at] & SPACE:
-            word, shared = word * BASE + np.uint64(points[at]), shared & flags[at]
-            at += 1
-        if at > start and shared:  # the usual case: letters only
-            starts[count], stops[count], hashes[count], kinds[count] = start, at, word, LETTER
-            count += 1
-        elif at > start:
-            _cut(points, flags, start, at)
-            word, some, shared = np.uint64(1), 0, PUNCTUATION
-            for place in range(start, at):
-                word, some, shared = word * BASE + np.uint64(points[place]), some | flags[place], shared & flags[place]
-                if flags[place + 1] & (_CUT | SPACE):
-                    starts[count], stops[count], hashes[count] = start, place + 1, word
-                    kinds[count] = some & LETTER | shared
-                    count += 1
-                    start, word, some, shared = place + 1, np.uint64(1), 0, PUNCTUATION
-        at += 1
+    count = _split(points, flags, spaces, words, starts, stops, hashes, kinds)
     return starts[:count], stops[:count], hashes[:count], kinds[:count]
+
+
+@njit(cache=True, nogil=True, _nrt=False)
+def _split(
+    points: np.ndarray,
+    flags: np.ndarray,
+    spaces: np.ndarray,
+    words: np.ndarray,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    hashes: np.ndarray,
+    kinds: np.ndarray,
+) -> int:
+    count, stop = U(0), -1
+    for each in range(len(spaces)):
+        start, stop = stop + 1, spaces[each] >> 2
+        kind = FIRST | OVERLONG * (stop - start > 1000)
+        if not spaces[each] & LETTER:  # the usual case: letters only, or nothing
+            starts[count], stops[count], hashes[count], kinds[count] = start, stop, words[each], kind | LETTER
+            count += U(stop > start)
+            continue
+        _cut(points, flags, start, stop)
+        word, some, shared, before, cites = U(0), 0, PUNCTUATION, 0, False
+        for place in range(start, stop):
+            point, flag = points[U(place)], flags[U(place)]
+            word, some, shared = word * BASE + U(point + 1), some | flag, shared & flag
+            # A citation after the full stop, as in "the end.[12]".
+            cites, before = cites | ((point == _SQUARE) & (before & TERMINAL != 0)), flag
+            if flags[U(place + 1)] & (_CUT | SPACE):
+                ends = ((place == start) & (flag & TERMINAL != 0)) | (cites & (shared | flag & LETTER == 0))
+                starts[count], stops[count], hashes[count] = start, place + 1, word
+                kinds[count], count = kind | some & LETTER | shared | SENTENCE_END * ends, count + U(1)
+                start, kind, word, some, shared, before, cites = place + 1, 0, U(0), 0, PUNCTUATION, 0, False
+    return np.int64(count)

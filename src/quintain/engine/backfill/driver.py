@@ -18,6 +18,7 @@ from quintain.engine.executors.resources import Resources
 from quintain.engine.stages import saved_calls, scratch
 from quintain.errors import QuintainError
 from quintain.progress import counted, listed, say
+from quintain.table.fragment_size import scale_of
 from quintain.table.freshness import Freshness
 from quintain.table.layout import BACKFILL_CHECKPOINTS
 from quintain.table.retries import RESTARTS, Conflict, commit_attempts
@@ -107,9 +108,10 @@ class Driver:
         # For Quintain's own kernels, a second thread's set-up would cost more than a single batch.
         share = max(total // executor.count(), BATCH_ROWS if executor.threads() else 0)
         queue: deque[Span] = deque()
+        scale = scale_of(table)
         for work in large_first(plan.work):
             parts, gaps = left[work.name]
-            queue += [span for start, stop in gaps for span in cut(work, start, stop, task_rows(work, share))]
+            queue += [span for start, stop in gaps for span in cut(work, start, stop, task_rows(work, share, scale))]
             queue += [] if gaps else [Span(work, 0, work.rows, parts)]
         first, executor = call_limits.divide(targets[0].udf, executor, len(queue))
         targets = [replace(targets[0], udf=first), *targets[1:]]

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 from quintain.engine.backfill.plan import Work
 from quintain.engine.backfill.results import SpanResult
+from quintain.table.fragment_size import FRAGMENT_BYTES, SCALES, most_rows
 
-# Ingest stays under both, so that its fragments are one task each and need no joining.
-TASK_ROWS = 131_072
-TASK_BYTES = 96_000_000
+# Ingest stays under both, so that its fragments are one task each and need no joining. The bytes grow with the table.
+TASK_ROWS = most_rows(SCALES[-1])
+TASK_BYTES = 3 * FRAGMENT_BYTES
 _FEWEST_ROWS = 64
 
 
@@ -43,9 +44,9 @@ def large_first(works: list[Work]) -> list[Work]:
     return sorted(works, key=lambda work: -max(work.rows / rows, work.bytes / size, 1.25))
 
 
-def task_rows(work: Work, share: int) -> int:
-    """Returns the most rows to give one task. `share` is the number of rows for each worker."""
-    by_bytes = math.ceil(work.rows * TASK_BYTES / max(work.bytes, 1))
+def task_rows(work: Work, share: int, scale: int) -> int:
+    """Returns the most rows to give one task. `share` is the rows for each worker, and `scale` the table's."""
+    by_bytes = math.ceil(work.rows * scale * TASK_BYTES / max(work.bytes, 1))
     # A fragment somewhat over its share is left whole: joining would cost more than waiting.
     by_share = max(share // 2, _FEWEST_ROWS) if work.rows > 1.25 * share else work.rows
     return min(TASK_ROWS, by_bytes, by_share)

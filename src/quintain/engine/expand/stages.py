@@ -18,12 +18,12 @@ from quintain.engine.stages.saved_calls import SavedCalls
 from quintain.engine.stages.stage import Output, Stage
 from quintain.engine.udfs.udf import Udf
 from quintain.table import filters
+from quintain.table.fragment_size import FRAGMENT_BYTES, FRAGMENT_ROWS
 from quintain.table.layout import PARENTS
 from quintain.table.rows import hash_rows, read_offsets
 from quintain.table.store import FileWriter, Store
 
 # The size of a child's fragments, as for `ingest`.
-_FRAGMENT_ROWS, _FRAGMENT_BYTES = 65_536, 32_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +103,7 @@ class ExpandStage(_ChildStage):
                 held: list[pa.RecordBatch] = []
                 for children in self._children(item, self._callers.get(self.udf, after_loss, task), saved):
                     held.append(children)
-                    if sum(map(len, held)) >= _FRAGMENT_ROWS or sum(each.nbytes for each in held) >= _FRAGMENT_BYTES:
+                    if sum(map(len, held)) >= FRAGMENT_ROWS or sum(each.nbytes for each in held) >= FRAGMENT_BYTES:
                         files, held = [*files, self._write(held)], []
                 files += [self._write(held)] if held else []
         except BaseException:

@@ -17,7 +17,6 @@ from lance.fragment import FragmentMetadata
 from lance.optimize import Compaction
 
 from quintain import commands
-from quintain.engine.backfill.spans import TASK_BYTES, TASK_ROWS
 from quintain.engine.executors.executor import Executor
 from quintain.engine.maintenance.proofs import Rewrite, in_order, proofs_for
 from quintain.engine.maintenance.status import unfinished
@@ -25,6 +24,7 @@ from quintain.engine.stages import scratch
 from quintain.engine.stages.stage import Output, Stage
 from quintain.errors import QuintainError
 from quintain.progress import counted, say
+from quintain.table.fragment_size import FRAGMENT_BYTES, FRAGMENT_ROWS, scale_of, stored_bytes
 from quintain.table.freshness import Freshness, save_proofs
 from quintain.table.provenance import ROW_ADDRESS, ColumnFile, digest
 from quintain.table.retries import Conflict, with_restarts, with_retries
@@ -120,9 +120,8 @@ def _plan(freshness: Freshness) -> list[_Group]:
 
 def _target_rows(table: Snapshot) -> int:
     """Fragments with fewer rows than this are joined, into ones that are still a single task."""
-    size = sum(file.file_size_bytes or 0 for each in table.fragments for file in each.files)
     rows = sum(each.physical_rows for each in table.fragments)
-    return max(1, min(TASK_ROWS // 2, rows * (TASK_BYTES // 3) // max(size, 1)))
+    return max(1, min(FRAGMENT_ROWS, rows * scale_of(table) * FRAGMENT_BYTES // max(stored_bytes(table), 1)))
 
 
 def _loses_nothing(freshness: Freshness, merged: list[str], fragments: list[FragmentMetadata]) -> bool:

@@ -13,12 +13,15 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
+from quintain.table.arrow_types import without_extensions
 from quintain.table.retries import with_retries
 from quintain.table.store import FileWriter, Store, in_threads
 
 FAN_OUT = 64
 # A column of the spills whose ranges have several partitions.
 _PARTITION = "_quintain_partition"
+# In the metadata of a spill whose columns had extension types: its schema.
+_SCHEMA = b"quintain:schema"
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,9 @@ def write_spill(store: Store, path: str, rows: pa.Table, numbers: np.ndarray, pa
         rows = rows.append_column(_PARTITION, [numbers.astype(np.uint32)])
     ranges = ((numbers.astype(np.int64) - partitions.start) // width).astype(np.min_scalar_type(count))
     order = np.argsort(ranges, kind="stable")  # by radix, since the type is small
+    # Lance's file writer would turn JSON into a binary form, which its reader does not turn back.
+    if (plain := pa.schema(without_extensions(pa.struct(rows.schema)))) != rows.schema:
+        rows = rows.cast(plain.with_metadata({_SCHEMA: rows.schema.serialize().hex()}))
     writer = FileWriter(store, path, rows.schema, "2.2")
     for start in range(0, max(len(order), 1), 65_536):
         writer.write(rows.take(order[start : start + 65_536]))
@@ -71,9 +77,11 @@ def write_spill(store: Store, path: str, rows: pa.Table, numbers: np.ndarray, pa
 
 def _read(store: Store, spill: Spill, rows: range) -> pa.Table:
     reader = store.session.open_reader(spill.path)
-    if not rows:
-        return reader.metadata().schema.empty_table()
-    return reader.read_range(rows.start, len(rows), batch_size=65_536).to_table()
+    stored = reader.metadata().schema
+    found = reader.read_range(rows.start, len(rows), batch_size=65_536).to_table() if rows else stored.empty_table()
+    if original := (stored.metadata or {}).get(_SCHEMA):
+        return found.cast(pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(original.decode()))))
+    return found
 
 
 def read_partition(store: Store, spills: Sequence[Spill], partition: int = 0) -> pa.Table:

@@ -101,9 +101,11 @@ class Stage(ABC, Generic[Item]):
             say(f"Resuming: {len(done):,} of {counted(len(tasks), self.noun)} checkpointed.")
         yield from ((item, done[path]) for item, path in tasks if path in done)
         if queue:
-            with Progress(label, sum(map(self.size, queue)), self.unit, announce) as progress:
+            total, cost = sum(map(self.size, queue)), sum(map(self.cost, queue))
+            with Progress(label, total, self.unit, announce, cost) as progress:
                 for item, checkpoint in executor.run(self, queue):
-                    progress.advance(self.size(item, checkpoint.result))
+                    size = self.size(item, checkpoint.result)
+                    progress.advance(size, cost=self.cost(item) * size / max(self.size(item), 1))
                     yield item, checkpoint
 
     def run_all(self, items: list[Item], executor: Executor, label: str, announce: bool = True) -> list[Checkpoint]:

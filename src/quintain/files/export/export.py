@@ -6,17 +6,16 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from quintain.engine.executors.executor import Executor
 from quintain.errors import QuintainError, require_at_least, require_choice
-from quintain.files.export import selection
 from quintain.files.export.card import dataset_card
 from quintain.files.export.columns import default_columns, framing_of, note_raw_text, renamed, schema_of
 from quintain.files.export.folder import WORK, Folder, Shard
-from quintain.files.export.mixture import mix
-from quintain.files.export.selection import Rows
+from quintain.files.export.orders import Mixed, Repeated, Shuffled
+from quintain.files.export.selection import Selection, parse_size, rows_per_shard
+from quintain.files.export.sorting import SortedSource, sort_rows
 from quintain.files.export.task import ExportStage, ShardRows
 from quintain.files.export.writers import features_if_needed
 from quintain.files.recipe import recipe
@@ -92,7 +91,7 @@ def export(
         )
     if is_mixture != (tokens is not None):
         raise QuintainError("A mixture needs a size in --tokens, and only a mixture takes one.")
-    size = selection.parse_size(shard_size)
+    size = parse_size(shard_size)
     versions = [version if each.version is None else each.version for each in sources]
     tables = [Snapshot(each.table, at) for each, at in zip(sources, versions, strict=True)]
     if any(f"{absolute(out)}/".startswith(f"{each.uri}/") for each in tables):
@@ -120,11 +119,14 @@ def export(
     framing = _same("tokens", [framing_of(each, read, eos_id) for each in tables]) if format == "megatron" else None
     schema = _schema(tables, sources, names)
     if tokens:
-        rows = _mixture(tables, sources, tokens, seed)
+        parts = _mixture(tables, sources, read, tokens, seed)
     else:
-        rows, _ = selection.find(tables[0], sources[0].where, read[0] if framing else None, repeat, seed)
-        rows = rows[selection.permutation(len(rows), seed)] if shuffle else rows
-    step = folder.plan["rows_a_shard"] if folder.plan else selection.rows_per_shard(tables, [*{*read}], rows, size)
+        found = Selection(tables[0], sources[0].where, read[0] if framing else None, repeat, seed)
+        row_bytes = found.row_bytes(tables[0], [*{*read}]) if is_random or size[1] == "bytes" else 0
+        order = Shuffled(seed) if shuffle else Repeated(found.rows)
+        parts = [SortedSource(tables[0].uri, tables[0].version, found, order, int(found.copies.sum()), row_bytes)]
+    rows, all_bytes = sum(each.rows for each in parts), sum(each.rows * each.row_bytes for each in parts)
+    step = folder.plan["rows_a_shard"] if folder.plan else rows_per_shard(rows, all_bytes, size)
     stored = {"table": "uri", "version": "version", "data": "stored_rows"}
     plan: dict[str, Any] = {
         **{
@@ -137,25 +139,34 @@ def export(
         "tokenizer": tables[0].details(read[0]).get("tokenizer"),
         "rows_a_shard": step,
     }
-    if (shards := folder.shards()) is None:
-        cuts = [ShardRows(number, rows[start : start + step]) for number, start in enumerate(range(0, len(rows), step))]
-        places = [(each.uri, each.version) for each in tables]
-        stage = ExportStage(
-            *places[0], WORK, folder.uri, format, places, read, schema, framing, not is_random, len(cuts)
-        )
+
+    def write_shards() -> list[Shard]:
         executor = Executor(workers, address, wait=wait, written=(folder.uri,), read=tuple(each.uri for each in tables))
-        features = features_if_needed(schema, rows[:1].take(tables, [*{*read}])) if format == "jsonl" else None
-        with_retries(folder.uri, lambda: folder.begin(plan, features))
+        with_retries(folder.uri, lambda: folder.begin(plan))
         for each, source in zip(tables, sources, strict=True):
             sampled = is_mixture or source.repeat is not None
             readers.register(
                 each.store, "export", folder.uri, version=each.version, where=source.where, sampled=sampled
             )
-        shards = [Shard(**each.result) for each in stage.run_all(cuts, executor, "export")]
+        ordered = sort_rows(tables, parts, read, schema, folder.uri, executor) if is_random else parts[0].selection
+        cuts = [ShardRows(at, start, min(start + step, rows)) for at, start in enumerate(range(0, rows, step))]
+        stage = ExportStage(
+            tables[0].uri, tables[0].version, WORK, folder.uri, format, ordered, read, schema, framing, len(cuts)
+        )
+        if format == "jsonl":
+            first_row = with_retries(folder.uri, lambda: next(stage.batches(0, 1)))
+            with_retries(folder.uri, lambda: folder.write_features(features_if_needed(schema, first_row)))
+        return [Shard(**each.result) for each in stage.run_all(cuts, executor, "export")]
+
+    try:
+        shards = folder.shards() or write_shards()
+    except Conflict:  # as when the same export has just ended in another process, which removed the shuffle's files
+        if not (shards := (folder := Folder(out)).shards() or []):
+            raise
     written = sum(shard.tokens or 0 for shard in shards) if framing else None
-    with_retries(folder.uri, lambda: folder.end(plan, shards, written, _documents(tables, plan, len(rows), card)))
+    with_retries(folder.uri, lambda: folder.end(plan, shards, written, _documents(tables, plan, rows, card)))
     files = [f"{folder.uri}/{name}" for shard in shards for name in shard.files]
-    return Exported(tables[0].version, len(rows), written, files, time.monotonic() - began)
+    return Exported(tables[0].version, rows, written, files, time.monotonic() - began)
 
 
 def _documents(tables: list[Snapshot], plan: dict[str, Any], rows: int, for_hub: bool) -> dict[str, str]:
@@ -195,20 +206,23 @@ def _schema(tables: list[Snapshot], sources: list[Source], names: dict[str, str]
     return pa.unify_schemas(schemas)
 
 
-def _mixture(tables: list[Snapshot], sources: list[Source], tokens: int, seed: int) -> Rows:
-    found = []
-    for table, source in zip(tables, sources, strict=True):
+def _mixture(
+    tables: list[Snapshot], sources: list[Source], columns: list[str], tokens: int, seed: int
+) -> list[SortedSource]:
+    parts, weights = [], [each.stored_weight for each in sources]
+    for number, (table, source) in enumerate(zip(tables, sources, strict=True)):
         table.require_tokens(column := str(source.column))
         Freshness(table).require_complete([column], source.where)
-        rows, lengths = selection.find(table, source.where, column, source.repeat, seed)
+        found = Selection(table, source.where, column, source.repeat, seed)
         # As in a stream, each document counts with its start and end-of-text tokens.
-        found.append((rows.addresses, lengths + 1 + (table.details(column).get("bos_id") is not None)))
-    numbers, indices = mix([each for _, each in found], [each.stored_weight for each in sources], tokens, seed)
-    addresses = np.empty(len(numbers), np.uint64)
-    for number, (table, source, (own, lengths)) in enumerate(zip(tables, sources, found, strict=True)):
-        addresses[numbers == number] = own[chosen := indices[numbers == number]]
-        say(describe_use(table.name, source.where, lengths.sum(), lengths[chosen].sum() / lengths.sum()))
-    return Rows(numbers.astype(np.uint16), addresses)
+        added = 1 + (table.details(column).get("bos_id") is not None)
+        order = Mixed(table, found, added, weights, number, tokens, seed)
+        say(describe_use(table.name, source.where, order.tokens_in_pass, order.tokens / order.tokens_in_pass))
+        row_bytes = found.row_bytes(table, [*{*columns}])
+        parts.append(SortedSource(table.uri, table.version, found, order, order.rows, row_bytes))
+    if not any(each.rows for each in parts):
+        raise QuintainError(f"No document fits into {tokens:,} tokens. Ask for more.")
+    return parts
 
 
 def _as_before(tables: list[Snapshot], folder: Folder, asked: dict[str, Any], pinned: list[Any]) -> list[Snapshot]:

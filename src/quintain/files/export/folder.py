@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -85,15 +86,17 @@ class Folder:
         intact = listed and all(in_threads(lambda each: each.is_intact(self._store), listed))
         return [Shard(**each.result) for each in listed] if intact else None
 
-    def begin(self, plan: dict[str, Any], features: dict[str, Any] | None) -> None:
+    def begin(self, plan: dict[str, Any]) -> None:
         self._claim(plan)
         self._store.write_json(_PLAN, {"format": FORMAT, "export": plan})
-        if features:
-            self._store.write(_FEATURES, json.dumps(features, ensure_ascii=False).encode())  # JSON is YAML too
         if self._manifest:  # it has lost a shard, so it is no longer complete
             in_threads(lambda each: each.save(self._store), self._checkpoints())
             self._store.delete(MANIFEST)
             self._manifest = None
+
+    def write_features(self, features: dict[str, Any] | None) -> None:
+        if features:
+            self._store.write(_FEATURES, json.dumps(features, ensure_ascii=False).encode())  # JSON is YAML too
 
     def _claim(self, plan: dict[str, Any]) -> None:
         """Each export writes a claim and only then looks for others, so of two at once, at least one sees the other."""
@@ -120,5 +123,4 @@ class Folder:
         self._store.delete_all(
             [path for path in self._store.list() if path.startswith(f"{WORK}/") or _is_temporary(path)]
         )
-        if os.path.isdir(work := os.path.join(self.uri, WORK)) and not os.listdir(work):
-            os.rmdir(work)
+        shutil.rmtree(os.path.join(self.uri, WORK), ignore_errors=True)  # on a local disk, the empty folders

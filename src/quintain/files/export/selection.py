@@ -1,7 +1,14 @@
-"""Which rows an export takes from a table, and how many go into a shard."""
+"""Which rows an export takes from a table, and how many go into a shard.
 
+The driver keeps only counts for each fragment. A task names its rows by their ranks, which number the selected rows in
+the table's order, and finds them again itself.
+"""
+
+import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,71 +16,106 @@ import pyarrow as pa
 
 from quintain.errors import QuintainError, require_at_least
 from quintain.table import filters, roles
-from quintain.table.provenance import ROW_ADDRESS, digest
+from quintain.table.provenance import ROW_ADDRESS
 from quintain.table.repeats import Repeat, Repeats, none_left, place_copies
+from quintain.table.retries import with_retries
 from quintain.table.rows import take_rows
 from quintain.table.snapshot import Snapshot
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([kmg])(i?)b", re.IGNORECASE)
 _SAMPLED_ROWS, _MOST_SHARDS = 1024, 100_000
+_ROWS_AT_ONCE = 1_000_000
 
 
-@dataclass(frozen=True, eq=False)
+def scramble(values: np.ndarray) -> np.ndarray:
+    """Applies SplitMix64's finalizer, a bijection. The order of shuffled exports depends on it."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
+    return values
+
+
+@dataclass(frozen=True)
 class Rows:
-    """Rows in the order to write them: which table each is in, and its address there."""
+    """Selected rows with consecutive ranks, from `first` on."""
 
-    tables: np.ndarray
+    first: int
     addresses: np.ndarray
+    # Each row's tokens, if the selection has a token column, and how often it is written.
+    lengths: np.ndarray
+    copies: np.ndarray
 
-    def __len__(self) -> int:
-        return len(self.addresses)
-
-    def __getitem__(self, chosen: slice | np.ndarray) -> "Rows":
-        return Rows(self.tables[chosen], self.addresses[chosen])
-
-    def take(self, tables: list[Snapshot], columns: list[str]) -> pa.Table:
-        """Reads the rows, wherever they lie."""
-        parts = [
-            take_rows(tables[number], self.addresses[self.tables == number], columns)
-            for number in np.unique(self.tables)
-        ]
-        places = np.argsort(np.argsort(self.tables, kind="stable"))
-        return parts[0] if len(parts) == 1 else pa.concat_tables(parts, promote_options="default").take(places)
+    def each_copy(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the index of each copy's row, and a number that no other copy in the table has."""
+        rows, numbers, _ = place_copies(self.copies)
+        return rows, (self.first + rows + (numbers << 44)).astype(np.uint64)
 
 
-def find(table: Snapshot, where: str | None, tokens: str | None, repeat: Repeat, seed: int) -> tuple[Rows, np.ndarray]:
-    """Returns the rows to write, each as often as `repeat` says.
-
-    With `tokens`, it leaves out the rows that are null in that column, and returns the others' lengths too.
-    """
-    counts = tokens and (roles.sibling(table, tokens, "token_count") if roles.of(table, tokens) == "tokens" else None)
-    columns: Any = (
-        {"length": filters.quote(counts) if counts else f"array_length({filters.quote(tokens)})"} if tokens else []
-    )
-    with filters.translate_errors(table, where):
-        narrowed = filters.all_of([where, tokens and f"{filters.quote(counts or tokens)} IS NOT NULL"])
-        found = table.dataset.to_table(
-            columns, narrowed, with_row_address=True, fragment_readahead=256, batch_size=65_536
-        )
-    if not len(found):
-        raise QuintainError(
-            f'The filter "{where}" matches no row. Loosen it.' if where else f"{table.name} has no rows."
-        )
-    addresses = np.asarray(found[ROW_ADDRESS])
-    order = np.argsort(positions := table.positions_of(addresses), kind="stable")
-    if repeats := Repeats.checked(table, repeat, where, seed):
-        rows, numbers, places = place_copies(repeats.counts(table, positions[order]))
-        if not len(order := order[rows[np.lexsort((numbers, places))]]):
+class Selection:
+    def __init__(self, table: Snapshot, where: str | None, tokens: str | None, repeat: Repeat, seed: int) -> None:
+        """Counts the rows to write. With `tokens`, it leaves out those that are null in that column."""
+        counts = tokens and roles.of(table, tokens) == "tokens" and roles.sibling(table, tokens, "token_count")
+        length = tokens and (filters.quote(counts) if counts else f"array_length({filters.quote(tokens)})")
+        self._columns: Any = {"length": length} if length else []
+        self._where = filters.all_of([where, tokens and f"{filters.quote(counts or tokens)} IS NOT NULL"])
+        self._repeats = Repeats.checked(table, repeat, where, seed)
+        self.fragments = np.array([each.id for each in table.fragments], np.int64)
+        with filters.translate_errors(table, where):
+            self._count(table)
+        if not self.rows:
+            raise QuintainError(
+                f'The filter "{where}" matches no row. Loosen it.' if where else f"{table.name} has no rows."
+            )
+        if not self.copies.any():
             raise none_left(repeat, table.name)
-    lengths = np.asarray(found["length"].fill_null(0), np.int64)[order] if tokens else np.empty(0)
-    return Rows(np.zeros(len(order), np.uint16), addresses[order]), lengths
 
+    def _count(self, table: Snapshot) -> None:
+        rows, copies = np.zeros((2, self.fragments.max(initial=0) + 1), np.int64)
+        self.tokens, sample, hashes = 0, np.empty(0, np.uint64), np.empty(0, np.uint64)
+        for found in self.scan(table):
+            np.add.at(rows, ids := found.addresses >> np.uint64(32), 1)
+            np.add.at(copies, ids, found.copies)
+            self.tokens += int(found.lengths @ found.copies)
+            # The sample is the copies with the smallest hashes.
+            indices, names = found.each_copy()
+            sample, hashes = np.append(sample, found.addresses[indices]), np.append(hashes, scramble(names))
+            kept = (
+                np.argpartition(hashes, _SAMPLED_ROWS)[:_SAMPLED_ROWS] if len(hashes) > _SAMPLED_ROWS else slice(None)
+            )
+            sample, hashes = sample[kept], hashes[kept]
+        # The rank at which each fragment begins, and the end; the copies in each fragment.
+        self.bounds, self.copies = np.cumsum([0, *rows[self.fragments]]), copies[self.fragments]
+        self.rows, self._sample = int(self.bounds[-1]), np.sort(sample)
 
-def permutation(count: int, *key: int) -> np.ndarray:
-    keys = np.arange(count, dtype=np.uint64) + np.uint64(int(digest(*key)[:16], 16))
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):  # SplitMix64, a bijection
-        keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
-    return np.argsort(keys)
+    def _find(self, table: Snapshot, fragments: list[int], first: int) -> Rows:
+        batches = table.scan(self._columns, self._where, fragments, fragment_readahead=256, batch_size=65_536)
+        if not (found := [batch for batch in batches if len(batch)]):
+            return Rows(first, np.empty(0, np.uint64), np.empty(0, np.int64), np.empty(0, np.int64))
+        addresses = np.asarray((rows := pa.Table.from_batches(found))[ROW_ADDRESS])
+        order = np.argsort(positions := table.positions_of(addresses), kind="stable")
+        lengths = np.asarray(rows["length"], np.int64)[order] if self._columns else np.zeros_like(order)
+        copies = self._repeats.counts(table, positions[order], fragments) if self._repeats else np.ones_like(order)
+        return Rows(first, addresses[order], lengths, copies)
+
+    def scan(self, table: Snapshot) -> Iterator[Rows]:
+        """Yields all the rows, in parts."""
+        first = 0
+        for fragments in table.fragment_groups(_ROWS_AT_ONCE):
+            yield (found := with_retries(table.uri, partial(self._find, table, fragments, first)))
+            first += len(found.addresses)
+
+    def between(self, table: Snapshot, start: int, stop: int) -> Rows:
+        """Finds the rows with these ranks."""
+        places = np.arange(np.searchsorted(self.bounds, start, "right") - 1, np.searchsorted(self.bounds, stop))
+        places = places[self.bounds[places] < self.bounds[places + 1]]
+        found = self._find(table, self.fragments[places].tolist(), int(self.bounds[places[0]]))
+        wanted = slice(start - found.first, stop - found.first)
+        return Rows(start, found.addresses[wanted], found.lengths[wanted], found.copies[wanted])
+
+    def row_bytes(self, table: Snapshot, columns: list[str]) -> float:
+        """Estimates the mean size of a row in memory."""
+        parts = np.split(self._sample, range(128, len(self._sample), 128))
+        sizes = (with_retries(table.uri, partial(take_rows, table, part, columns)).nbytes for part in parts)
+        return sum(sizes) / len(self._sample)
 
 
 def parse_size(size: int | str) -> tuple[int, str]:
@@ -89,13 +131,10 @@ def parse_size(size: int | str) -> tuple[int, str]:
     return amount, unit
 
 
-def rows_per_shard(tables: list[Snapshot], columns: list[str], rows: Rows, size: tuple[int, str]) -> int:
+def rows_per_shard(rows: int, all_bytes: float, size: tuple[int, str]) -> int:
     amount, unit = size
     if unit == "bytes":
-        sample = rows[:: -(-len(rows) // _SAMPLED_ROWS)]
-        weight = sum(sample[at : at + 128].take(tables, columns).nbytes for at in range(0, len(sample), 128))
-        count = max(1, -(-weight * len(rows) // (len(sample) * amount)))
-        amount = -(-len(rows) // count)
-    if len(rows) > amount * _MOST_SHARDS:
+        amount = -(-rows // max(1, math.ceil(all_bytes / amount)))
+    if rows > amount * _MOST_SHARDS:
         raise QuintainError(f"That shard size would make over {_MOST_SHARDS:,} shards. Give a larger one, such as 1GB.")
     return amount

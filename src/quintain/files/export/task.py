@@ -3,30 +3,30 @@
 import hashlib
 import tempfile
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from quintain.engine.stages.stage import Output, Stage
 from quintain.errors import writing
 from quintain.files.export import shards
 from quintain.files.export.folder import Shard
-from quintain.files.export.selection import Rows
-from quintain.table.rows import BATCH_BYTES, read_offsets
-from quintain.table.snapshot import Snapshot, offsets_of
+from quintain.files.export.selection import Selection
+from quintain.files.export.sorting import Sorted
+from quintain.table.rows import BATCH_BYTES, read_addresses
 from quintain.table.store import Store
 
-_MAX_ROWS_PER_TAKE = 65_536
 
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class ShardRows:
+    """A shard, and the rows of the export that it holds."""
+
     number: int
-    rows: Rows
+    start: int
+    stop: int
 
     def __str__(self) -> str:
         return f"shard {self.number}"
@@ -36,15 +36,15 @@ class ShardRows:
 class ExportStage(Stage[ShardRows]):
     out: str
     format: str
-    # The URI and version of each source's table.
-    sources: list[tuple[str, int]]
+    # A `Selection` is written in the table's order.
+    rows: Selection | Sorted
     # The table's name for each column of `schema`.
     columns: list[str]
     schema: pa.Schema
     framing: shards.Framing | None
-    # Whether the rows are all of one table, and in its order.
-    in_order: bool
     count: int
+    # The partition that was read last, in which the next shard may begin.
+    held: tuple[int, pa.Table] | None = field(default=None, init=False)
 
     unit, noun = "rows", "shard"
 
@@ -52,20 +52,15 @@ class ExportStage(Stage[ShardRows]):
     def store(self) -> Store:
         return Store(self.out)
 
-    @cached_property
-    def tables(self) -> list[Snapshot]:
-        return [self.table, *(Snapshot(*each) for each in self.sources[1:])]
-
     def name(self, shard: ShardRows) -> str:
         """The number is enough, since a folder belongs to one export."""
         return str(shard.number)
 
     def size(self, shard: ShardRows, result: dict[str, Any] | None = None) -> int:
-        return len(shard.rows)
+        return shard.stop - shard.start
 
     def compute(self, shard: ShardRows, after_loss: bool) -> Output:
-        tokens = None
-        batches = self._scan(shard.rows.addresses) if self.in_order else self._take(shard.rows)
+        tokens, batches = None, self.batches(shard.start, shard.stop)
         with (
             tempfile.TemporaryDirectory(prefix="quintain-export-") as scratch,
             writing(f"{shard} in {scratch}", also_reads=True),
@@ -84,21 +79,18 @@ class ExportStage(Stage[ShardRows]):
                 with open(Path(scratch, name), "rb") as file:
                     checksums[name] = hashlib.file_digest(file, "sha256").hexdigest()
                 self.store.upload(Path(scratch, name), name)
-        return files, asdict(Shard(shard.number, len(shard.rows), tokens, files, checksums))
+        return files, asdict(Shard(shard.number, self.size(shard), tokens, files, checksums))
 
-    def _batch(self, values: dict[str, pa.Array] | pa.RecordBatch) -> pa.RecordBatch:
-        return pa.record_batch([values[column] for column in self.columns], self.schema)
-
-    def _scan(self, addresses: np.ndarray) -> Iterator[pa.RecordBatch]:
-        fragments, columns = addresses >> np.uint64(32), list(set(self.columns))
-        for some in np.split(addresses, np.flatnonzero(fragments[1:] != fragments[:-1]) + 1):
-            for _, values in read_offsets(self.table, int(some[0]) >> 32, offsets_of(some), columns):
-                yield self._batch(values)
-
-    def _take(self, rows: Rows) -> Iterator[pa.RecordBatch]:
-        start, count = 0, 16
-        while start < len(rows):
-            taken = rows[start : start + count].take(self.tables, list(set(self.columns)))
-            yield from (self._batch(each) for each in taken.to_batches() if len(each))
-            fitting = 2 * BATCH_BYTES * len(taken) // max(taken.nbytes, 1)
-            start, count = start + count, max(1, min(fitting, 4 * count, _MAX_ROWS_PER_TAKE))
+    def batches(self, start: int, stop: int) -> Iterator[pa.RecordBatch]:
+        """Reads these rows of the export."""
+        if isinstance(self.rows, Selection):
+            addresses = self.rows.between(self.table, start, stop).addresses
+            for values in read_addresses(self.table, addresses, list(set(self.columns))):
+                yield pa.record_batch([values[column] for column in self.columns], self.schema)
+            return
+        for partition, offset, count in self.rows.partitions(start, stop):
+            if not self.held or self.held[0] != partition:
+                self.held = partition, self.rows.read(self.store, partition)
+            rows = self.held[1]
+            for batch in rows.slice(offset, count).to_batches(BATCH_BYTES * len(rows) // max(rows.nbytes, 1) + 1):
+                yield from [pa.record_batch(batch.columns, self.schema)] if len(batch) else []

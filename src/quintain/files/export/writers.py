@@ -44,7 +44,7 @@ def json_lines(batch: pa.RecordBatch) -> bytes:
     return re.sub(rb"\xc2([\x80-\x9f])", lambda found: b"\\u%04x" % found[1][0], data)
 
 
-def features_if_needed(schema: pa.Schema, first_row: pa.Table) -> dict[str, Any] | None:
+def features_if_needed(schema: pa.Schema, first_row: pa.RecordBatch) -> dict[str, Any] | None:
     """Describes JSON Lines for `datasets`, which otherwise guesses types from the first rows, and fails after nulls."""
     if not re.search(rb"[:,\[](null|\[\])[,\]}]", _json(first_row.to_pylist())):
         return None

@@ -12,14 +12,13 @@ from quintain.errors import writing
 from quintain.files.formats.decoded_size import decoded_sizes, slices
 from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.options import (
-    FRAGMENT_BYTES,
-    FRAGMENT_ROWS,
     MAX_DOCUMENT_BYTES,
     ROW_TOO_LARGE,
     BadInput,
     Options,
 )
 from quintain.files.inputs.pieces import Piece, open_bytes, open_raw
+from quintain.table.fragment_size import FRAGMENT_BYTES, FRAGMENT_ROWS
 
 _BATCH_BYTES = 4_000_000
 # The memory that a batch may take if every one of its rows repeats the longest value.

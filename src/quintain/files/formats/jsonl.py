@@ -14,9 +14,10 @@ import pyarrow as pa
 from quintain.files.formats import json_layouts, json_values
 from quintain.files.formats.json_parser import ChunkParser, Parsed
 from quintain.files.inputs.listing import InputFile
-from quintain.files.inputs.options import FRAGMENT_BYTES, MAX_DOCUMENT_BYTES, TOO_DEEP, TOO_LARGE, BadInput, Options
+from quintain.files.inputs.options import MAX_DOCUMENT_BYTES, TOO_DEEP, TOO_LARGE, BadInput, Options
 from quintain.files.inputs.pieces import Piece, open_bytes
 from quintain.files.inputs.schemas import SchemaConflict
+from quintain.table.fragment_size import FRAGMENT_BYTES
 
 _CHUNK_BYTES = 4_000_000
 _START = re.compile(

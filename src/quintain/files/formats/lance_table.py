@@ -8,9 +8,10 @@ import pyarrow as pa
 
 from quintain.errors import QuintainError
 from quintain.files.inputs.listing import InputFile
-from quintain.files.inputs.options import FRAGMENT_BYTES, Options
+from quintain.files.inputs.options import Options
 from quintain.files.inputs.pieces import Piece
 from quintain.table import filters, roles
+from quintain.table.fragment_size import FRAGMENT_BYTES
 from quintain.table.freshness import Freshness
 from quintain.table.rows import read_offsets
 from quintain.table.snapshot import Snapshot

@@ -21,6 +21,7 @@ from quintain.files.inputs.declared_types import parse_types
 from quintain.files.inputs.listing import InputFile, find_files
 from quintain.files.inputs.options import Options, as_names
 from quintain.progress import counted, say
+from quintain.table.fragment_size import stored_bytes
 from quintain.table.layout import INGEST_CHECKPOINTS, INGEST_FILE
 from quintain.table.retries import commit_attempts, with_restarts
 from quintain.table.revision import NEW_TABLE_VERSION, storage_version
@@ -184,7 +185,7 @@ def _try(
         limit,
         Takedowns.load(Store(absolute(table))),
     )
-    selection, results = read_sources(stage, sources, entries, executor)
+    selection, results = read_sources(stage, sources, entries, executor, table_bytes=stored_bytes(base) if base else 0)
     checkpoints.update(stage.path(bundle) for bundle, _ in results)
     rows, skipped = sum(each.rows for each in selection.placed), changed + selection.skipped
     passed = dict(sum((Counter(staged.passed_over) for _, staged in results), Counter()).most_common())

@@ -1,7 +1,7 @@
 """The driver's side of reading: hands bundles to workers, or finds their checkpoints, until there is enough."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from quintain.engine.executors.executor import Executor
@@ -12,22 +12,32 @@ from quintain.files.ingest.staging import ReadStage, Staged
 from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.options import Options
 from quintain.files.inputs.pieces import Bundle, Piece, bundles
+from quintain.table.fragment_size import SCALES, scale_for
 from quintain.table.store import in_threads
 
 Results = list[tuple[Bundle, Staged]]
 
 
 def read_sources(
-    stage: ReadStage, sources: list[InputFile], entries: dict[str, Entry], executor: Executor, label: str = "ingest"
+    stage: ReadStage,
+    sources: list[InputFile],
+    entries: dict[str, Entry],
+    executor: Executor,
+    label: str = "ingest",
+    table_bytes: int | None = None,
 ) -> tuple[Selection, Results]:
+    """With the `table_bytes` that are stored already, the new fragments are sized to the table."""
     results: Results = []
     limit = stage.limit
     new = [source for source in sources if source.uri not in entries or not entries[source.uri].complete]
-    upcoming = bundles(_pieces(new, stage.options))
+    pieces: Iterable[Piece] = _pieces(new, stage.options)
+    if limit is None and table_bytes is not None:
+        stage = replace(stage, scale=_scale(stage, pieces := list(pieces), table_bytes))
+    upcoming = bundles(pieces, stage.scale)
     while not (selection := take(sources, entries, results, limit)).full:
         if not (wave := list(upcoming) if limit is None else _wave(upcoming, results, limit, executor)):
             # A task stopped at the limit, counting on rows of a file that then turned out to be broken.
-            stage, results, upcoming = replace(stage, limit=None), [], bundles(_pieces(new, stage.options))
+            stage, results, upcoming = replace(stage, limit=None), [], bundles(_pieces(new, stage.options), 1)
             continue
         queue, done = deque(wave), {}
         for bundle, checkpoint in stage.run(queue, executor, label):
@@ -36,6 +46,17 @@ def read_sources(
                 queue.clear()
         results += [(bundle, done[id(bundle)]) for bundle in wave if id(bundle) in done]
     return selection, results
+
+
+def _scale(stage: ReadStage, pieces: list[Piece], table_bytes: int) -> int:
+    """Chooses the fragments' size. An interrupted ingest keeps its own, since its checkpoints fit no other."""
+    present = set(stage.store.list(stage.folder))
+    resumed = {
+        scale: sum(each.weight for each in bundles(pieces, scale) if present and stage.path(each) in present)
+        for scale in SCALES
+    }
+    fitting = scale_for(table_bytes + sum(piece.weight for piece in pieces))
+    return max(SCALES, key=lambda scale: (resumed[scale], scale == fitting))
 
 
 def _pieces(sources: list[InputFile], options: Options) -> Iterator[Piece]:

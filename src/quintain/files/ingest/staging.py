@@ -20,8 +20,6 @@ from quintain.files import formats
 from quintain.files.ingest.takedowns import Takedowns
 from quintain.files.inputs.column_mapping import SOURCE_FILE, ColumnMapping, map_columns
 from quintain.files.inputs.options import (
-    FRAGMENT_BYTES,
-    FRAGMENT_ROWS,
     MAX_SKIPPED_LINES,
     BadInput,
     NeedsFlag,
@@ -32,6 +30,7 @@ from quintain.files.inputs.options import (
 from quintain.files.inputs.partitions import with_partition
 from quintain.files.inputs.pieces import Bundle, Piece, checksum
 from quintain.files.inputs.schemas import SchemaConflict, SchemaUnion, convert
+from quintain.table.fragment_size import FRAGMENT_BYTES, most_rows
 from quintain.table.provenance import digest
 from quintain.table.store import FileWriter, Store
 
@@ -140,6 +139,8 @@ class ReadStage(Stage[Bundle]):
     options: Options
     limit: int | None
     takedowns: Takedowns | None = None
+    # The fragments' size, as a multiple of the usual one.
+    scale: int = 1
 
     unit = "B"
 
@@ -168,7 +169,7 @@ class ReadStage(Stage[Bundle]):
         return bundle.file_bytes
 
     def compute(self, bundle: Bundle, after_loss: bool) -> Output:
-        writer = _Writer(self.store, self.file_version, self.options, self.takedowns)
+        writer = _Writer(self.store, self.file_version, self.options, self.takedowns, self.scale)
         for piece in bundle.pieces:
             writer.read(piece, self.limit)
             if writer.staged.stopped_in or writer.staged.failed_in:
@@ -180,8 +181,9 @@ class ReadStage(Stage[Bundle]):
 class _Writer:
     """Gathers tables, from one file or many, into fragments."""
 
-    def __init__(self, store: Store, version: str, options: Options, takedowns: Takedowns | None) -> None:
+    def __init__(self, store: Store, version: str, options: Options, takedowns: Takedowns | None, scale: int) -> None:
         self._store, self._version, self._options, self._takedowns = store, version, options, takedowns
+        self._most_rows, self._most_bytes = most_rows(scale), 1.25 * scale * FRAGMENT_BYTES
         self.staged = Staged()
         self._mappings: dict[tuple[pa.Schema, bool], ColumnMapping] = {}
         self._tables: list[tuple[str, pa.Table]] = []
@@ -237,9 +239,9 @@ class _Writer:
 
     def _add(self, uri: str, table: pa.Table) -> None:
         while table.num_rows:
-            if self._rows == FRAGMENT_ROWS or self._bytes >= 1.25 * FRAGMENT_BYTES:
+            if self._rows == self._most_rows or self._bytes >= self._most_bytes:
                 self.flush()
-            part = table.slice(0, FRAGMENT_ROWS - self._rows)
+            part = table.slice(0, self._most_rows - self._rows)
             if not self._tables or part.schema != self._tables[-1][1].schema:
                 self._union.add(SchemaUnion.of(part.schema, uri))
             self._tables.append((uri, part))

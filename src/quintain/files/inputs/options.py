@@ -18,10 +18,6 @@ MAX_JSON_VALUES = 5_000_000
 # The broken lines that one task may skip. Their messages are held in memory.
 MAX_SKIPPED_LINES = 1_000_000
 
-# The size of a task's input and of a fragment: large enough to be worth a task, small enough to redo after a kill.
-FRAGMENT_BYTES = 32_000_000
-FRAGMENT_ROWS = 65_536
-
 TOO_LARGE = f"it is over the limit of {MAX_DOCUMENT_BYTES // 1_000_000} MB for one document. Split it"
 ROW_TOO_LARGE = f"a row is too large: {TOO_LARGE}"
 TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep. Store that field as text"

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 
 from quintain.files.inputs.listing import InputFile
-from quintain.files.inputs.options import FRAGMENT_BYTES
 from quintain.files.inputs.remote import RemoteFile
+from quintain.table.fragment_size import FRAGMENT_BYTES
 
 _FILES_PER_TASK = 4_000
 # Roughly how many times larger a compressed corpus is once it is decompressed.
@@ -60,11 +60,11 @@ class Bundle:
         return self.pieces[0].source.uri + (" and the files after it" if len(self.pieces) > 1 else "")
 
 
-def bundles(pieces: Iterable[Piece]) -> Iterator[Bundle]:
+def bundles(pieces: Iterable[Piece], scale: int) -> Iterator[Bundle]:
     gathered: list[Piece] = []
     weight = 0
     for piece in pieces:
-        if gathered and (weight + piece.weight > FRAGMENT_BYTES or len(gathered) == _FILES_PER_TASK):
+        if gathered and (weight + piece.weight > scale * FRAGMENT_BYTES or len(gathered) == scale * _FILES_PER_TASK):
             yield Bundle(gathered)
             gathered, weight = [], 0
         gathered.append(piece)

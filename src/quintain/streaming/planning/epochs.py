@@ -27,6 +27,10 @@ class Epoch(ABC):
     # The number of documents or sections that were shuffled to begin the epoch.
     shuffled: int
 
+    def costs(self, windows: np.ndarray) -> np.ndarray:
+        """Measures in tokens what it takes to fetch each of these windows."""
+        return self.edges[windows + 1] - self.edges[windows]
+
     @abstractmethod
     def block_ranges(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the token offsets at which these blocks start and stop."""

@@ -22,6 +22,8 @@ from quintain.table.store import Store, in_threads
 # Enough for the section that each lane is in, and for the next.
 _LAYOUTS_CACHED = 2560
 _SAMPLED_SECTIONS = 256
+# While it is fetched, a document takes as much memory as this many tokens.
+_DOCUMENT_COST = 64
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,9 @@ class EpochInSections(Epoch):
             while len(cache) > self._capacity:
                 cache.popitem(last=False)
         return [found[place] for place in wanted]
+
+    def costs(self, windows: np.ndarray) -> np.ndarray:
+        return super().costs(windows) + _DOCUMENT_COST * self._plan.sections["documents"][self._sections[windows]]
 
     def block_ranges(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if (firsts := self._first_blocks) is None:

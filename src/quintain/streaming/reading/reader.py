@@ -58,7 +58,7 @@ class _Lanes:
         starts = np.maximum(spans.ranges[0][blocks] - edges[windows], 0)
         used = dict.fromkeys(windows.tolist())
         new = np.array([window for window in used if window not in lanes_in], np.int64)
-        costs = edges[new + 1] - edges[new]
+        costs = self.epoch.costs(new)
         if not reached:
             costs[0] += _EPOCH_COST + self.epoch.shuffled
         for lane, window in dict(zip(spans.lanes[blocks].tolist(), windows.tolist(), strict=True)).items():

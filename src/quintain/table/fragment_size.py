@@ -1,0 +1,27 @@
+"""How large a table's fragments are made. Every commit and every open pays for each fragment, so they grow with it."""
+
+from quintain.table.snapshot import Snapshot
+
+# The size of a task's input and of a fragment: large enough to be worth a task, small enough to redo after a kill.
+FRAGMENT_BYTES = 32_000_000
+FRAGMENT_ROWS = 65_536
+# The multiples of that size. A task holds its fragment in memory, which sets the last.
+SCALES = 1, 2, 4, 8
+_MANY_FRAGMENTS = 4096
+
+
+def scale_for(size: int) -> int:
+    """Returns the multiple for a table of so many bytes."""
+    return next((scale for scale in SCALES if size <= scale * FRAGMENT_BYTES * _MANY_FRAGMENTS), SCALES[-1])
+
+
+def stored_bytes(table: Snapshot) -> int:
+    return sum(file.file_size_bytes or 0 for each in table.fragments for file in each.files)
+
+
+def scale_of(table: Snapshot) -> int:
+    return scale_for(stored_bytes(table))
+
+
+def most_rows(scale: int) -> int:
+    return FRAGMENT_ROWS * min(scale, 2)
