@@ -14,6 +14,7 @@ SUITES = (
     "backfill",
     "ingest",
     "curation",
+    "peers",
     "enrichment",
     "classifier",
     "packing",

@@ -53,6 +53,7 @@ def kernels(texts: pa.ChunkedArray, scratch: Path) -> None:
     compare(
         "signatures", "datasketch", sample, ours(sign, sample), seconds(lambda: with_datasketch(sample.to_pylist())), 30
     )
+    against("the four filters", sample.nbytes / ours(judge, sample) / 1e6, " MB/s", least=100)
     sample = spread(texts, 400)
     compare("the four filters", "datatrove", sample, ours(judge, sample), with_datatrove(sample, scratch), 200)
 

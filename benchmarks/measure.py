@@ -1,6 +1,7 @@
 """Timing whole commands, watching their memory, and printing figures beside their targets."""
 
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -66,7 +67,7 @@ def quintain(*arguments: object) -> Run:
 
 def peer_python(scratch: Path, *packages: str) -> str:
     """The Python of a venv with these peers. QUINTAIN_PEERS names a folder in which to keep it for the next run."""
-    venv = Path(os.environ.get("QUINTAIN_PEERS") or scratch / "peers")
+    venv = Path(os.environ.get("QUINTAIN_PEERS") or scratch / "peers", re.split(r"[\[=]", packages[0])[0])
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     subprocess.run([venv / "bin/pip", "install", "--quiet", *packages], check=True)
     return str(venv / "bin/python")

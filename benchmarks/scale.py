@@ -21,6 +21,7 @@ import pyarrow.parquet as pq
 
 import quintain as qt
 from benchmarks.measure import against, figure
+from benchmarks.pipeline import tiktoken_loop
 from quintain.table.history import versions
 
 COPIES, BAND, PLANTED = 39, 64, 620
@@ -73,6 +74,7 @@ def watch(command: list[str], log: Path, kill_at: str | None) -> list[tuple[floa
 
 
 def run(corpus: Path, scratch: Path) -> None:
+    loop = tiktoken_loop(pq.read_table(corpus)["text"])
     (folder := scratch / "raw").mkdir()
     documents, size = generate(corpus, folder)
     figure("generated", f"{documents:,} documents, {size / 1e9:.1f} GB of text, {(COPIES - 1) * PLANTED:,} planted")
@@ -91,5 +93,6 @@ def run(corpus: Path, scratch: Path) -> None:
     figure("stored, in MB", ", ".join(f"{name} {count / 1e6:,.0f}" for name, count in stored.items()))
     tokens = qt.sql(table, "SELECT sum(n_tokens) FROM corpus")[0][0].as_py()
     figure("tokens, and duplicates flagged", f"{tokens:,}, {lance.dataset(table).count_rows('is_dup'):,}")
-    against("both runs together, whole", whole / 60, " minutes", most=25)
+    against("both runs together, whole", whole / 60, " minutes", most=5.5)
+    against("to the tiktoken loop over as much text", COPIES * loop / whole, "x", least=2.75)
     against("the most memory, all processes together", max(used for _, used in samples) / 1e9, " GB", most=8)

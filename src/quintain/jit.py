@@ -5,6 +5,7 @@ import would cost every command and worker 0.2 s. A user's own kernels still fin
 """
 
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -16,5 +17,6 @@ finally:
     if _is_hidden:
         del sys.modules["scipy"]
 
-# An unsigned index spares numba the check for a negative one, which counts in the innermost loops.
-U = np.uint64
+# Casts within kernels. An unsigned index spares numba the check for a negative one, which counts in the innermost loops.
+uint: Any = np.uint64
+sint: Any = np.int64

@@ -21,7 +21,7 @@ from quintain.columns.quality.words import (
     split,
 )
 from quintain.columns.unicode import BASE, mix
-from quintain.jit import U, njit
+from quintain.jit import njit, sint, uint
 
 _STOP_WORDS = np.array([hash_of(word) for word in ["the", "be", "to", "of", "and", "that", "have", "with"]], np.uint64)
 _HASH, _CURLY, _HYPHEN, _BULLET, _ELLIPSIS, _RETURN, _NEWLINE = map(ord, "#{-\u2022\u2026\r\n")
@@ -52,7 +52,7 @@ def _phrases_ending_at(points: np.ndarray, last: int) -> int:
     return found
 
 
-@njit(cache=True, nogil=True, _nrt=False)
+@njit(cache=True, nogil=True)
 def _line(points: np.ndarray, flags: np.ndarray, notable: np.ndarray, place: int) -> tuple[int, int, int, int]:
     """Goes through a line's notable characters. Returns the last's index, what C4 finds, and the # and ellipses."""
     found = hashes = ellipses = after_dots = 0
@@ -66,7 +66,7 @@ def _line(points: np.ndarray, flags: np.ndarray, notable: np.ndarray, place: int
     return place, found, hashes, ellipses
 
 
-@njit(cache=True, nogil=True, _nrt=False)
+@njit(cache=True, nogil=True)
 def _tokens(
     starts: np.ndarray, tokens: np.ndarray, kinds: np.ndarray, token: int, end: int
 ) -> tuple[int, np.uint64, int]:
@@ -74,16 +74,16 @@ def _tokens(
 
     A line has no sentence if it has under 3 words, or a word of over 1,000 characters.
     """
-    line, sentences, words, every, ended = U(0), 1, 0, 0, 0
-    while token < len(tokens) and starts[U(token)] < end:
-        kind, line = np.int64(kinds[U(token)]), line * BASE + tokens[U(token)]
+    line, sentences, words, every, ended = uint(0), 1, 0, 0, 0
+    while token < len(tokens) and starts[uint(token)] < end:
+        kind, line = sint(kinds[uint(token)]), line * BASE + tokens[uint(token)]
         is_word, words, every = kind & PUNCTUATION == 0, words + (kind & FIRST), every | kind
         sentences, ended = sentences + (ended & is_word), (ended & (not is_word)) | (kind & SENTENCE_END != 0)
         token += 1
     return token, line, sentences if words >= 3 and not every & OVERLONG else 0
 
 
-@njit(cache=True, nogil=True, _nrt=False)
+@njit(cache=True, nogil=True)
 def _by_token(
     starts: np.ndarray, stops: np.ndarray, tokens: np.ndarray, kinds: np.ndarray
 ) -> tuple[int, int, int, int]:

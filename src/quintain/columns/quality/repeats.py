@@ -3,7 +3,7 @@
 import numpy as np
 
 from quintain.columns.unicode import BASE
-from quintain.jit import U, njit
+from quintain.jit import njit, uint
 
 
 @njit(cache=True, nogil=True)
@@ -20,20 +20,20 @@ def _size_for(count: int) -> int:
     return size
 
 
-@njit(cache=True, nogil=True, _nrt=False)
+@njit(cache=True, nogil=True)
 def _count(hashes: np.ndarray, size: int, slots: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> None:
     """For each of the first so many hashes, finds the first that equals it, and counts the copies at that index."""
-    mask = U(min(_size_for(size), len(slots)) - 1)
-    for slot in range(mask + U(1)):
+    mask = uint(min(_size_for(size), len(slots)) - 1)
+    for slot in range(mask + uint(1)):
         slots[slot] = size
     for place in range(size):
-        slot, counts[place] = (hashes[place] >> U(32)) & mask, 0
+        slot, counts[place] = (hashes[place] >> uint(32)) & mask, 0
         first = min(slots[slot], place)
-        while hashes[U(first)] != hashes[place]:
-            slot = (slot + U(1)) & mask
+        while hashes[uint(first)] != hashes[place]:
+            slot = (slot + uint(1)) & mask
             first = min(slots[slot], place)
         slots[slot] = firsts[place] = first
-        counts[U(first)] += 1
+        counts[uint(first)] += 1
 
 
 @njit(cache=True, nogil=True)
@@ -60,23 +60,23 @@ def repeated_grams(starts: np.ndarray, stops: np.ndarray, tokens: np.ndarray) ->
         kept = 0
         for each in range(live - 1):
             place = places[each]
-            places[U(kept)], grams[U(kept)] = place, grams[each] * BASE + tokens[U(place + n - 1)]
+            places[uint(kept)], grams[uint(kept)] = place, grams[each] * BASE + tokens[uint(place + n - 1)]
             kept += places[each + 1] == place + 1
         live = kept
         _count(grams, live, slots, firsts, counts)
         most, top, kept, covered = 1, 0, 0, 0
         for each in range(live):
-            place, first, count = places[each], firsts[each], counts[U(firsts[each])]
+            place, first, count = places[each], firsts[each], counts[uint(firsts[each])]
             if count > most:
                 most, top = count, place
-            places[U(kept)], grams[U(kept)], firsts[U(kept)] = place, grams[each], first
+            places[uint(kept)], grams[uint(kept)], firsts[uint(kept)] = place, grams[each], first
             kept += count > 1
         live = kept
         if n < 5:
             found[n] = most * (before[top + n] - before[top] + n - 1)
             continue
         for each in range(live):
-            place, first = places[each], U(firsts[each])
+            place, first = places[each], uint(firsts[each])
             if place >= covered:  # repeats do not overlap
                 if not counts[first]:
                     found[n], covered = found[n] + before[place + n] - before[place], place + n

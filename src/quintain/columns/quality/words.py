@@ -9,7 +9,7 @@ import functools
 import numpy as np
 
 from quintain.columns.unicode import BASE, LAST_POINT, categories, decode
-from quintain.jit import U, njit
+from quintain.jit import njit, sint, uint
 
 SPACE, LETTER, DIGIT, PUNCTUATION, TERMINAL, BREAK, _LOWER, _UPPER = (1 << bit for bit in range(8))
 # Characters that are split off either end of a word (_EDGE) or its start (_LEAD), quotes, and those that may split it.
@@ -77,9 +77,9 @@ def classes() -> np.ndarray:
 
 @njit(forceinline=True)
 def _is_among(known: np.ndarray, points: np.ndarray, start: int, stop: int) -> bool:
-    word, found = U(0), False
+    word, found = uint(0), False
     for at in range(start, stop):
-        word = word * BASE + U(points[U(at)] + 1)
+        word = word * BASE + uint(points[uint(at)] + 1)
     for at in range(len(known)):
         found |= known[at] == word
     return found
@@ -166,28 +166,30 @@ def _cut(points: np.ndarray, flags: np.ndarray, start: int, stop: int) -> None:
 
 @njit(cache=True, nogil=True)
 def read(data: np.ndarray, table: np.ndarray, endings: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Returns a text's code points and their flags, with a line break added at the end, and three lists of places.
+    """Returns a text's code points and their flags, with a line break added at the end, and three lists.
 
-    The first has the notable characters, and those that end one of the `endings`: three characters, indexed by the low
-    five bits of each. The second has four times each space's place, plus `LETTER` if anything but letters came since
-    the last space. The third has the hash of what came since. The loop has no branch on those, which the processor could not predict.
+    The first list has the places of the notable characters, and of those that end one of the `endings`: three
+    characters, indexed by the low five bits of each. The second has four times each space's place, plus `LETTER` if
+    anything but letters came since the last space. The third has the hash of what came since then. The loop does not
+    branch on any of these, since the processor could not predict them.
     """
     points, flags = np.empty(len(data) + 1, np.int32), np.empty(len(data) + 1, np.uint16)
     notable, spaces = np.empty(len(data) + 1, np.int32), np.empty(len(data) + 1, np.int32)
-    hashes, word = np.empty(len(data) + 1, np.uint64), U(0)
+    hashes, word = np.empty(len(data) + 1, np.uint64), uint(0)
     count = at = notables = words = ending = others = 0
     while at < len(data):
-        point = np.int64(data[U(at)])
+        point = sint(data[uint(at)])
         if point < 0x80:
-            at += 1
+            flag, at = sint(table[uint(point)]), at + 1
         else:
             point, at = decode(data, at)
-        flag, ending = np.int64(table[U(min(point, LAST_POINT))]), (ending << 5 | point & 31) & 0x7FFF
-        points[U(count)], flags[U(count)], notable[U(notables)] = point, flag, count
-        notables += endings[U(ending)] | flag >> 15
-        spaces[U(words)], hashes[U(words)] = 4 * count + (others & LETTER), word
+            flag = sint(table[min(point, LAST_POINT)])
+        ending = (ending << 5 | point & 31) & 0x7FFF
+        points[uint(count)], flags[uint(count)], notable[uint(notables)] = point, flag, count
+        notables += endings[uint(ending)] | flag >> 15
+        spaces[uint(words)], hashes[uint(words)] = 4 * count + (others & LETTER), word
         words, kept = words + (flag & SPACE), (flag & SPACE) - 1
-        word, others = (word * BASE + U(point + 1)) & U(kept), (others | ~flag) & kept
+        word, others = (word * BASE + uint(point + 1)) & uint(kept), (others | ~flag) & kept
         count += 1
     points[count], flags[count], notable[notables] = 10, SPACE | BREAK, count
     spaces[words], hashes[words] = 4 * count + (others & LETTER), word
@@ -199,39 +201,24 @@ def split(points: np.ndarray, flags: np.ndarray, spaces: np.ndarray, words: np.n
     """Returns each token's start, end, hash and kind, from what `read` gave."""
     starts, stops = np.empty(len(points), np.int32), np.empty(len(points), np.int32)
     hashes, kinds = np.empty(len(points), np.uint64), np.empty(len(points), np.uint8)
-    count = _split(points, flags, spaces, words, starts, stops, hashes, kinds)
-    return starts[:count], stops[:count], hashes[:count], kinds[:count]
-
-
-@njit(cache=True, nogil=True, _nrt=False)
-def _split(
-    points: np.ndarray,
-    flags: np.ndarray,
-    spaces: np.ndarray,
-    words: np.ndarray,
-    starts: np.ndarray,
-    stops: np.ndarray,
-    hashes: np.ndarray,
-    kinds: np.ndarray,
-) -> int:
-    count, stop = U(0), -1
+    count, stop = uint(0), -1
     for each in range(len(spaces)):
         start, stop = stop + 1, spaces[each] >> 2
         kind = FIRST | OVERLONG * (stop - start > 1000)
         if not spaces[each] & LETTER:  # the usual case: letters only, or nothing
             starts[count], stops[count], hashes[count], kinds[count] = start, stop, words[each], kind | LETTER
-            count += U(stop > start)
+            count += uint(stop > start)
             continue
         _cut(points, flags, start, stop)
-        word, some, shared, before, cites = U(0), 0, PUNCTUATION, 0, False
+        word, some, shared, before, cites = uint(0), 0, PUNCTUATION, 0, False
         for place in range(start, stop):
-            point, flag = points[U(place)], flags[U(place)]
-            word, some, shared = word * BASE + U(point + 1), some | flag, shared & flag
+            point, flag = points[uint(place)], flags[uint(place)]
+            word, some, shared = word * BASE + uint(point + 1), some | flag, shared & flag
             # A citation after the full stop, as in "the end.[12]".
             cites, before = cites | ((point == _SQUARE) & (before & TERMINAL != 0)), flag
-            if flags[U(place + 1)] & (_CUT | SPACE):
+            if flags[uint(place + 1)] & (_CUT | SPACE):
                 ends = ((place == start) & (flag & TERMINAL != 0)) | (cites & (shared | flag & LETTER == 0))
                 starts[count], stops[count], hashes[count] = start, place + 1, word
-                kinds[count], count = kind | some & LETTER | shared | SENTENCE_END * ends, count + U(1)
-                start, kind, word, some, shared, before, cites = place + 1, 0, U(0), 0, PUNCTUATION, 0, False
-    return np.int64(count)
+                kinds[count], count = kind | some & LETTER | shared | SENTENCE_END * ends, count + uint(1)
+                start, kind, word, some, shared, before, cites = place + 1, 0, uint(0), 0, PUNCTUATION, 0, False
+    return starts[:count], stops[:count], hashes[:count], kinds[:count]
