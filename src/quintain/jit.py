@@ -17,6 +17,6 @@ finally:
     if _is_hidden:
         del sys.modules["scipy"]
 
-# Casts within kernels. An unsigned index spares numba the check for a negative one, which counts in the innermost loops.
+# Casts within kernels. An unsigned index spares numba the check for a negative one.
 uint: Any = np.uint64
 sint: Any = np.int64

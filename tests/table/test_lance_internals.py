@@ -3,10 +3,12 @@
 import re
 from pathlib import Path
 
+import lance
 import pyarrow as pa
 
 import quintain
 from quintain.table.lance_internals import join_schema, lance_schema, split_schema
+from quintain.table.snapshot import Snapshot
 
 
 def test_a_schema_survives_being_split_into_columns_and_joined():
@@ -20,6 +22,12 @@ def test_a_schema_survives_being_split_into_columns_and_joined():
 def test_a_field_can_be_given_its_id():
     (field,) = lance_schema(pa.field("a", pa.int32(), metadata={"lance:field_id": "7"})).fields()
     assert field.id() == 7
+
+
+def test_a_snapshots_files_have_lances_paths_as_plain_strings(table):
+    files = [each.files[0] for each in Snapshot(table).fragments]
+    assert [file.path for file in files] == [each.data_files()[0].path for each in lance.dataset(table).get_fragments()]
+    assert {type(file.path) for file in files} == {str}
 
 
 def test_private_apis_are_used_in_one_module_each():

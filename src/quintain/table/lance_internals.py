@@ -1,14 +1,35 @@
 """Every use of Lance's private API. Its public one cannot build a schema whose fields have chosen ids."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
+from lance import fragment
 from lance.lance import LanceSchema
-
-from quintain.table.snapshot import field_ids
 
 # For each column, its field and the fields nested in it, as Lance pickles them.
 Protos = dict[str, list[bytes]]
+
+
+class DataFile(fragment.DataFile):
+    """Lance's own defines a class each time that `path` is read, which is most of a large commit's time."""
+
+    @property
+    def path(self) -> str:
+        return self._path
+
+
+def with_plain_paths(metadata: fragment.FragmentMetadata) -> fragment.FragmentMetadata:
+    for file in metadata.files:
+        file.__class__ = DataFile
+    return metadata
+
+
+def field_ids(field: Any) -> Iterator[int]:
+    """Yields the ids of a Lance field and of everything nested in it, parents first."""
+    yield field.id()
+    for child in field.children():
+        yield from field_ids(child)
 
 
 def lance_schema(*fields: pa.Field) -> LanceSchema:

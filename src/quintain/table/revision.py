@@ -12,12 +12,13 @@ from typing import Any
 
 import lance
 import pyarrow as pa
+from lance import fragment as lance_fragment
 from lance.commit import CommitConflictError
-from lance.fragment import DataFile, FragmentMetadata
+from lance.fragment import FragmentMetadata
 
 from quintain.errors import QuintainError, writing
-from quintain.table.lance_internals import join_schema, lance_schema, split_schema
-from quintain.table.snapshot import Snapshot, field_ids
+from quintain.table.lance_internals import DataFile, field_ids, join_schema, lance_schema, split_schema
+from quintain.table.snapshot import Snapshot
 
 _TOMBSTONE = -2  # Lance's id for a column of a file that no field uses any more
 NEW_TABLE_VERSION = "2.2"
@@ -132,12 +133,12 @@ class Revision:
                 raise
 
 
-def _without(files: list[DataFile], ids: set[int]) -> list[DataFile]:
+def _without(files: list[lance_fragment.DataFile], ids: set[int]) -> list[lance_fragment.DataFile]:
     kept = []
     for file in files:
         if not ids.isdisjoint(file.fields):
             file = copy.copy(file)
             file.fields = [_TOMBSTONE if id in ids else id for id in file.fields]
-        if any(id != _TOMBSTONE for id in file.fields):
+        if file.fields.count(_TOMBSTONE) < len(file.fields):
             kept.append(file)
     return kept

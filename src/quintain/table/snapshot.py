@@ -14,6 +14,7 @@ from lance.fragment import FragmentMetadata
 from quintain import commands
 from quintain.errors import QuintainError, cause, choices
 from quintain.table.arrow_types import TEXT, is_list
+from quintain.table.lance_internals import field_ids, with_plain_paths
 from quintain.table.provenance import ROW_ADDRESS, ColumnFile, Provenance, digest
 from quintain.table.retries import Conflict, with_retries
 from quintain.table.store import Location, Store, absolute, in_threads, translate_storage_errors
@@ -24,13 +25,6 @@ _OUTAGE = re.compile(r"after \d+ retries|(decoding|request or) response body")
 
 class NoTable(QuintainError):
     """Nothing at this place is a Lance table."""
-
-
-def field_ids(field: Any) -> Iterator[int]:
-    """Yields the ids of a Lance field and of everything nested in it, parents first."""
-    yield field.id()
-    for child in field.children():
-        yield from field_ids(child)
 
 
 def offsets_of(addresses: pa.Array | pa.ChunkedArray | np.ndarray) -> np.ndarray:
@@ -81,7 +75,7 @@ class Snapshot:
 
     @cached_property
     def fragments(self) -> list[FragmentMetadata]:
-        return [fragment.metadata for fragment in self.dataset.get_fragments()]
+        return [with_plain_paths(fragment.metadata) for fragment in self.dataset.get_fragments()]
 
     @cached_property
     def provenance(self) -> dict[str, Provenance]:
@@ -197,7 +191,7 @@ def open_if_there(table: Location) -> Snapshot | None:
 def paths_by_field(fragment: FragmentMetadata) -> dict[int, str]:
     paths: dict[int, str] = {}
     for file in fragment.files:
-        paths.update(dict.fromkeys(file.fields, "".join(file.path)))
+        paths.update(dict.fromkeys(file.fields, str(file.path)))
     for overlay in fragment.overlays:
         for field in overlay.data_file.fields:
             paths[field] = f"{paths.get(field, '')}+{overlay.data_file.path}"
