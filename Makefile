@@ -1,8 +1,11 @@
 PYTHON ?= python3
+KILLS ?= 100
+FUZZ_SECONDS ?= 120
+SEED ?= 0
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-all check bench soak cluster wheel
+.PHONY: install demo test test-all check bench soak fuzz cluster wheel
 
 install: .venv/installed
 
@@ -38,4 +41,7 @@ wheel: install
 	$(BIN)/python -m build --wheel --outdir jobs
 
 soak: install
-	QUINTAIN_SOAK_KILLS=100 $(BIN)/pytest -s tests/engine -k random_moments
+	QUINTAIN_SOAK_KILLS=$(KILLS) QUINTAIN_SOAK_SEED=$(SEED) $(BIN)/pytest -s tests/engine -k random_moments
+
+fuzz: install
+	$(BIN)/python -m tests.fuzz $(FUZZ_SECONDS) $(SEED)

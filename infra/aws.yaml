@@ -6,7 +6,7 @@ upscaling_speed: 4.0
 idle_timeout_minutes: 5
 
 docker:
-  image: YOUR_REGISTRY/quintain:0.1.0
+  image: YOUR_REGISTRY/quintain:0.2.0
   container_name: quintain
   # Ray picks NVIDIA's runtime where there is a GPU, and that shows a container only what these variables name.
   run_options:

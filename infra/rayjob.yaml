@@ -32,7 +32,7 @@ spec:
           serviceAccountName: quintain
           containers:
             - name: head
-              image: &image YOUR_REGISTRY/quintain:0.1.0
+              image: &image YOUR_REGISTRY/quintain:0.2.0
               env: &env
                 - {name: AWS_REGION, value: YOUR_REGION}
                 - name: HF_TOKEN

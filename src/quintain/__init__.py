@@ -1,4 +1,4 @@
-"""From raw text to a trained language model on one Lance table.
+"""From a raw crawl to a trained language model on one Lance table.
 
 Each name is imported on first use, so that importing the package loads nothing else.
 """

@@ -10,11 +10,12 @@ from types import SimpleNamespace
 
 import lancedb
 import pytest
+from typer.main import get_command
 
 import quintain as qt
 from quintain import progress
-from quintain.cli.main import main
-from tests.support import free_port, make_table, quintain
+from quintain.cli.main import app, main
+from tests.support import cli, free_port, make_table, quintain
 
 
 @pytest.fixture
@@ -132,3 +133,31 @@ def test_progress_is_a_bar_in_a_terminal_and_plain_lines_elsewhere():
         assert b" s left" in output
     assert b"\x1b" in drawn
     assert b"\x1b" not in plain
+
+
+def test_the_help_lists_every_command_once_in_the_order_of_the_work():
+    listed = re.findall(r"^  ([a-z][a-z-]+)  ", cli("--help"), re.MULTILINE)
+    assert sorted(listed) == sorted(get_command(app).commands)
+    assert listed.index("ingest") < listed.index("dedup") < listed.index("train") < listed.index("export")
+
+
+def test_commands_that_report_figures_print_json_and_nothing_else(table, tmp_path):
+    plain = {name for name, each in get_command(app).commands.items() if "as_json" not in [p.name for p in each.params]}
+    assert plain == {"demo", "sql", "show", "report", "recipe", "generate", "export-model"}
+    (udfs := tmp_path / "u.py").write_text(
+        "import pyarrow as pa, quintain as qt\n@qt.udf(pa.int64())\ndef twice(n):\n    print(n)\n    return 2 * n"
+    )
+
+    def result(command, *arguments):
+        return json.loads(cli(command, table, *arguments, "--json"))
+
+    assert result("backfill", udfs, "--sample", 1, "--workers", 0)["sample"][0]["twice"] % 2 == 0
+    assert result("backfill", udfs, "--workers", 0)["rows"] == 40
+    assert result("dedup")["filter"] == "NOT is_dup"
+    assert result("quality")["reasons"][0]["documents"] == 40
+    assert result("tokenize")["columns"] == ["input_ids", "n_tokens"]
+    assert result("clean")["rows"] == result("export", "-o", tmp_path / "out")["rows"] == 40
+    assert {each["stats"]["documents"] for each in result("packing")} == {40}
+    assert result("delete", "--where", "n < 3")["rows"] == 3
+    assert result("drop", "twice")["version"] == max(each["number"] for each in result("versions"))
+    assert result("compact")["fragments_after"] == 1

@@ -1,7 +1,5 @@
 """The commands that fit a classifier, and score a table with one."""
 
-from dataclasses import asdict
-from json import dumps
 from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
@@ -10,6 +8,7 @@ import quintain
 from quintain import commands
 from quintain.cli import options as o
 from quintain.cli.output import cell, show, show_backfilled, show_table
+from quintain.cli.reporting import Report, with_json
 from quintain.progress import counted, duration
 
 app = Typer()
@@ -22,20 +21,19 @@ _FIGURES = {
 
 
 @app.command()
+@with_json
 def fit_classifier(
     table: o.Table,
     label: Annotated[str, Option(metavar="SQL", help="What to predict, such as score or \"source = 'wiki'\".")],
     out: Annotated[str, Option("--out", "-o", metavar="MODEL", help="The file to write: a path or s3://...")],
     text_column: o.TextColumn = "text",
-    where: Annotated[str | None, Option(help="A SQL filter for the rows to learn from.")] = None,
+    where: o.Where = None,
     max_rows: Annotated[int, Option(help="Of more labelled rows than this, use a sample.")] = 100_000,
     seed: Annotated[int, Option(help="For that sample, and the rows to hold out.")] = 0,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
-) -> None:
+) -> Report:
     """Learn to predict a number, a boolean or a class from the text."""
-    done = quintain.fit_classifier(**{name: value for name, value in locals().items() if name != "as_json"})
-    if as_json:
-        return show(dumps(asdict(done)))
+    done = quintain.fit_classifier(**locals())
+    yield done
     show(f"On {counted(done.held_out, 'held-out row')}: {_FIGURES[done.kind].format(**done.figures)}")
     if done.classes:
         rows = [
@@ -46,12 +44,11 @@ def fit_classifier(
     else:
         show("\n".join(f"Words for a {name} value: {', '.join(words)}" for name, words in done.words.items()))
     fitted = f"Fitted on all {counted(done.rows, 'row')} in {duration(done.seconds)}"
-    return show(
-        f"{fitted}. Use it with: {commands.shell('classify', table, out, name='NAME', text_column=text_column)}"
-    )
+    show(f"{fitted}. Use it with: {commands.shell('classify', table, out, name='NAME', text_column=text_column)}")
 
 
 @app.command()
+@with_json
 @o.including(o.row_filter, o.cluster)
 def classify(
     table: o.Table,
@@ -62,7 +59,9 @@ def classify(
     probability_of: Annotated[str | None, Option(metavar="CLASS", help="Write only this class's probability.")] = None,
     text_column: o.TextColumn = "text",
     **shared: Any,
-) -> None:
+) -> Report:
     """Write each text's score or class, by a model."""
     options = {"name": name, "probability_of": probability_of, "text_column": text_column}
-    show_backfilled(quintain.classify(table, model, **options, **shared))  # type: ignore[arg-type]
+    done = quintain.classify(table, model, **options, **shared)  # type: ignore[arg-type]
+    yield done
+    show_backfilled(done)

@@ -7,7 +7,8 @@ from typer import Argument, Option, Typer
 import quintain
 from quintain import commands
 from quintain.cli import options as o
-from quintain.cli.output import show, show_table
+from quintain.cli.output import closing, show, show_table
+from quintain.cli.reporting import Report, with_json
 from quintain.progress import counted, duration
 
 app = Typer()
@@ -16,30 +17,34 @@ _LANGUAGES_SHOWN, _ENTRIES_SHOWN = 20, 10
 
 
 @app.command()
+@with_json
 @o.including(o.row_filter, o.cluster)
 def blocklist(
     table: o.Table,
     lists: Annotated[
         list[str] | None, Argument(metavar="[LIST...]", help="Files or folders of domains and URLs.")
     ] = None,
-    url_column: Annotated[str, Option(help="The column of URLs to read.")] = "url",
+    url_column: o.UrlColumn = "url",
     prefix: o.Prefix = "",
     **shared: Any,
-) -> None:
+) -> Report:
     """Write each URL's domain, and flag the rows that a list blocks."""
     done = quintain.blocklist(table, *lists or (), url_column=url_column, prefix=prefix, **shared)
+    yield done
     if not lists:
-        return show(f"Wrote {prefix}domain for {counted(done.rows, 'row')}. Now at version {done.version}.")
+        show(f"Wrote {prefix}domain for {counted(done.rows, 'row')} {closing(done)}")
+        return
     blocked = counted(done.flagged, "blocked page")
-    show(f"Flagged {blocked} among {counted(done.rows, 'row')} in {duration(done.seconds)}.")
+    show(f"Flagged {blocked} among {counted(done.rows, 'row')} {closing(done)}")
     if done.reasons:
         show_table(
             ["commonest entries", "documents"], ([r.name, f"{r.documents:,}"] for r in done.reasons[:_ENTRIES_SHOWN])
         )
-    return show(f"To leave them out, filter with: {done.filter}")
+    show(f"To leave them out, filter with: {done.filter}")
 
 
 @app.command()
+@with_json
 @o.including(o.row_filter, o.cluster)
 def extract(
     table: o.Table,
@@ -48,29 +53,31 @@ def extract(
     timeout: Annotated[float, Option(help="A page that takes more seconds gets no text; 0 for no limit.")] = 30,
     prefix: o.Prefix = "",
     **shared: Any,
-) -> None:
+) -> Report:
     """Write each page's main text, from its HTML."""
     done = quintain.extract(table, extractor=extractor, max_bytes=max_bytes, timeout=timeout, prefix=prefix, **shared)
-    show(
-        f"{counted(done.documents, 'row')} with a text, after {duration(done.seconds)}. Now at version {done.version}."
-    )
+    yield done
+    show(f"Found a text for {counted(done.documents, 'row')} {closing(done)}")
     if done.without_text:
         show_table(["without text", "pages"], ([reason, f"{count:,}"] for reason, count in done.without_text.items()))
 
 
 @app.command()
+@with_json
 @o.from_text
-def language(table: o.Table, **shared: Any) -> None:
+def language(table: o.Table, **shared: Any) -> Report:
     """Write each text's language, with a confidence score."""
     done = quintain.language(table, **shared)
+    yield done
     rows, found = sum(done.documents.values()), list(done.documents.items())
-    show(f"Found the language of {counted(rows, 'row')} in {duration(done.seconds)}. Now at version {done.version}.")
+    show(f"Found the language of {counted(rows, 'row')} {closing(done)}")
     if rest := found[_LANGUAGES_SHOWN:]:
         found[_LANGUAGES_SHOWN:] = [(f"{len(rest)} more", sum(count for _, count in rest))]
     show_table(["language", "documents", "of rows"], ([code, f"{n:,}", f"{n / rows:.2%}"] for code, n in found))
 
 
 @app.command()
+@with_json
 @o.from_text
 def clean(
     table: o.Table,
@@ -85,21 +92,24 @@ def clean(
     ips: Annotated[bool, Option(help="Replace public IP addresses.")] = True,
     crlf: Annotated[bool | None, Option(help="Turn CRLF into LF; on, unless the column was made without.")] = None,
     **shared: Any,
-) -> None:
+) -> Report:
     """Write clean_text: the text without boilerplate lines and addresses."""
     done = quintain.clean(**{key: value for key, value in locals().items() if key != "shared"}, **shared)
-    show(f"Cleaned {counted(done.rows, 'row')} in {duration(done.seconds)}. Nothing is left of {done.emptied:,}.")
+    yield done
+    show(f"Cleaned {counted(done.rows, 'row')} {closing(done)} Nothing is left of {done.emptied:,}.")
     rows = ([name, f"{count:,}", f"{documents:,}"] for name, (count, documents) in done.removed.items())
     show_table(["column", "sum", "documents"], rows)
     show(f"Later commands read it with: {commands.flags(text_column=shared['prefix'] + 'clean_text')}")
 
 
 @app.command()
+@with_json
+@o.including(o.cluster)
 def export(
     table: o.Table,
     out: Annotated[str, Option("--out", "-o", metavar="DIR", help="A new or empty folder: a path or s3://...")],
     format: Annotated[str, Option(help="parquet, jsonl or megatron.")] = "parquet",
-    where: Annotated[str | None, Option(help="A SQL filter for the rows to write.")] = None,
+    where: o.Where = None,
     columns: Annotated[str | None, Option(help='The columns to write, such as "id,clean_text AS text".')] = None,
     shard_size: Annotated[str, Option(help="A number of rows, or a size before compression.")] = "256MB",
     shuffle: Annotated[bool, Option("--shuffle", help="Write the rows in a random order.")] = False,
@@ -110,14 +120,13 @@ def export(
     eos_id: Annotated[int | None, Option(help="For Megatron, if the column records no end-of-text token.")] = None,
     card: Annotated[bool, Option("--card", help="Name the dataset card README.md, for the Hub.")] = False,
     version: o.Version = None,
-    workers: o.Workers = None,
-    address: o.Address = None,
-    wait: o.Wait = 600,
-) -> None:
+    **shared: Any,
+) -> Report:
     """Write rows as Parquet, JSON Lines or Megatron files."""
     given = {**locals(), "columns": o.names(columns), "version": o.version(version), "tokens": tokens and int(tokens)}
-    del given["mix"]
-    done = quintain.export(**{**given, "table": o.sources(table, mix) if mix else table})
+    del given["mix"], given["shared"]
+    done = quintain.export(**{**given, "table": o.sources(table, mix) if mix else table}, **shared)
+    yield done
     held = counted(done.rows, "row") + ("" if done.tokens is None else f" and {counted(done.tokens, 'token')}")
     files = counted(len(done.files), "file")
     show(f"{out} holds {held} of version {done.version}, in {files}. It took {duration(done.seconds)}.")

@@ -7,6 +7,7 @@ from typer import Argument, Option, Typer
 import quintain
 from quintain.cli import options as o
 from quintain.cli.output import show, show_flagged, show_ingested
+from quintain.cli.reporting import Report, with_json
 from quintain.progress import counted, duration
 
 app = Typer()
@@ -21,24 +22,31 @@ def dedup_rules(
 
 
 @app.command()
+@with_json
 @o.including(dedup_rules, o.row_filter, o.text_columns, o.cluster)
 def dedup(
     table: o.Table,
     near: Annotated[bool, Option("--near", help="Match similar texts too, by MinHash.")] = False,
     **shared: Any,
-) -> None:
+) -> Report:
     """Flag duplicates with is_dup, and name the row that survives in dup_of."""
-    show_flagged(quintain.dedup(table, near=near, **shared), "duplicate")
+    done = quintain.dedup(table, near=near, **shared)
+    yield done
+    show_flagged(done, "duplicate")
 
 
 @app.command()
+@with_json
 @o.from_text
-def quality(table: o.Table, **shared: Any) -> None:
+def quality(table: o.Table, **shared: Any) -> Report:
     """Judge each text by the Gopher, FineWeb and C4 rules, which assume English."""
-    show_flagged(quintain.quality(table, **shared), "low-quality document")
+    done = quintain.quality(table, **shared)
+    yield done
+    show_flagged(done, "low-quality document")
 
 
 @app.command()
+@with_json
 @o.including(o.file_format, o.row_filter, o.text_columns, o.cluster)
 def decontaminate(
     table: o.Table,
@@ -48,17 +56,20 @@ def decontaminate(
         list[str] | None, Option(metavar="COLUMN", help="What to match; by default `text`, or else all text.")
     ] = None,
     **shared: Any,
-) -> None:
+) -> Report:
     """Flag the documents that share a run of words with an evaluation example."""
     done = quintain.decontaminate(table, *eval_files, ngram=ngram, eval_columns=eval_column or (), **shared)
+    yield done
     show_flagged(done, "contaminated document")
 
 
 @app.command()
+@with_json
 @o.including(dedup_rules, o.ingested_rows, o.file_format, o.cluster)
-def prepare(table: o.Table, sources: o.Inputs, tokenizer: o.Tokenizer = "gpt2", **shared: Any) -> None:
+def prepare(table: o.Table, sources: o.Inputs, tokenizer: o.Tokenizer = "gpt2", **shared: Any) -> Report:
     """Run ingest, dedup --near, quality and tokenize, with one pass over the text."""
     done = quintain.prepare(table, *sources, tokenizer=tokenizer, **shared)
+    yield done
     show_ingested(done.ingested, table)
     show_flagged(done.duplicates, "duplicate", with_filter=False)
     show_flagged(done.quality, "low-quality document", with_filter=False)

@@ -7,18 +7,23 @@ from typer import Argument, Option, Typer
 import quintain
 from quintain.cli import options as o
 from quintain.cli.output import show_backfilled, show_ingested, show_sample
+from quintain.cli.reporting import Report, with_json
 
 app = Typer()
 
 
 @app.command()
+@with_json
 @o.including(o.ingested_rows, o.file_format, o.cluster)
-def ingest(table: o.Table, sources: o.Inputs, **shared: Any) -> None:
+def ingest(table: o.Table, sources: o.Inputs, **shared: Any) -> Report:
     """Add files to a table as rows, each with an id and its source_file."""
-    show_ingested(quintain.ingest(table, *sources, **shared), table)
+    done = quintain.ingest(table, *sources, **shared)
+    yield done
+    show_ingested(done, table)
 
 
 @app.command()
+@with_json
 @o.including(o.row_filter, o.cluster)
 def backfill(
     table: o.Table,
@@ -27,12 +32,13 @@ def backfill(
     ],
     on_error: o.OnFailedRow = "raise",
     timeout: o.Timeout = 600,
-    dry_run: Annotated[bool, Option("--dry-run", help="Say what would run and why.")] = False,
+    dry_run: o.DryRun = False,
     sample: Annotated[int | None, Option(help="Show the results for so many rows, and write nothing.")] = None,
     **shared: Any,
-) -> None:
+) -> Report:
     """Compute your own UDFs' columns, wherever they are missing or stale."""
     done = quintain.backfill(table, *udfs, on_error=on_error, timeout=timeout, dry_run=dry_run, sample=sample, **shared)
+    yield done
     if done.sample is not None:
         show_sample(done.sample)
     elif not dry_run:
@@ -40,6 +46,7 @@ def backfill(
 
 
 @app.command()
+@with_json
 @o.from_text
 def tokenize(
     table: o.Table,
@@ -49,32 +56,45 @@ def tokenize(
     image_tokens: Annotated[int, Option(help="The placeholder tokens that stand for one image.")] = 64,
     on_error: o.OnFailedRow = "raise",
     **shared: Any,
-) -> None:
+) -> Report:
     """Write each text's token ids as input_ids, and their number as n_tokens."""
     done = quintain.tokenize(
-        table, tokenizer, chat=chat, chat_template=chat_template, image_tokens=image_tokens, on_error=on_error, **shared
+        table,
+        tokenizer,
+        chat=chat,
+        chat_template=chat_template,
+        image_tokens=image_tokens,
+        on_error=on_error,
+        **shared,
     )
+    yield done
     show_backfilled(done)
 
 
 @app.command()
+@with_json
 @o.from_text
 def embed(
     table: o.Table,
     model: Annotated[str, Option(help="A sentence-transformers model.")] = "sentence-transformers/all-MiniLM-L6-v2",
     **shared: Any,
-) -> None:
+) -> Report:
     """Write each text's vector as embedding, for searches by meaning."""
-    show_backfilled(quintain.embed(table, model, **shared))
+    done = quintain.embed(table, model, **shared)
+    yield done
+    show_backfilled(done)
 
 
 @app.command()
+@with_json
 @o.including(o.row_filter, o.cluster)
 def derive(
     table: o.Table,
-    name: Annotated[str, Argument(metavar="NAME", help="The name of the new column.")],
+    name: o.NewColumn,
     expression: Annotated[str, Argument(metavar="EXPRESSION", help='SQL, such as "n_chars / n_tokens".')],
     **shared: Any,
-) -> None:
+) -> Report:
     """Write a column from a SQL expression over other columns, windows included."""
-    show_backfilled(quintain.derive(table, name, expression, **shared))
+    done = quintain.derive(table, name, expression, **shared)
+    yield done
+    show_backfilled(done)

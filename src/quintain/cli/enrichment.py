@@ -6,13 +6,15 @@ from typer import Argument, Option, Typer
 
 import quintain
 from quintain.cli import options as o
-from quintain.cli.output import show, show_backfilled, show_expanded, show_sample
-from quintain.progress import counted, duration, listed
+from quintain.cli.output import closing, show, show_backfilled, show_expanded, show_sample
+from quintain.cli.reporting import Report, with_json
+from quintain.progress import counted, listed
 
 app = Typer()
 
 
 @app.command()
+@with_json
 @o.including(o.file_format, o.cluster)
 def attach(
     table: o.Table,
@@ -22,22 +24,25 @@ def attach(
     types: o.Types = None,
     prefix: o.Prefix = "",
     **shared: Any,
-) -> None:
+) -> Report:
     """Join columns from other files or tables to the rows with the same key."""
     shared |= {"on": o.names(on), "columns": o.names(columns), "types": o.column_types(types), "prefix": prefix}
     done = quintain.attach(table, *sources, **shared)
+    yield done
     if done.matched is None:
-        return show(f"Nothing to attach: {listed(done.columns)} up to date at version {done.version}.")
-    show(f"Attached {listed(done.columns)} in {duration(done.seconds)}. Now at version {done.version}.")
+        show(f"Nothing to attach: {listed(done.columns)} up to date at version {done.version}.")
+        return
+    show(f"Attached {listed(done.columns)} {closing(done)}")
     unknown = f"{counted(done.unknown or 0, 'key')} of the sources unknown to the table"
-    return show(f"{counted(done.matched, 'row')} matched, {done.unmatched:,} left null, and {unknown}.")
+    show(f"{counted(done.matched, 'row')} matched, {done.unmatched:,} left null, and {unknown}.")
 
 
 @app.command()
+@with_json
 @o.including(o.row_filter, o.cluster)
 def ask(
     table: o.Table,
-    name: Annotated[str, Argument(metavar="NAME", help="The name of the new column.")],
+    name: o.NewColumn,
     prompt: Annotated[str, Option(help='Names columns in braces, as in "Rate this: {text}".')],
     model: Annotated[str, Option(help="The model's name on the server.")],
     base_url: Annotated[str, Option(help="An OpenAI-compatible server. A key comes from OPENAI_API_KEY.")],
@@ -53,9 +58,10 @@ def ask(
     timeout: o.Timeout = 600,
     sample: Annotated[int | None, Option(help="Show so many answers, estimate the cost, and write nothing.")] = None,
     **shared: Any,
-) -> None:
+) -> Report:
     """Write a column of a language model's answers to a prompt."""
     done = quintain.ask(**{key: value for key, value in locals().items() if key != "shared"}, **shared)
+    yield done
     show_backfilled(done) if done.sample is None else show_sample(done.sample)
 
 
@@ -70,18 +76,22 @@ def child_table(
 
 
 @app.command()
+@with_json
 @o.including(child_table, o.cluster)
 def expand(
     table: o.Table,
     udf: Annotated[str, Argument(metavar="FILE.py[:NAME]", help="A UDF that yields a value for each child.")],
     timeout: o.Timeout = 600,
     **shared: Any,
-) -> None:
+) -> Report:
     """Write the rows that your UDF yields to a child table, and keep that up to date."""
-    show_expanded(quintain.expand(table, udf, timeout=timeout, **shared), shared["out"])
+    done = quintain.expand(table, udf, timeout=timeout, **shared)
+    yield done
+    show_expanded(done, shared["out"])
 
 
 @app.command()
+@with_json
 @o.including(child_table, o.cluster)
 def chunk(
     table: o.Table,
@@ -90,7 +100,8 @@ def chunk(
     tokenizer: o.Tokenizer = "gpt2",
     text_column: o.TextColumn = "text",
     **shared: Any,
-) -> None:
+) -> Report:
     """Cut each text into chunks at paragraph or sentence ends, in a child table."""
     done = quintain.chunk(table, tokens=tokens, overlap=overlap, tokenizer=tokenizer, text_column=text_column, **shared)
+    yield done
     show_expanded(done, shared["out"])

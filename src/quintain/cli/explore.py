@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
@@ -10,6 +10,7 @@ import quintain
 from quintain.cli import options as o
 from quintain.cli import results
 from quintain.cli.output import replacing, show, show_table
+from quintain.cli.reporting import Report, with_json
 from quintain.errors import QuintainError
 from quintain.progress import counted
 
@@ -39,6 +40,8 @@ def sql(
 
 
 @app.command()
+@with_json
+@o.including(o.cluster)
 def search(
     table: o.Table,
     text: Annotated[str | None, Argument(metavar="[TEXT]", help='Words that must all occur, and "phrases".')] = None,
@@ -46,18 +49,17 @@ def search(
     hybrid: Annotated[bool, Option("--hybrid", help="Search by meaning and by words together.")] = False,
     like: Annotated[str | None, Option(metavar="ID", help="Find this document's neighbours.")] = None,
     any_word: Annotated[bool, Option("--any", help="One of the words or phrases is enough.")] = False,
-    where: Annotated[str | None, Option(help="A SQL filter for the rows to search.")] = None,
+    where: o.Where = None,
     limit: Annotated[int, Option(help="The rows to show; for vectors, also those to save.")] = 10,
     distance: Annotated[float | None, Option(help="For vectors: the largest cosine distance to match.")] = None,
     save_as: Annotated[str | None, Option(metavar="COLUMN", help="Mark every match in this column.")] = None,
     text_column: o.TextColumn = "text",
     vector_column: Annotated[str, Option(help="The column of vectors to search.")] = "embedding",
-    workers: o.Workers = None,
-    address: o.Address = None,
-    wait: o.Wait = 600,
-) -> None:
+    **shared: Any,
+) -> Report:
     """Find documents by their words or their meaning."""
-    found = quintain.search(**locals())
+    found = quintain.search(**{name: value for name, value in locals().items() if name != "shared"}, **shared)
+    yield found
     from quintain.explore.search.words import pattern
 
     results.show_matches(found.to_pylist(), pattern(text) if text and not vector else None)
@@ -67,7 +69,7 @@ def search(
 def show_rows(
     table: o.Table,
     id: Annotated[str | None, Argument(metavar="[ID]", help="Without it, rows are chosen at random.")] = None,
-    where: Annotated[str | None, Option(help="A SQL filter for the rows to choose from.")] = None,
+    where: o.Where = None,
     limit: Annotated[int, Option(help="The most rows to show.")] = 3,
     seed: Annotated[int | None, Option(help="Choose the same rows each time.")] = None,
     full: Annotated[bool, Option("--full", help="Shorten no text, and show the quality measurements.")] = False,
@@ -97,10 +99,11 @@ def report(
 
 
 @app.command()
+@with_json
 def packing(
     table: o.Table,
     out: Annotated[Path | None, Option("-o", "--out", metavar="FILE.png", help="Draw the first blocks here.")] = None,
-    where: Annotated[str | None, Option(help="A SQL filter for the documents.")] = None,
+    where: o.Where = None,
     column: Annotated[str, Option(help="The column of token ids.")] = "input_ids",
     seq_len: Annotated[int, Option(help="The tokens in a block.")] = 1024,
     batch_size: Annotated[int, Option(help="The blocks in a step, over all ranks.")] = 8,
@@ -110,7 +113,7 @@ def packing(
         str | None, Option(help="split (for text), truncate, drop (for conversations) or error.")
     ] = None,
     seed: int = 0,
-) -> None:
+) -> Report:
     """Show what each way of packing would pad, cut and drop."""
     options = {name: value for name, value in locals().items() if name != "out"}
     from quintain.explore.packing import try_packings
@@ -119,6 +122,10 @@ def packing(
     if out and (out.suffix.lower() != ".png" or not out.parent.is_dir()):
         raise QuintainError(f"Cannot draw to {out}. Name a .png file in a local folder that exists.")
     trials = try_packings(**options)
+    if out:
+        with replacing(out) as file:
+            file.write(draw(trials, seq_len))
+    yield [{name: value for name, value in vars(each).items() if name != "first_blocks"} for each in trials]
     given = trials[0].stats
     show(
         f"{counted(given.documents, 'document')} and {counted(given.tokens, 'token')} in blocks of {seq_len:,}, with "
@@ -135,6 +142,4 @@ def packing(
     if given.images:
         show("Image spread is how many more images a step's busiest rank has than its idlest, on average.")
     if out:
-        with replacing(out) as file:
-            file.write(draw(trials, seq_len))
         show(f"Drew the first blocks in {out}.")

@@ -1,31 +1,35 @@
 """The commands that inspect and maintain a table."""
 
-import json
 from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
 import quintain
 from quintain.cli import options as o
-from quintain.cli.options import Address, Table, Workers
 from quintain.cli.output import cell, show, show_status, show_table
+from quintain.cli.reporting import Report, with_json
 from quintain.progress import counted, duration, listed, scaled
 
 app = Typer()
 
 
 @app.command()
-def status(table: Table, as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False) -> None:
+@with_json
+def status(table: o.Table) -> Report:
     """Show what made each column, whether it is complete, its size, and unfinished backfills."""
     found = quintain.status(table)
-    print(json.dumps(found, indent=2)) if as_json else show_status(found)
+    yield found
+    show_status(found)
 
 
 @app.command()
-def versions(table: Table) -> None:
+@with_json
+def versions(table: o.Table) -> Report:
     """List the table's versions, with what made each and the tags that pin it."""
     from quintain.table.history import versions
 
+    found = list(versions(table))
+    yield found
     show_table(
         ["version", "time", "rows", "change", "tags"],
         (
@@ -36,21 +40,24 @@ def versions(table: Table) -> None:
                 cell(v.change, 40),
                 cell(", ".join(v.tags), 30),
             ]
-            for v in versions(table)
+            for v in found
         ),
     )
 
 
 @app.command()
-def restore(table: Table, version: Annotated[str, Argument(metavar="VERSION", help="A number or a tag.")]) -> None:
+@with_json
+def restore(table: o.Table, version: Annotated[str, Argument(metavar="VERSION", help="A number or a tag.")]) -> Report:
     """Go back to an earlier version, to undo an ingest or a delete."""
-    show(f"Version {quintain.restore(table, o.version(version) or 0)} has the rows and columns of version {version}.")
+    yield {"version": (now := quintain.restore(table, o.version(version) or 0))}
+    show(f"Version {now} has the rows and columns of version {version}.")
 
 
 @app.command()
+@with_json
 @o.including(o.cluster)
 def delete(
-    table: Table,
+    table: o.Table,
     where: Annotated[str | None, Option(help="A SQL filter for the rows to delete.")] = None,
     ids: Annotated[str | None, Option(metavar="FILE", help="In its place: a file with an id in each line.")] = None,
     urls: Annotated[str | None, Option(metavar="FILE", help="Or one with a URL in each line.")] = None,
@@ -59,13 +66,14 @@ def delete(
     ] = False,
     purge: Annotated[bool, Option("--purge", help="Remove their bytes and all older versions, for good.")] = False,
     yes: Annotated[bool, Option("--yes", help="Purge without asking.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Say what would go.")] = False,
+    dry_run: o.DryRun = False,
     text_column: o.TextColumn = "text",
-    url_column: Annotated[str, Option(help="The column of URLs.")] = "url",
+    url_column: o.UrlColumn = "url",
     **shared: Any,
-) -> None:
+) -> Report:
     """Delete rows and their children. With --purge, remove their bytes, and keep them out of later ingests."""
     done = quintain.delete(**{name: value for name, value in locals().items() if name != "shared"}, **shared)
+    yield done
     verb = "Would delete" if dry_run else "Deleted"
     among = f", {done.copies:,} of them for being a copy" if with_copies and done.copies else ""
     such = f" For example: {', '.join(cell(id) for id in done.ids)}" if done.rows and done.ids else ""
@@ -87,17 +95,19 @@ def delete(
 
 
 @app.command()
+@with_json
 @o.including(o.cluster)
 def refresh(
-    table: Table,
+    table: o.Table,
     udfs: Annotated[list[str] | None, Argument(metavar="[FILE.py]...", help="The files of your own UDFs.")] = None,
     base_url: Annotated[str | None, Option(help="The server for the columns that ask made.")] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="List the work.")] = False,
+    dry_run: o.DryRun = False,
     timeout: o.Timeout = 600,
     **shared: Any,
-) -> None:
+) -> Report:
     """Bring every stale or incomplete column up to date."""
     done = quintain.refresh(table, *udfs or (), base_url=base_url, dry_run=dry_run, timeout=timeout, **shared)
+    yield done
     for columns in done.passes:
         show(f"{'Would update' if dry_run else 'Updated'} {listed(columns)}.")
     if not (dry_run and done.passes):
@@ -105,30 +115,34 @@ def refresh(
 
 
 @app.command()
-def recipe(table: Table, version: o.Version = None) -> None:
+def recipe(table: o.Table, version: o.Version = None) -> None:
     """Print a Python job that rebuilds the table."""
     show(quintain.recipe(table, version=o.version(version)).rstrip())
 
 
 @app.command()
+@with_json
 def drop(
-    table: Table,
+    table: o.Table,
     columns: Annotated[list[str], Argument(metavar="COLUMN...")],
     unfinished: Annotated[bool, Option("--unfinished", help="Only discard their unfinished backfills.")] = False,
-) -> None:
+) -> Report:
     """Drop columns, and their unfinished backfills. Older versions keep them until `reclaim`."""
     from quintain.engine.maintenance.drop import drop
 
-    version = drop(table, columns, unfinished)
+    yield {"version": (version := drop(table, columns, unfinished))}
     show(f"Dropped {'the checkpoints of ' if unfinished else ''}{', '.join(columns)}. Now at version {version}.")
 
 
 @app.command()
-def compact(table: Table, workers: Workers = None, address: Address = None, wait: o.Wait = 600) -> None:
+@with_json
+@o.including(o.cluster)
+def compact(table: o.Table, **shared: Any) -> Report:
     """Merge small fragments, and leave deleted rows out of the new files. Columns that are current stay current."""
     from quintain.engine.maintenance.compaction import compact
 
-    done = compact(table, workers=workers, address=address, wait=wait)
+    done = compact(table, **shared)
+    yield done
     show(
         f"{counted(done.fragments_before, 'fragment')} before, {done.fragments_after:,} now, at version {done.version}."
     )
@@ -140,15 +154,17 @@ def compact(table: Table, workers: Workers = None, address: Address = None, wait
 
 
 @app.command()
+@with_json
 def reclaim(
-    table: Table,
+    table: o.Table,
     older_than: Annotated[float, Option(metavar="DAYS", help="Keep what was current more recently than this.")] = 7,
-    dry_run: Annotated[bool, Option("--dry-run", help="List what would be removed.")] = False,
-) -> None:
+    dry_run: o.DryRun = False,
+) -> Report:
     """Delete old versions and files that nothing needs. Keeps checkpoints and pinned versions."""
     from quintain.engine.maintenance.reclaim import reclaim
 
     done = reclaim(table, older_than, dry_run)
+    yield done
     what = f"{counted(done.versions, 'version')} and {counted(done.files, 'file')}, {scaled(done.bytes, 'B')}"
     show(f"{'Would remove' if dry_run else 'Removed'} {what}.")
     if done.pinned:

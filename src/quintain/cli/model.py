@@ -1,20 +1,18 @@
 """The commands that use a trained model, or look into its run."""
 
-import json
-from dataclasses import asdict
 from typing import Annotated
 
 from typer import Argument, Option, Typer
 
 import quintain
-from quintain.cli import options
+from quintain.cli import options as o
 from quintain.cli.output import cell, show, show_table
+from quintain.cli.reporting import Report, with_json
 from quintain.progress import counted
 
 app = Typer()
 
 Model = Annotated[str, Argument(metavar="DIR", help="A run, one of its checkpoints, or a Hugging Face GPT-2.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 @app.command()
@@ -33,22 +31,20 @@ def generate(
 
 
 @app.command("eval")
+@with_json
 def evaluate(
     run: Model,
     table: Annotated[str | None, Option(help="A Lance table whose texts to measure.")] = None,
-    where: Annotated[str | None, Option(help="A SQL filter for its rows.")] = None,
-    version: options.Version = None,
+    where: o.Where = None,
+    version: o.Version = None,
     text: Annotated[str | None, Option(metavar="FILE", help="A file of texts, in place of a table.")] = None,
-    text_column: options.TextColumn = "text",
+    text_column: o.TextColumn = "text",
     choices: Annotated[str | None, Option(metavar="FILE", help="Questions with query, choices and gold.")] = None,
     lambada: Annotated[str | None, Option(metavar="FILE", help="OpenAI's LAMBADA test set, local or remote.")] = None,
-    as_json: Json = False,
-) -> None:
+) -> Report:
     """Measure a model on texts, on multiple-choice questions, or on its validation set."""
-    given = {name: value for name, value in locals().items() if name != "as_json"}
-    done = quintain.evaluate(**{**given, "version": options.version(version)})
-    if as_json:
-        return show(json.dumps(asdict(done)))
+    done = quintain.evaluate(**{**locals(), "version": o.version(version)})
+    yield done
     lines = [] if done.val_loss is None else [f"Validation loss at step {done.step:,}: {done.val_loss:.4f}"]
     if texts := done.text:
         size = f"{counted(texts.documents, 'document')}, {counted(texts.tokens, 'token')}"
@@ -60,7 +56,7 @@ def evaluate(
     if score := done.lambada:
         passed = f"accuracy {score.accuracy:.2%}, perplexity {score.perplexity:.2f}"
         lines.append(f"LAMBADA, {counted(score.passages, 'passage')}: {passed}")
-    return show("\n".join(lines))
+    show("\n".join(lines))
 
 
 @app.command()
@@ -72,21 +68,20 @@ def export_model(run: Model, out: Annotated[str, Option("-o", "--out", metavar="
 
 
 @app.command()
+@with_json
 def trace(
     run: Annotated[str, Argument(metavar="DIR", help="The --out of a training run.")],
     step: Annotated[int, Argument(metavar="STEP", help="As in metrics.jsonl, from 1.")],
-    as_json: Json = False,
-) -> None:
+) -> Report:
     """List the documents of one step, to explain a spike in the loss."""
     from quintain.training.runs.trace import trace
 
     records = trace(run, step)
-    if as_json:
-        return show(json.dumps(records, default=str))
+    yield records
     columns = ["row", "table", "id", "first_token", "tokens", "text"]
     if len({record["table"] for record in records}) == 1:
         columns.remove("table")
     if all(record["id"] is None for record in records):
         columns[columns.index("id")] = "position"
     rows = ([cell(each[name], 60 if name == "text" else 500) for name in columns] for each in records)
-    return show_table(columns, rows)
+    show_table(columns, rows)

@@ -26,6 +26,10 @@ Mix = Annotated[
 ]
 Timeout = Annotated[float, Option(help="Seconds after which one call counts as hung; 0 for never.")]
 Wait = Annotated[float, Option(help="The most seconds to wait for the cluster to have a fitting node.")]
+UrlColumn = Annotated[str, Option(help="The column of URLs to read.")]
+NewColumn = Annotated[str, Argument(metavar="NAME", help="The name of the new column.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Say what would be done, and change nothing.")]
+Where = Annotated[str | None, Option(metavar="SQL", help="A filter for the rows to read.")]
 Inputs = Annotated[
     list[str],
     Argument(metavar="SOURCE...", help="Files, folders, globs and Lance tables: local, s3:// or hf://datasets/..."),
@@ -37,21 +41,21 @@ _MIX = re.compile(
 )
 
 
-def including(*groups: Callable[..., dict[str, Any]]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def including(*groups: Callable[..., dict[str, Any]]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Gives a command the options of these groups too, which it receives in `**shared`.
 
     A group is a function whose parameters declare options, and which returns them as the Python API takes them.
     """
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         *own, _ = inspect.signature(command).parameters.values()
         declared = {group: inspect.signature(group).parameters for group in groups}
 
         @functools.wraps(command)
-        def run(**given: Any) -> None:
+        def run(**given: Any) -> Any:
             for group, options in declared.items():
                 given.update(group(**{name: given[name] for name in options}))
-            command(**given)
+            return command(**given)
 
         every = [*own, *(option for options in declared.values() for option in options.values())]
         run.__signature__ = inspect.Signature(every)  # type: ignore[attr-defined]
@@ -65,7 +69,9 @@ def cluster(workers: Workers = None, address: Address = None, wait: Wait = 600) 
 
 
 def row_filter(
-    where: Annotated[str | None, Option(help="A SQL filter. Other rows stay null.")] = None,
+    where: Annotated[
+        str | None, Option(metavar="SQL", help="A filter for the rows to compute. Others stay null.")
+    ] = None,
 ) -> dict[str, Any]:
     return locals()
 

@@ -56,16 +56,21 @@ def show_sample(rows: Any) -> None:
     )
 
 
+def closing(done: Any) -> str:
+    """Ends the summary of each command that writes to the table."""
+    return f"in {duration(done.seconds)}. Now at version {done.version}."
+
+
 def show_ingested(done: Any, table: str) -> None:
     if done.rows:
         added = f"{counted(done.rows, 'row')} from {counted(done.files, 'file')}"
-        show(f"Added {added} in {duration(done.seconds)}. Now at version {done.version}.")
+        show(f"Added {added} {closing(done)}")
     else:
         show(f"Nothing new to add: {table} stays at version {done.version}.")
 
 
 def show_flagged(done: Any, noun: str, with_filter: bool = True) -> None:
-    show(f"Flagged {counted(done.flagged, noun)} among {counted(done.rows, 'row')} in {duration(done.seconds)}.")
+    show(f"Flagged {counted(done.flagged, noun)} among {counted(done.rows, 'row')} {closing(done)}")
     if done.reasons:
         show_table(
             ["reason", "documents", "of rows", "characters"],
@@ -78,10 +83,7 @@ def show_flagged(done: Any, noun: str, with_filter: bool = True) -> None:
 def show_backfilled(done: Any) -> None:
     columns = ", ".join(done.columns)
     if done.rows:
-        show(
-            f"Computed {columns}: {counted(done.rows, 'row')} in {duration(done.seconds)}. "
-            f"Now at version {done.version}."
-        )
+        show(f"Computed {columns}: {counted(done.rows, 'row')} {closing(done)}")
     else:
         show(f"Nothing to compute: {columns} up to date at version {done.version}.")
     if done.failed:

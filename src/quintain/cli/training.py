@@ -1,16 +1,15 @@
 """The commands that train a model."""
 
-import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
 import quintain
-from quintain.cli import options
-from quintain.cli.options import Address, Table, Version, Workers
+from quintain.cli import options as o
 from quintain.cli.output import cell, show, show_table
+from quintain.cli.reporting import Report, with_json
 from quintain.errors import QuintainError
 from quintain.progress import counted, duration, scaled
 
@@ -20,7 +19,7 @@ _NOTHING_HELD_OUT = "nothing was held out to validate on"
 
 
 def run_options(
-    version: Version = None,
+    version: o.Version = None,
     column: Annotated[str | None, Option(help="The column of token ids, if not input_ids.")] = None,
     packing: Annotated[str | None, Option(help="concat for text and balanced for conversations by default.")] = None,
     too_long: Annotated[str | None, Option(help="For documents over a block: split, truncate, drop or error.")] = None,
@@ -58,26 +57,28 @@ def run_options(
     micro_batch: Annotated[int | None, Option(help="The most rows in one pass; by default what fits.")] = None,
     compile: Annotated[bool | None, Option(help="Use torch.compile; by default on GPUs.")] = None,
     device: Annotated[str, Option(help="auto, cpu or gpu. gpu waits for GPUs, and never takes CPUs.")] = "auto",
-    address: Address = None,
-    wait: Annotated[float, Option(help="Seconds to wait for the cluster to have the workers.")] = 600,
+    address: o.Address = None,
+    wait: o.Wait = 600,
 ) -> dict[str, Any]:
-    return {**locals(), "version": options.version(version)}
+    return {**locals(), "version": o.version(version)}
 
 
 @app.command()
-@options.including(run_options)
+@with_json
+@o.including(run_options)
 def train(
-    table: Table,
-    out: Annotated[str, Option(metavar="DIR", help="For the metrics and the checkpoints. A run there carries on.")],
+    table: o.Table,
+    out: Annotated[str, Option("--out", "-o", metavar="DIR", help="For the checkpoints. A run there carries on.")],
     where: Annotated[str | None, Option(help="A SQL filter, in place of NOT is_dup AND NOT is_contaminated.")] = None,
-    mix: options.Mix = None,
-    repeat: options.Repeat = None,
+    mix: o.Mix = None,
+    repeat: o.Repeat = None,
     workers: Annotated[int | None, Option(help="All GPUs, or one CPU worker. 0 trains in this process.")] = None,
     **shared: Any,
-) -> None:
+) -> Report:
     """Train a language model on the table's tokens, under Ray Train."""
-    sources = options.sources(table, mix) if mix else table
+    sources = o.sources(table, mix) if mix else table
     done = quintain.train(sources, out, where=where, repeat=repeat, workers=workers, **shared)
+    yield done
     held_out = f"validation loss {done.val_loss:.3f}" if done.val_loss is not None else _NOTHING_HELD_OUT
     taken = f"{counted(done.steps, 'step')} done, in {duration(done.seconds)}"
     show(f"{taken}: loss {done.loss:.3f}, {held_out}. Saved in {out}.")
@@ -95,9 +96,10 @@ def _by_arm(flag: str, given: list[str] | None, several: bool = False) -> dict[s
 
 
 @app.command()
-@options.including(run_options)
+@with_json
+@o.including(run_options)
 def ablate(
-    table: Table,
+    table: o.Table,
     out: Annotated[str, Option("--out", "-o", metavar="DIR", help="For the runs and the results. It may be added to.")],
     arm: Annotated[
         list[str] | None, Option(metavar="NAME=SQL", help="An arm and its filter. The first is the baseline.")
@@ -111,15 +113,14 @@ def ablate(
     text: Annotated[list[str] | None, Option(metavar="FILE", help="An outside set of texts to measure on.")] = None,
     choices: Annotated[list[str] | None, Option(metavar="FILE", help="One of multiple-choice questions.")] = None,
     workers: Annotated[int | None, Option(help="The ranks in each run; 1 by default. 0 uses this process.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     **shared: Any,
-) -> None:
+) -> Report:
     """Train on several choices of data, and say which is better."""
     wheres, repeats, mixtures = _by_arm("--arm", arm), _by_arm("--repeat", repeat), _by_arm("--mix", mix, several=True)
     arms: dict[str, Any] = {}
     for name in {**wheres, **repeats, **mixtures}:
         own: dict[str, Any] = {"where": wheres.get(name, [None])[0] or None, "repeat": repeats.get(name, [None])[0]}
-        parts = options.sources(table, mixtures.get(name, []))
+        parts = o.sources(table, mixtures.get(name, []))
         if parts and own["where"]:
             raise QuintainError(
                 f"Arm {name} is a mixture. Give its filter in each --mix, after WHERE, and not in --arm."
@@ -127,25 +128,24 @@ def ablate(
         arms[name] = [replace(each, repeat=own["repeat"]) for each in parts] or quintain.Source(table, **own)
     shared |= {"text": text or (), "choices": choices or (), "where": where, "workers": workers}
     done = quintain.ablate(table, out, arms=arms, seeds=seeds, **shared)
-    if as_json:
-        return show(json.dumps(asdict(done)))
+    yield done
     rows = (
         [each.arm, cell(each.set, 40), f"{each.difference:+.4f}", f"{each.low:+.4f} to {each.high:+.4f}", each.verdict]
         for each in done.comparisons
     )
     show_table(["arm", "set", f"bits per byte less {next(iter(arms))}'s", "95% interval", "verdict"], rows)
-    return show("\n".join([*done.notes, f"Wrote results.json and report.html in {out}, in {duration(done.seconds)}."]))
+    show("\n".join([*done.notes, f"Wrote results.json and report.html in {out}, in {duration(done.seconds)}."]))
 
 
 @app.command()
+@o.including(o.cluster)
 def demo(
     folder: Annotated[Path, Argument(metavar="[DIR]", help="For the table and the run.")] = Path("quintain-demo"),
     steps: Annotated[int | None, Option(help="The training steps; 600 by default.")] = None,
-    workers: Workers = None,
-    address: Address = None,
+    **shared: Any,
 ) -> None:
     """Run the whole pipeline, small, on Python's own documentation and library."""
     from quintain.pipelines.demo import demo
 
-    for line in demo(folder, steps, workers, address):
+    for line in demo(folder, steps, **shared):
         show(line)

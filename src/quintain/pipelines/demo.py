@@ -61,13 +61,14 @@ def _stage_line(name: str, seconds: float, rate: str, added: int, summary: str) 
     return f"{name:<9}{duration(seconds):>8}  {rate:>16}  {'+' + scaled(added, 'B'):>9}  {summary}"
 
 
-def demo(folder: Path, steps: int | None, workers: int | None, address: str | None) -> Iterator[str]:
+def demo(folder: Path, steps: int | None, workers: int | None, address: str | None, wait: float) -> Iterator[str]:
     """Runs each stage, and yields the lines that report on it."""
     source, table, run = folder / "python.jsonl", folder / "corpus.lance", folder / "run"
     tokenizer = folder / "tokenizer.json"  # which a demo of Quintain 0.1 lacks
     if folder.exists() and (not folder.is_dir() or (any(folder.iterdir()) and not source.exists())):
         raise QuintainError(f"{folder} holds something else. Give the demo a new or empty folder.")
     rows = list(documents())
+    ray: dict[str, Any] = {"workers": workers, "address": address, "wait": wait}
     if not table.exists():
         folder.mkdir(parents=True, exist_ok=True)
         source.write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -80,17 +81,17 @@ def demo(folder: Path, steps: int | None, workers: int | None, address: str | No
         yield f"{'start Ray':<9}{duration(time.monotonic() - began):>8}"
 
     def count_tokens() -> str:
-        tokenize(table, tokenizer if tokenizer.exists() else "gpt2", workers=workers, address=address)
+        tokenize(table, tokenizer if tokenizer.exists() else "gpt2", **ray)
         return counted(int(Snapshot(table).dataset.to_table(["n_tokens"])[0].to_numpy().sum()), "token")
 
-    yield meter.line("ingest", lambda: counted(ingest(table, source, workers=workers, address=address).rows, "row"))
-    yield meter.line("dedup", lambda: counted(dedup(table, workers=workers, address=address).flagged, "duplicate"))
+    yield meter.line("ingest", lambda: counted(ingest(table, source, **ray).rows, "row"))
+    yield meter.line("dedup", lambda: counted(dedup(table, **ray).flagged, "duplicate"))
     yield meter.line("tokenize", count_tokens)
 
     if (existing := RunFolder.existing(str(run.absolute()))) and steps not in (None, existing[1].steps):
         raise QuintainError(f"{folder} holds a demo of {existing[1].steps} steps. Give the demo a new or empty folder.")
     options = {} if existing else {**_SMALL, "steps": steps or _STEPS, "validation_where": "true"}
-    trained = train(table, run, workers=workers, address=address, **options)
+    trained = train(table, run, **ray, **options)
     saved = RunFolder(trained.out)
     metrics, settings = saved.metrics(), saved.settings()
     assert settings is not None

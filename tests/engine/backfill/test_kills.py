@@ -186,8 +186,11 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(tmp_path, ray_address):
 
 @pytest.mark.slow
 def test_kills_at_random_moments(tmp_path, ray_address):
-    """`make soak` runs this with 100 kills."""
-    kills, chance = int(os.environ.get("QUINTAIN_SOAK_KILLS", 3)), random.Random(0)
+    """`make soak` runs this with many more kills."""
+    kills, chance = (
+        int(os.environ.get("QUINTAIN_SOAK_KILLS", 3)),
+        random.Random(os.environ.get("QUINTAIN_SOAK_SEED", 0)),
+    )
     tally, tables = Counter(), 0
     while tally.total() < kills:
         (folder := tmp_path / str(tables := tables + 1)).mkdir()

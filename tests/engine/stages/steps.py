@@ -19,7 +19,8 @@ import pyarrow.parquet as pq
 import quintain as qt
 from quintain.engine.executors.executor import Executor
 from quintain.engine.maintenance import compaction
-from quintain.engine.stages import chunks
+from quintain.engine.stages import chunks, spills
+from quintain.files.export import sorting
 from quintain.files.inputs import pieces
 
 ROWS = 60
@@ -47,8 +48,12 @@ STEPS = {
     "attach": lambda table, **options: qt.attach(table, table.with_name("scores.parquet"), **options),
     "expand": lambda table, **options: qt.expand(table, lines, table.with_name("child"), **options),
     "export": lambda table, **options: qt.export(table, table.with_name("out"), shard_size=10, **options),
+    "shuffle": lambda table, **options: qt.export(
+        table, table.with_name("out"), shard_size=20, shuffle=True, **options
+    ),
     "compact": compaction.compact,
 }
+READERS = "export", "shuffle"
 
 
 def documents(start, stop):
@@ -70,6 +75,8 @@ def set_up(folder):
 def run(step, folder, **options):
     with (
         patch.object(chunks, "FEWEST_ROWS", 20),
+        patch.object(sorting, "_TASK_ROWS", 15),
+        patch.object(spills, "FAN_OUT", 3),
         patch.object(pieces, "_FILES_PER_TASK", 1),
         patch.object(compaction, "_target_rows", lambda table: 10),
     ):

@@ -23,9 +23,10 @@ from quintain.engine.maintenance.reclaim import reclaim
 from quintain.table import retries
 from quintain.table.store import Store
 from tests.engine.stages import steps
-from tests.engine.stages.steps import STEPS, after_each_task, outcome, run
+from tests.engine.stages.steps import READERS, STEPS, after_each_task, outcome, run
 from tests.support import family, kill
 
+SOAK_SEED = int(os.environ.get("QUINTAIN_SOAK_SEED", 0))
 every_step = pytest.mark.parametrize("step", STEPS)
 
 
@@ -92,7 +93,7 @@ def test_after_a_kill_no_finished_task_is_redone(step, on_ray, new_folder, undis
     assert on_ray or not work_files(folder)  # Ray's workers may outlive their driver by a moment
 
 
-@pytest.mark.parametrize("step", [step for step in STEPS if step != "export"])
+@pytest.mark.parametrize("step", [step for step in STEPS if step not in READERS])
 @pytest.mark.parametrize("committed", [False, True])
 def test_an_interruption_at_each_commit_loses_nothing(step, committed, new_folder, undisturbed, monkeypatch):
     folder, commit, seen = new_folder(), lance.LanceDataset.commit, set()
@@ -125,7 +126,7 @@ def test_the_same_step_twice_at_once_succeeds_twice(step, workers, new_folder, u
         assert finish(step, folder, undisturbed) == 0
 
 
-@pytest.mark.parametrize("step", [step for step in STEPS if step not in ("export", "expand")])
+@pytest.mark.parametrize("step", [step for step in STEPS if step not in (*READERS, "expand")])
 def test_compacting_and_reclaiming_beside_a_step_changes_no_result(step, workers, new_folder, undisturbed):
     def maintain(folder):
         with suppress(qt.QuintainError):  # compact refuses while a backfill has checkpoints
@@ -162,7 +163,7 @@ def test_a_reader_whose_version_is_reclaimed_says_so(reader, new_folder):
             run("export", folder, workers=0)
 
 
-@pytest.mark.parametrize("step", [step for step in STEPS if step not in ("ingest", "export", "expand")])
+@pytest.mark.parametrize("step", [step for step in STEPS if step not in ("ingest", *READERS, "expand")])
 def test_rows_added_meanwhile_are_computed_too(step, new_folder, undisturbed):
     run("ingest", calm := new_folder(), workers=0)
     run(step, calm, workers=0)
@@ -259,8 +260,8 @@ def test_a_task_that_ends_after_the_commit_leaves_nothing_unfinished(new_folder,
 
 @pytest.mark.slow
 def test_kills_at_random_moments(new_folder, undisturbed, ray_address):
-    """`make soak` runs this with 100 kills."""
-    wanted, chance, kills = int(os.environ.get("QUINTAIN_SOAK_KILLS", 4)), random.Random(0), Counter()
+    """`make soak` runs this with many more kills."""
+    wanted, chance, kills = int(os.environ.get("QUINTAIN_SOAK_KILLS", 4)), random.Random(SOAK_SEED), Counter()
     while kills.total() < wanted:
         step, folder = chance.choice(list(STEPS)), new_folder()
         for _ in range(3):
