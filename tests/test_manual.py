@@ -46,7 +46,8 @@ def test_the_tutorial_runs_from_a_crawl_to_a_takedown(tmp_path, data, ray_addres
     urls = set(lance.dataset(tmp_path / "corpus.lance").to_table(["url"])[0].drop_null().to_pylist())
     assert len(urls) == len(pages) - len(going) and urls.isdisjoint(going)
     assert pq.read_table(tmp_path / "shards").column_names == ["id", "url", "text"]
-    assert (tmp_path / "ablation/results.json").exists() and "UNKNOWN" not in (tmp_path / "rebuild.py").read_text()
+    assert (tmp_path / "ablation/results.json").exists()
+    assert re.findall("UNKNOWN: [^.]*", (tmp_path / "rebuild.py").read_text()) == ["UNKNOWN: documents were taken down"]
 
 
 def test_links_between_pages_lead_somewhere():

@@ -161,3 +161,9 @@ def test_commands_that_report_figures_print_json_and_nothing_else(table, tmp_pat
     assert result("delete", "--where", "n < 3")["rows"] == 3
     assert result("drop", "twice")["version"] == max(each["number"] for each in result("versions"))
     assert result("compact")["fragments_after"] == 1
+
+
+@pytest.mark.parametrize("flags", [("--mix", "1,4@1e999", "--tokens", 9), ("--mix", 1, "--tokens", "nan")])
+def test_a_number_of_tokens_must_be_finite(table, tmp_path, flags):
+    with pytest.raises(QuintainError, match="not a number of tokens"):
+        cli("export", table, "-o", tmp_path / "out", *flags)

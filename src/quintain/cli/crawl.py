@@ -123,7 +123,12 @@ def export(
     **shared: Any,
 ) -> Report:
     """Write rows as Parquet, JSON Lines or Megatron files."""
-    given = {**locals(), "columns": o.names(columns), "version": o.version(version), "tokens": tokens and int(tokens)}
+    given = {
+        **locals(),
+        "columns": o.names(columns),
+        "version": o.version(version),
+        "tokens": tokens and o.token_count(tokens),
+    }
     del given["mix"], given["shared"]
     done = quintain.export(**{**given, "table": o.sources(table, mix) if mix else table}, **shared)
     yield done

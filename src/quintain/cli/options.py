@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import re
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -114,6 +115,13 @@ def version(text: str | None) -> int | str | None:
     return int(text) if text and text.isdecimal() else text
 
 
+def token_count(number: float) -> int:
+    """Tokens are given as floats, so that 2e9 is understood."""
+    if not math.isfinite(number):
+        raise QuintainError(f"{number} is not a number of tokens. Give one such as 2e9.")
+    return int(number)
+
+
 def names(listed: str | None) -> list[str] | None:
     return None if listed is None else [name.strip() for name in listed.split(",") if name.strip()]
 
@@ -125,7 +133,7 @@ def sources(table: str, mix: list[str]) -> list[Any]:
             examples = '"3 WHERE score > 2" or "1,4@2e9 books.lance"'
             raise QuintainError(f'Cannot read --mix "{text}". Write it like {examples}.')
         first, stages = float(found["weight"]), (each.split("@") for each in found["stages"].split(",")[1:])
-        later = {int(float(tokens)): float(weight) for weight, tokens in stages}
+        later = {token_count(float(tokens)): float(weight) for weight, tokens in stages}
         weight = {0: first, **later} if later else first
         parsed.append(quintain.Source(found["table"] or table, where=found["where"], weight=weight))
     return parsed
