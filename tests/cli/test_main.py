@@ -13,7 +13,7 @@ import pytest
 from typer.main import get_command
 
 import quintain as qt
-from quintain import progress
+from quintain import QuintainError, progress
 from quintain.cli.main import app, main
 from tests.support import cli, free_port, make_table, quintain
 

@@ -96,7 +96,9 @@ def clean(
     """Write clean_text: the text without boilerplate lines and addresses."""
     done = quintain.clean(**{key: value for key, value in locals().items() if key != "shared"}, **shared)
     yield done
-    show(f"Cleaned {counted(done.rows, 'row')} {closing(done)} Nothing is left of {done.emptied:,}.")
+    show(f"Cleaned {counted(done.rows, 'row')} {closing(done)}")
+    if done.emptied:
+        show(f"That left {counted(done.emptied, 'text')} empty.")
     rows = ([name, f"{count:,}", f"{documents:,}"] for name, (count, documents) in done.removed.items())
     show_table(["column", "sum", "documents"], rows)
     show(f"Later commands read it with: {commands.flags(text_column=shared['prefix'] + 'clean_text')}")

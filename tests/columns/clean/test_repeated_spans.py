@@ -66,7 +66,7 @@ def test_the_text_around_a_cut_keeps_its_layout_and_new_rows_outdate_it(tmp_path
     table = table_of(tmp_path / "t", texts)
     out = cli("clean", table, "--repeated-spans=3", "--no-c4", "--where=id <> 6")
     assert read(table, "clean_text") == ["x a b c", "stays", "one\n\ntwo", "uno\ndos ", " A b c ", "", None, "d e f"]
-    assert "Nothing is left of 1." in out and "removed_span_chars" in out
+    assert "That left 1 text empty." in out and "removed_span_chars" in out
     lance.dataset(table).delete("id = 0")
     assert states(table)["clean_text"] == "stale"
 
