@@ -68,7 +68,7 @@ def run_options(
 @o.including(run_options)
 def train(
     table: o.Table,
-    out: Annotated[str, Option("--out", "-o", metavar="DIR", help="For the checkpoints. A run there carries on.")],
+    out: Annotated[str, Option(metavar="DIR", help="For the metrics and the checkpoints. A run there carries on.")],
     where: Annotated[str | None, Option(help="A SQL filter, in place of NOT is_dup AND NOT is_contaminated.")] = None,
     mix: o.Mix = None,
     repeat: o.Repeat = None,

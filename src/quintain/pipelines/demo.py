@@ -61,7 +61,7 @@ def _stage_line(name: str, seconds: float, rate: str, added: int, summary: str) 
     return f"{name:<9}{duration(seconds):>8}  {rate:>16}  {'+' + scaled(added, 'B'):>9}  {summary}"
 
 
-def demo(folder: Path, steps: int | None, workers: int | None, address: str | None, wait: float) -> Iterator[str]:
+def demo(folder: Path, steps: int | None, workers: int | None, address: str | None, wait: float = 600) -> Iterator[str]:
     """Runs each stage, and yields the lines that report on it."""
     source, table, run = folder / "python.jsonl", folder / "corpus.lance", folder / "run"
     tokenizer = folder / "tokenizer.json"  # which a demo of Quintain 0.1 lacks

@@ -68,7 +68,7 @@ def test_each_part_can_be_turned_off_and_later_steps_go_stale(tmp_path):
     table = make(tmp_path / "t", [text := "Menu\nWrite to a@b.org at 8.8.8.8", "Home"])
     output = cli("clean", table, "--workers", 0)
     assert "That left 1 text empty." in output
-    assert output.splitlines()[2].split() == ["removed_c4_lines", "2", "2"]
+    assert output.splitlines()[3].split() == ["removed_c4_lines", "2", "2"]
     assert read(table, "clean_text") == ["Write to email@example.com at 192.0.2.1", ""]
     assert "clean_text" in (shown := cli("show", table, 0))
     assert "[-Menu" in shown
