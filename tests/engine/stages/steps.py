@@ -18,10 +18,12 @@ import pyarrow.parquet as pq
 
 import quintain as qt
 from quintain.engine.executors.executor import Executor
-from quintain.engine.maintenance import compaction
+from quintain.engine.maintenance import compaction, purge
 from quintain.engine.stages import chunks, spills
 from quintain.files.export import sorting
 from quintain.files.inputs import pieces
+from quintain.streaming.planning import stored_plan
+from quintain.table.snapshot import Snapshot
 
 ROWS = 60
 size = qt.udf(pa.int64(), name="size")(lambda text: len(text))
@@ -56,6 +58,19 @@ STEPS = {
 READERS = "export", "shuffle"
 
 
+def stream(table, **options):
+    blocks = [each["input_ids"].tolist() for each in qt.Stream(table, seq_len=16, eos_id=0)]
+    table.with_name("blocks.json").write_text(json.dumps(blocks))
+
+
+# These have tests of their own elsewhere, and join the others only to be killed at random moments.
+ALL_STEPS = STEPS | {
+    "purge": lambda table, **options: qt.delete(table, where="n % 4 = 0", purge=True, yes=True, **options),
+    "refresh": qt.refresh,
+    "stream": stream,
+}
+
+
 def documents(start, stop):
     texts = [f"menu\n{' '.join(f'w{n % 41}x{place}' for place in range(30))}\n" for n in range(start, stop)]
     return [{"id": f"r{n}", "n": n, "site": f"s{n % 7}", "text": text} for n, text in enumerate(texts, start)]
@@ -72,15 +87,26 @@ def set_up(folder):
     qt.dedup(folder / "t", workers=0)
 
 
+def prepare(step, folder):
+    """Does what only this step needs done before it, and returns the folder."""
+    if step == "stream":
+        qt.tokenize(folder / "t", workers=0)
+    if step == "refresh":  # the delete makes a duplicate the original, so that one fragment's tokens change
+        qt.tokenize(folder / "t", where="NOT is_dup", workers=0)
+        lance.dataset(folder / "t").delete("n = 3")
+    return folder
+
+
 def run(step, folder, **options):
     with (
         patch.object(chunks, "FEWEST_ROWS", 20),
         patch.object(sorting, "_TASK_ROWS", 15),
         patch.object(spills, "FAN_OUT", 3),
+        patch.object(stored_plan, "_ROWS_PER_TASK", 5),
         patch.object(pieces, "_FILES_PER_TASK", 1),
         patch.object(compaction, "_target_rows", lambda table: 10),
     ):
-        return STEPS[step](Path(folder, "t"), **options)
+        return ALL_STEPS[step](Path(folder, "t"), **options)
 
 
 def outcome(folder):
@@ -92,6 +118,8 @@ def outcome(folder):
         "rows": rows.select([name for name in rows.column_names if name != "source_file"]).to_pylist(),
         "states": {column["name"]: column["state"] for column in status["columns"]},
         "backfills": status["backfills"],
+        "unpurged": len(purge.holding_deleted_rows(Snapshot(folder / "t"))),
+        "blocks": [path.read_text() for path in folder.glob("blocks.json")],
         "children": (folder / "child").exists() and lance.dataset(folder / "child").to_table().to_pylist(),
         "exported": out.exists() and (sorted(os.listdir(out)), pq.read_table(out).to_pylist()),
     }

@@ -42,7 +42,7 @@ def undisturbed(new_folder):
 
     @cache
     def of(step):
-        before = outcome(folder := new_folder())
+        before = outcome(folder := steps.prepare(step, new_folder()))
         with after_each_task(lambda done: None) as tasks:
             run(step, folder, workers=0)
         assert len(tasks) >= 6 and (outcome(folder) != before or step == "compact")
@@ -66,6 +66,7 @@ def work_files(folder):
     places = (
         "t/_quintain/checkpoints",
         "t/_quintain/ingest",
+        "t/_quintain/plans",
         "t/_quintain/scratch",
         "out/_quintain",
         "child/_quintain/expand",
@@ -263,7 +264,7 @@ def test_kills_at_random_moments(new_folder, undisturbed, ray_address):
     """`make soak` runs this with many more kills."""
     wanted, chance, kills = int(os.environ.get("QUINTAIN_SOAK_KILLS", 4)), random.Random(SOAK_SEED), Counter()
     while kills.total() < wanted:
-        step, folder = chance.choice(list(STEPS)), new_folder()
+        folder = steps.prepare(step := chance.choice(list(steps.ALL_STEPS)), new_folder())
         for _ in range(3):
             process = start(step, folder, 0, chance.choice([None, ray_address]))
             everyone, before = family(process.pid), work_files(folder)
