@@ -40,7 +40,9 @@ def main() -> None:
         where = keep("not blocked", "NOT is_blocked")
     if "html" in theirs:
         qt.extract(table, extractor=given.extractor, where=where, workers=workers)
-    qt.language(table, prefix=own, where=keep("with text", "text IS NOT NULL"), workers=workers)
+    keep("with text", "text IS NOT NULL")
+    kept.pop()  # testing that reads all the text, and a row without any has no language anyway
+    qt.language(table, prefix=own, where=where, workers=workers)
     qt.quality(table, where=keep("English", f"{own}language = 'en'", f"{own}language_score > 0.65"), workers=workers)
     keep("Gopher repetition", "gopher_repetition = 'ok'")
     qt.dedup(table, where=keep("Gopher quality", "gopher_quality = 'ok'"), near=True, by=crawl, workers=workers)

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 import quintain as qt
 from quintain.table import filters
+from quintain.table.freshness import Freshness
 from quintain.table.snapshot import Snapshot
 from tests.support import cli, make_table
 
@@ -72,3 +73,19 @@ def test_no_step_takes_a_filter_that_changes_between_runs(table, tmp_path, where
             step(table, where=where, workers=0)
     assert "document" in cli("show", table, "--where", f"{where} OR n = 1")
     assert qt.dedup(table, where="text <> 'random() now()'", workers=0).rows == 40
+
+
+def test_a_filter_that_repeats_those_of_its_columns_is_checked_without_reading_a_row(tmp_path, monkeypatch):
+    table, counted, count_rows = make_table(tmp_path / "t", 20, 5), [], lance.LanceDataset.count_rows
+    qt.derive(table, "a", "n + 1", where="n > 2", workers=0)
+    qt.derive(table, "b", "a + 1", where="n > 2 AND a < 15", workers=0)
+    monkeypatch.setattr(
+        lance.LanceDataset, "count_rows", lambda self, where: counted.append(where) or count_rows(self, where)
+    )
+    Freshness(Snapshot(table)).require_complete(["b"], "(b > 6 AND a < 15) AND n > 2")
+    assert not counted
+    Freshness(Snapshot(table)).require_complete(["b"], "n > 3 AND a < 15")
+    assert counted
+    for where in ["n > 2", "a < 15", "n > 2 OR a < 15", "NOT (n > 2 AND a < 15)"]:
+        with pytest.raises(qt.QuintainError, match="computed only where"):
+            Freshness(Snapshot(table)).require_complete(["b"], where)

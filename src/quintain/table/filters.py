@@ -97,6 +97,12 @@ def conditions(where: str | None) -> list[str]:
     return [condition for part in [*parts, where[start:]] for condition in conditions(part.strip())]
 
 
+def repeats_one_of(where: str | None, others: Iterable[str]) -> bool:
+    """Whether the filter has all the conditions of one of the others, and so matches only rows that that one does."""
+    own = set(conditions(where))
+    return any(own.issuperset(conditions(other)) for other in others)
+
+
 @contextmanager
 def translate_errors(table: Snapshot, where: str | None) -> Iterator[None]:
     """Report Lance's complaints about a filter as the user's mistake. Storage errors pass through."""

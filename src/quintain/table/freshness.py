@@ -53,6 +53,7 @@ class Freshness:
         self.table = table
         self._gaps: dict[str, dict[int, Gap]] = {}
         self._rows: dict[tuple[str, ...], str] = {}
+        self._counts: dict[str | None, int] = {}
 
     @cached_property
     def proofs(self) -> set[str]:
@@ -203,6 +204,11 @@ class Freshness:
         ]
         while doubted:
             trusted = filters.all_of(part for part in filters.conditions(where) if not filters.mentioned(part, doubted))
+            # Counting rows may read whole columns of text, so it waits until no column can be cleared without it.
+            unclear = [column for column in doubted if self._may_have_fault(column, trusted)]
+            if len(unclear) < len(doubted):
+                doubted = unclear
+                continue
             with filters.translate_errors(self.table, where):
                 faults = {column: fault for column in doubted if (fault := self._fault(column, trusted))}
             if len(faults) == len(doubted):
@@ -211,6 +217,16 @@ class Freshness:
         for column in self.lineage(wanted):
             if failed := sum(self.table.provenance[column].failed.values()):
                 say(f'Note: column "{column}" is null for {counted(failed, "row")} on which its UDF failed.')
+
+    def _may_have_fault(self, column: str, where: str | None) -> bool:
+        return column not in self.table.provenance or bool(self.gaps(column) or self._partial_inputs(column, where))
+
+    def _partial_inputs(self, column: str, where: str | None) -> list[str]:
+        """Returns the column and those of its inputs that were computed under a filter that `where` does not repeat."""
+        # A named filter has been checked to need its inputs only for the rows that they cover.
+        names = self.lineage([column], lambda each: not each.is_filter)
+        covered = {name: self.table.provenance[name].where for name in names}
+        return [name for name in names if covered[name] and not filters.repeats_one_of(where, covered[name])]
 
     def _fault(self, column: str, where: str | None) -> str | None:
         if column not in self.table.provenance:
@@ -238,10 +254,9 @@ class Freshness:
                 f'Column "{column}" is stale for {counted(stale, "row")}: they, or what it was made from, '
                 f"changed after it was computed. Run: {self.remedy(column)}"
             )
-        # A named filter has been checked to need its inputs only for the rows that they cover.
-        for name in self.lineage([column], lambda each: not each.is_filter):
+        for name in self._partial_inputs(column, where):
             covered = filters.any_of(self.table.provenance[name].where)
-            if covered and (outside := self._count(filters.all_of([where, f"({covered}) IS NOT TRUE"]))):
+            if outside := self._count(filters.all_of([where, f"({covered}) IS NOT TRUE"])):
                 return (
                     f'Column "{name}" was computed only where {covered}, and {counted(outside, "row")} '
                     f"outside that would be read. Add that condition to your filter, or run: "
@@ -252,5 +267,7 @@ class Freshness:
     def _count(self, where: str | None, fragment_ids: list[int] | None = None) -> int:
         dataset = self.table.dataset
         if fragment_ids is None:
-            return dataset.count_rows(where)
+            if where not in self._counts:
+                self._counts[where] = dataset.count_rows(where)
+            return self._counts[where]
         return sum(each.count_rows(where) for id in fragment_ids if (each := dataset.get_fragment(id)))
