@@ -14,6 +14,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
+
 # Beyond this many, the Python between the kernels would hold the threads up.
 _MOST_THREADS = 8
 # Threads run for this long before their speed is judged: the first tasks have to load the kernels.
@@ -54,3 +56,6 @@ def run(function: Any, queue: deque[Any], count: int) -> Iterator[tuple[Any, Any
                 left = spent * sum(map(function.cost, queue)) / (cost_done or 1)
                 idle = 1 - (time.process_time() - cpu_began) / (spent * count)
                 too_long = too_long or left > _SECONDS_WORTH_RAY or left * idle > _SECONDS_TO_START_RAY
+    # The allocators keep what the threads have freed, which would add to the next stage's memory.
+    for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
+        pool.release_unused()
