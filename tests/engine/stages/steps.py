@@ -59,7 +59,7 @@ READERS = "export", "shuffle"
 
 
 def stream(table, **options):
-    blocks = [each["input_ids"].tolist() for each in qt.Stream(table, seq_len=16, eos_id=0)]
+    blocks = [each["input_ids"].tolist() for each in qt.Stream(table, seq_len=16, eos_id=0, order=2)]
     table.with_name("blocks.json").write_text(json.dumps(blocks))
 
 

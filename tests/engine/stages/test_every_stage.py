@@ -263,10 +263,12 @@ def test_a_task_that_ends_after_the_commit_leaves_nothing_unfinished(new_folder,
 def test_kills_at_random_moments(new_folder, undisturbed, ray_address):
     """`make soak` runs this with many more kills."""
     wanted, chance, kills = int(os.environ.get("QUINTAIN_SOAK_KILLS", 4)), random.Random(SOAK_SEED), Counter()
+    on_ray = 0
     while kills.total() < wanted:
         folder = steps.prepare(step := chance.choice(list(steps.ALL_STEPS)), new_folder())
         for _ in range(3):
-            process = start(step, folder, 0, chance.choice([None, ray_address]))
+            address = ray_address if chance.random() < 0.25 else None  # each job on Ray takes seconds to start
+            process = start(step, folder, 0, address)
             everyone, before = family(process.pid), work_files(folder)
             while process.poll() is None and work_files(folder) == before:
                 time.sleep(0.002)
@@ -277,8 +279,9 @@ def test_kills_at_random_moments(new_folder, undisturbed, ray_address):
             if not process.returncode:
                 break
             kills[step] += 1
+            on_ray += bool(address)
         finish(step, folder, undisturbed)
-    print(f"survived {dict(kills)}")
+    print(f"survived {kills.total()} kills, {on_ray} of them on Ray: {dict(kills)}")
 
 
 @pytest.mark.parametrize("name", ["*.json", "inputs"])
