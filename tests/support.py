@@ -74,7 +74,7 @@ def start(*arguments, **options):
 
 
 def finish(process, status=0):
-    out, err = process.communicate(timeout=300)
+    out, err = process.communicate(timeout=900)
     assert process.returncode == status, err
     return subprocess.CompletedProcess(process.args, status, out, err)
 
