@@ -20,6 +20,9 @@ class Resiliparse(BaseExtractor):
 
     name = "Resiliparse"
 
+    def __init__(self, timeout: float) -> None:  # abstract in the base class
+        super().__init__(timeout)
+
     def extract(self, text: str) -> str:
         from resiliparse.extract.html2text import extract_plain_text
 
