@@ -123,6 +123,8 @@ import os, time, pyarrow as pa, quintain as qt
 @qt.udf(pa.string(), num_gpus=1, num_cpus=0.1)
 def on_gpu(n):
     time.sleep(0.1)
+    while os.environ["NODE_NAME"] == "few" and not os.path.exists({lost!r}):
+        time.sleep(0.1)
     return os.environ["NODE_NAME"]
 
 @qt.udf(pa.string())
@@ -133,16 +135,17 @@ def on_cpu(n):
 
 @pytest.mark.slow
 def test_a_backfill_carries_on_without_most_of_its_gpus_and_cpu_tasks_keep_off_them(cluster, tmp_path):
-    (udfs := tmp_path / "udfs.py").write_text(ON_GPUS)
+    # "few" finishes nothing until "many" is lost, so both do some rows, whichever starts first.
+    (udfs := tmp_path / "udfs.py").write_text(ON_GPUS.format(lost=str(lost := tmp_path / "lost")))
     table = make_table(tmp_path / "t", 300, 5)
     for name, gpus in (("few", 1), ("many", 3)):
         cluster.servers.start_node(name, 4, f"--num-gpus={gpus}", "--labels=quintain/gpu-only=true")
     quintain("backfill", table, f"{udfs}:on_cpu", env=cluster.environment)
     job = cluster.submit("gpus", "-m", "quintain", "backfill", table, f"{udfs}:on_gpu")
-    wait_until(lambda: checkpoints(str(table)) > 12)
+    wait_until(lambda: checkpoints(table) > 12, 200)
     cluster.servers.stop("many")
+    lost.touch()
     assert job.wait(200) == 0, cluster.log("gpus")
     found = lance.dataset(table).to_table()
-    assert set(found["on_gpu"].to_pylist()) == {"few", "many"} and not {"few", "many"} & set(
-        found["on_cpu"].to_pylist()
-    )
+    assert set(found["on_gpu"].to_pylist()) == {"few", "many"}
+    assert not {"few", "many"} & set(found["on_cpu"].to_pylist())
