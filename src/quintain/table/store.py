@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import secrets
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +20,8 @@ from quintain.errors import QuintainError, writing
 Location = str | os.PathLike[str]
 T = TypeVar("T")
 R = TypeVar("R")
+# Lance moves a file 8 kB at a time, at about 120 MB/s. On a local disk, one this large is copied instead.
+_LARGE_BYTES = 16_000_000
 
 
 def absolute(location: Location) -> str:
@@ -61,6 +65,20 @@ def translate_storage_errors(uri: str) -> Iterator[None]:
         raise
 
 
+def _is_large(file: Location) -> bool:
+    return os.path.getsize(file) >= _LARGE_BYTES
+
+
+def _copy_atomically(source: Location, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary = target.with_name(f".tmp{secrets.token_hex(3)}")  # named like Lance's, so the same clean-ups remove it
+    try:
+        shutil.copyfile(source, temporary)
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
 class Store:
     """The files under one root. A write is atomic: readers see the whole file or none."""
 
@@ -74,7 +92,16 @@ class Store:
 
     def upload(self, local: Location, path: str) -> None:
         with self.writing(path):
-            self.session.upload_file(os.fspath(local), path)
+            if "://" not in self.root and _is_large(local):
+                _copy_atomically(local, Path(self.root, path))
+            else:
+                self.session.upload_file(os.fspath(local), path)
+
+    def download(self, path: str, local: Location) -> None:
+        if "://" not in self.root and os.path.isfile(file := Path(self.root, path)) and _is_large(file):
+            shutil.copyfile(file, local)
+        else:
+            self.session.download_file(path, os.fspath(local))
 
     def write(self, path: str, data: bytes) -> None:
         with self.staged(path) as scratch:

@@ -33,7 +33,7 @@ def local_copy(model: str, cleanup: ExitStack) -> str:
         folder, _, file = model.rpartition("/")
         path = os.path.join(cleanup.enter_context(tempfile.TemporaryDirectory()), "model")
         with translate_storage_errors(model):
-            Store(folder).session.download_file(file, path)
+            Store(folder).download(file, path)
         return path
     except (OSError, ValueError) as error:
         raise QuintainError(f"Cannot read the model {model}: {cause(error)[:200]}. Check its name.") from None

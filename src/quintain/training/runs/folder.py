@@ -72,7 +72,7 @@ class RunFolder:
     def checkpoint(self, step: int) -> dict[str, Any]:
         name = f"{_CHECKPOINTS}/{step}.pt"
         with tempfile.TemporaryDirectory() as scratch:
-            self.store.session.download_file(name, path := os.path.join(scratch, "checkpoint"))
+            self.store.download(name, path := os.path.join(scratch, "checkpoint"))
             try:
                 record = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
             except (RuntimeError, OSError) as error:
