@@ -96,6 +96,15 @@ def family(pid):
     return [root, *root.children(recursive=True)]
 
 
+def running(word, processes):
+    """Those of the processes that have not ended, and have this word in their command line."""
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found += [process] if word in " ".join(process.cmdline()) else []
+    return found
+
+
 def alive(processes):
     def is_alive(process):
         with suppress(psutil.NoSuchProcess):

@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -10,12 +11,26 @@ from pathlib import Path
 
 import lance
 import psutil
+import pyarrow as pa
 import pytest
 
 import quintain as qt
 from quintain.engine.backfill import results
 from quintain.table.store import Store
-from tests.support import Calls, alive, family, finish, kill, make_table, quintain, read, start, states, wait_until
+from tests.support import (
+    Calls,
+    alive,
+    family,
+    finish,
+    kill,
+    make_table,
+    quintain,
+    read,
+    running,
+    start,
+    states,
+    wait_until,
+)
 
 ROWS, PER_FRAGMENT, WORKERS = 120, 10, 2
 
@@ -66,7 +81,7 @@ class Scene:
 
     def workers(self):
         pids = {int(line.split()[1]) for line in self.calls.peek()[-2 * PER_FRAGMENT :]}
-        return alive([psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)])
+        return alive([each for each in psutil.process_iter() if each.pid in pids])
 
     def saved(self):
         """The rows that have a checkpoint."""
@@ -116,6 +131,52 @@ def test_killed_workers_cost_only_their_own_fragments(scene):
     assert "A worker was lost" in finish(command).stderr
     assert {n for n, count in Counter(scene.computed()).items() if count > 1} == {*range(60, 66), 70}
     scene.check()
+
+
+@pytest.mark.parametrize("on_error", ["null", pytest.param("raise", marks=pytest.mark.slow)])
+def test_a_worker_that_is_told_to_stop_is_a_lost_worker_and_no_rows_failure(table, tmp_path, ray_address, on_error):
+    once = str(tmp_path / "once")
+
+    @qt.udf(pa.int64())
+    def same(n):
+        try:
+            if n == 17 and not os.path.exists(once):
+                Path(once).touch()
+                signal.raise_signal(signal.SIGTERM)  # as Ray does when it takes a node away
+        except BaseException:
+            if on_error == "raise":  # a UDF that catches too much
+                return -1
+            raise
+        return n
+
+    assert qt.backfill(table, same, on_error=on_error).failed == 0
+    assert os.path.exists(once)
+    assert read(table, "same") == list(range(40))
+
+
+@pytest.mark.parametrize("where", ["row", "batch", "set-up"])
+def test_a_program_that_exits_on_sigterm_does_so_inside_a_udf_too(table, where):
+    def row(n):
+        signal.raise_signal(signal.SIGTERM)
+
+    def batch(n: pa.Array):
+        signal.raise_signal(signal.SIGTERM)
+
+    class SetUp:
+        def __init__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+        def __call__(self, n):
+            return n
+
+    udf = qt.udf(pa.int64(), name="same")({"row": row, "batch": batch, "set-up": SetUp}[where])
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(number))  # as after `ray.init`
+    try:
+        with pytest.raises(SystemExit):
+            qt.backfill(table, udf, on_error="null", workers=0)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert states(table) == {}
 
 
 @pytest.mark.parametrize("victim", ["worker", "driver"])
@@ -178,7 +239,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(tmp_path, ray_address):
         assert "The disk is full" in err
         assert "Traceback" not in err
         subprocess.run(["mount", "-o", "remount,size=10m", disk], check=True)
-        wait_until(lambda: not any("_run" in " ".join(each.cmdline()) for each in scene.workers()))
+        wait_until(lambda: not running("_run", scene.workers()))
         assert 0 < len(scene.rerun()) < ROWS
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)

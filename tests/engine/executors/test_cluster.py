@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import quintain as qt
-from tests.support import alive, family, finish, kill, quintain, read, start, wait_until
+from tests.support import alive, family, finish, kill, quintain, read, running, start, wait_until
 
 UDFS = """
 import os, time, pathlib, pyarrow as pa, quintain as qt
@@ -51,7 +51,7 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_the_command(table, udfs, 
     try:
         assert (found := addresses(processes))
         assert all(address.is_loopback for address in found), found
-        head = next(each for each in processes if any("dashboard.py" in word for word in each.cmdline())).environ()
+        head = running("dashboard.py", processes)[0].environ()
         assert Path(head["HOME"], "ray_bootstrap_config.yaml").exists()  # so it asks no metadata address
         assert head["RAY_USAGE_STATS_ENABLED"] == "0"
         os.killpg(command.pid, signal.SIGINT) if interrupt else udfs.with_name("hold").unlink()

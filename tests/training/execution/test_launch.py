@@ -10,7 +10,7 @@ import pytest
 import quintain as qt
 from quintain.engine.executors import ray_internals
 from quintain.training.execution import placement
-from tests.support import family, kill, quintain, start, wait_until
+from tests.support import family, kill, quintain, running, start, wait_until
 from tests.training.runs import FLAGS, SMALL, curve, metrics
 
 
@@ -23,7 +23,7 @@ def test_a_run_follows_one_curve_through_a_lost_worker_a_kill_and_fewer_workers(
     command = start("train", counting, "--out", run := tmp_path / "run", *flags, "--workers", 2, "--micro-batch", 1)
     try:
         wait_until(lambda: len(metrics(run)) > 25, 180)
-        workers = [each for each in family(command.pid) if "RayTrainWorker" in " ".join(each.cmdline())]
+        workers = running("RayTrainWorker", family(command.pid))
         assert len(workers) == 2
         kill(workers[1:])
         reached = len(metrics(run))

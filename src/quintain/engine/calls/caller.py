@@ -4,6 +4,7 @@ import faulthandler
 import math
 import os
 import re
+import signal
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -53,12 +54,19 @@ def called_rows(udf: Udf, inputs: Sequence[pa.Array]) -> np.ndarray:
     return called
 
 
+def _stops_the_run(error: BaseException) -> bool:
+    """Whether an error is no row's failure. A handler of SIGTERM, such as Ray's, raises inside whatever is running."""
+    handler = getattr(signal.getsignal(signal.SIGTERM), "__code__", None)
+    is_signal = any(frame.f_code is handler for frame, _ in traceback.walk_tb(error.__traceback__))
+    return is_signal or isinstance(error, FatalError | KeyboardInterrupt)
+
+
 def set_up(udf: Udf) -> Callable[..., Any]:
     try:
         return udf.set_up()
-    except (FatalError, KeyboardInterrupt):
-        raise
     except BaseException as error:
+        if _stops_the_run(error):
+            raise
         raise QuintainError(f"The UDF {udf.name} failed to start:\n{users_traceback(error)}") from error
 
 
@@ -177,9 +185,9 @@ class Caller:
                 break
             try:
                 results.append(function(*arguments) if wanted else None)
-            except (FatalError, KeyboardInterrupt):
-                raise
             except BaseException as error:
+                if _stops_the_run(error):
+                    raise
                 if not self._lenient:
                     self._watchdog.rest()
                     failure = RowFailed(users_traceback(error), row)
@@ -195,9 +203,9 @@ class Caller:
         self._watchdog.feed()
         try:
             result = self._function(*inputs)
-        except (StartOver, FatalError, KeyboardInterrupt):
-            raise
         except BaseException as error:
+            if isinstance(error, StartOver) or _stops_the_run(error):
+                raise
             if rows > 1 and not self._udf.by:
                 failure = error
             elif self._lenient:

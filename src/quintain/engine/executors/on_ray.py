@@ -1,6 +1,7 @@
 """Runs tasks on Ray, a bounded number at a time, and runs a task again if its worker dies."""
 
 import pickle
+import signal
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -35,10 +36,14 @@ _unpacked: dict[str, Callable[[Any, bool], Any]] = {}
 
 def _run(token: str, packed: bytes, item: Any, after_loss: bool) -> Any:
     """Runs on a worker. A user's error is returned, since Ray would log it if the driver had stopped at another."""
+    # Ray would turn SIGTERM into an exception, which a UDF or a library may catch, and then give a wrong value.
+    rays_handler = signal.signal(signal.SIGTERM, signal.SIG_DFL)
     try:
         return _function(token, packed)(item, after_loss)
     except QuintainError as error:
         return error
+    finally:
+        signal.signal(signal.SIGTERM, rays_handler)
 
 
 def _function(token: str, packed: bytes) -> Callable[[Any, bool], Any]:
