@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from quintain.training.gpt import attention, model, step
+from quintain.training.gpt import attention, model, muon, step
 from quintain.training.gpt.model import ARCHITECTURES, Architecture
 from quintain.training.gpt.modern import build_model
 from quintain.training.gpt.muon import Muon
@@ -115,7 +115,15 @@ def muon_updates(make, state=None):
     return torch.cat([each.detach().flatten() for each in matrices]) - start, optimizer.state_dict()["state"]
 
 
-def test_muon_equals_torchs_and_carries_on_from_its_state():
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_muon_equals_torchs_and_carries_on_from_its_state(monkeypatch, as_on_a_gpu):
+    products, baddbmm = set(), torch.baddbmm
+    monkeypatch.setattr(
+        torch, "baddbmm", lambda x, *rest, **factors: products.add(x.dtype) or baddbmm(x, *rest, **factors)
+    )
+    if as_on_a_gpu:
+        monkeypatch.setattr(muon, "has_bf16", lambda device: True)
+
     def theirs(matrices):
         return torch.optim.Muon(matrices, 0.1, 0.2)
 
@@ -124,6 +132,7 @@ def test_muon_equals_torchs_and_carries_on_from_its_state():
             muon_updates(make, state())[0] for make in (theirs, lambda each: Muon(each, 0.1, 0.2, False))
         )
         assert (found - expected).norm() < 0.02 * expected.norm()
+    assert products == {torch.bfloat16 if as_on_a_gpu else torch.float32}
 
 
 TWO_RANKS = """

@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024), with the same updates and state as `torch.optim.Muon`, in far fewer operations.
+"""Muon (Jordan et al., 2024). It equals `torch.optim.Muon` up to rounding, and needs far fewer operations.
 
 Matrices of one shape are orthogonalized as one batch, of which each rank takes a share. Every rank keeps all momenta,
 so that any rank can write a checkpoint, and a run can resume on any number of them.
@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from quintain.training.gpt.hardware import has_bf16
 
 _MOMENTUM, _ITERATIONS = 0.95, 5
 _COEFFICIENTS = 3.4445, -4.7750, 2.0315
@@ -28,13 +30,15 @@ def orthogonalize(x: Tensor) -> Tensor:
 def _look_ahead(gradients: list[Tensor], momenta: list[Tensor]) -> Tensor:
     """Updates the momenta, and returns Nesterov's directions as one batch."""
     torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
-    return torch.stack(torch._foreach_lerp(gradients, momenta, _MOMENTUM)).bfloat16()
+    return torch.stack(torch._foreach_lerp(gradients, momenta, _MOMENTUM))
 
 
 class Muon(torch.optim.Optimizer):
     def __init__(self, matrices: list[nn.Parameter], rate: float, weight_decay: float, compile: bool) -> None:
         super().__init__(matrices, {"lr": rate, "weight_decay": weight_decay})
         self._orthogonalize = torch.compile(orthogonalize, dynamic=False, fullgraph=True) if compile else orthogonalize
+        # On a device without bf16, products in it are emulated, which takes over ten times as long.
+        self._dtype = torch.bfloat16 if has_bf16(matrices[0].device) else torch.float32
         self._by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
         for each in matrices:
             self._by_shape[each.shape].append(each)
@@ -45,7 +49,7 @@ class Muon(torch.optim.Optimizer):
         (group,) = self.param_groups
         for (rows, columns), matrices in self._by_shape.items():
             gradients = [each.grad for each in matrices if each.grad is not None]
-            batch = _look_ahead(gradients, [self.state[each]["momentum_buffer"] for each in matrices])
+            batch = _look_ahead(gradients, [self.state[each]["momentum_buffer"] for each in matrices]).to(self._dtype)
             batch = self._share_out(batch.mT).mT if rows > columns else self._share_out(batch)
             updates = batch.to(torch.float32, memory_format=torch.contiguous_format).unbind()
             torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
