@@ -149,8 +149,10 @@ def test_commands_that_report_figures_print_json_and_nothing_else(table, tmp_pat
     )
 
     def result(command, *arguments):
-        return json.loads(cli(command, table, *arguments, "--json"))
+        (line,) = cli(command, table, *arguments, "--json").splitlines()
+        return json.loads(line)
 
+    assert (printed := cli("status", table, "--json")) == json.dumps(json.loads(printed), indent=2) + "\n"
     assert result("backfill", udfs, "--sample", 1, "--workers", 0)["sample"][0]["twice"] % 2 == 0
     assert result("backfill", udfs, "--workers", 0)["rows"] == 40
     assert result("dedup")["filter"] == "NOT is_dup"

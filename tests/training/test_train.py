@@ -131,7 +131,7 @@ def test_a_run_from_another_takes_a_new_filter_or_mixture(counting, tmp_path):
     mix = ["--mix", "3 WHERE id >= 300", "--mix", f"1 {other} where id < 99", "--steps", 36, "--workers", 0]
     for _ in range(2):
         cli("train", counting, "--out", tmp_path / "c", "--from", tmp_path / "b", *mix)
-    found = json.loads(cli("trace", tmp_path / "c", 34, "--json"))
+    (found,) = map(json.loads, cli("trace", tmp_path / "c", 34, "--json").splitlines())
     assert all((each["table"] == str(other)) == (each["id"] < 99) != (each["id"] >= 300) for each in found)
     assert len({each["row"] for each in found if each["table"] == str(other)}) == 2
     assert "val_loss" in metrics(tmp_path / "c")[-1]

@@ -1,5 +1,6 @@
 """The commands that inspect and maintain a table."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
@@ -14,7 +15,7 @@ app = Typer()
 
 
 @app.command()
-@with_json
+@partial(with_json, indent=2)
 def status(table: o.Table) -> Report:
     """Show what made each column, whether it is complete, its size, and unfinished backfills."""
     found = quintain.status(table)

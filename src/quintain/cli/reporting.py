@@ -16,14 +16,16 @@ Report = Iterator[Any]
 _Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
-def with_json(command: Callable[..., Report]) -> Callable[..., None]:
+def with_json(command: Callable[..., Report], indent: int | None = None) -> Callable[..., None]:
+    """Without `indent` the result is one line, so that scripts can append it to a JSON Lines file."""
+
     @functools.wraps(command)
     def run(as_json: bool, **given: Any) -> None:
         report = command(**given)
         with redirect_stdout(sys.stderr) if as_json else nullcontext():  # a user's UDF may print
             result = next(report)
         if as_json:
-            print(json.dumps(result, indent=2, default=_plain))
+            print(json.dumps(result, indent=indent, default=_plain))
         else:
             next(report, None)
 

@@ -43,7 +43,7 @@ def test_generate_continues_a_prompt_with_what_the_model_learnt(colours):
 def test_eval_repeats_the_runs_validation_loss_and_scores_last_words(colours, tmp_path):
     texts = ["red green blue", "red green blue yellow", "red green mauve", "red green blueish"]
     (tmp_path / "l.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    result = json.loads(cli("eval", colours, "--lambada", tmp_path / "l.jsonl", "--json"))
+    (result,) = map(json.loads, cli("eval", colours, "--lambada", tmp_path / "l.jsonl", "--json").splitlines())
     assert result["val_loss"] == pytest.approx(metrics(colours)[-1]["val_loss"])
     assert (result["lambada"]["passages"], result["lambada"]["accuracy"]) == (4, 0.5)
 
