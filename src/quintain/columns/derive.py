@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from quintain.columns.windows import ORDER, Windows
+from quintain.columns.windows import Windows
 from quintain.engine.backfill.backfill import Backfilled, backfill
 from quintain.engine.backfill.groups import Groups
 from quintain.engine.backfill.targets import require_own_name
@@ -26,15 +26,12 @@ class Expression:
         return (self._evaluate(pa.table(list(columns), self._columns)),)
 
 
-class WindowExpression:
+class WindowExpression(Expression):
     """Gets complete partitions, in the table's order."""
 
-    def __init__(self, expression: str, columns: list[str], kind: pa.DataType) -> None:
-        self._evaluate, self._columns = expressions.Evaluator(expression, kind, ORDER), [*columns, ORDER]
-
-    def __call__(self, *columns: pa.Array) -> tuple[pa.Array]:
+    def __call__(self, *columns: pa.Array | None) -> tuple[pa.Array]:
         try:
-            return (self._evaluate(pa.table([*columns, pa.arange(0, len(columns[0]))], self._columns)),)
+            return super().__call__(*columns)
         except QuintainError as error:  # which no single row would show
             raise FatalError(f"derive failed: {error}") from None
 

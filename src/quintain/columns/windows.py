@@ -6,9 +6,8 @@ from itertools import accumulate
 
 from quintain.errors import QuintainError
 from quintain.table import filters
+from quintain.table.expressions import ORDER
 
-# The rows' order in the table, which breaks ties.
-ORDER = "_rowoffset"
 # These give tied rows different values. Ranks give them the same, and so do aggregates without a frame of ROWS.
 _BY_ROW = ("row_number", "ntile", "lag", "lead", "first_value", "last_value", "nth_value", "array_agg", "string_agg")
 _FRAMES = ("rows", "range", "groups")
@@ -16,7 +15,7 @@ _FRAMES = ("rows", "range", "groups")
 
 @dataclass(frozen=True)
 class Windows:
-    # The expression, with ties broken wherever they would matter.
+    # The expression, with ties broken by the table's order wherever they would matter.
     expression: str
     # The columns that every window is partitioned by. Without any, one task computes all rows.
     keys: tuple[str, ...]

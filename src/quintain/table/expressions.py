@@ -15,11 +15,14 @@ from quintain.table.freshness import Freshness
 from quintain.table.provenance import ROW_ADDRESS
 from quintain.table.snapshot import Snapshot
 
+# Each row's number among those that an `Evaluator` is given. An expression may read it.
+ORDER = "_rowoffset"
 _BYTES_AT_ONCE = 32_000_000
 
 
-def select(expression: str, table: str = "corpus") -> str:
-    return f"SELECT (\n{expression}\n) AS value FROM {table}"  # on a line of its own, in case it ends in a comment
+def select(expression: str, table: str = "corpus", *others: str) -> str:
+    value = f"(\n{expression}\n) AS value"  # on a line of its own, in case it ends in a comment
+    return f"SELECT {', '.join([value, *others])} FROM {table}"
 
 
 def operators(table: Snapshot, expression: str) -> list[str]:
@@ -35,15 +38,20 @@ def type_of(table: Snapshot, expression: str) -> pa.DataType:
 
 
 class Evaluator:
-    def __init__(self, expression: str, kind: pa.DataType, order_by: str | None = None) -> None:
-        self._query, self._kind = select(expression, "batch") + (f" ORDER BY {order_by}" if order_by else ""), kind
+    """Gives an expression's value for each row, in the order of the rows."""
+
+    def __init__(self, expression: str, kind: pa.DataType) -> None:
+        self._query, self._kind = select(expression, "batch", ORDER), kind
         # Lance offers its SQL engine only as a method of a dataset.
         self._engine = lance.write_dataset(pa.table({"unused": [0]}), f"memory://{uuid.uuid4().hex}")
 
     def __call__(self, rows: pa.Table) -> pa.ChunkedArray:
-        query = self._engine.sql(self._query).register_arrow("batch", rows)
+        numbered = rows.append_column(ORDER, pa.arange(0, len(rows)))
+        query = self._engine.sql(self._query).register_arrow("batch", numbered)
         try:
-            return query.build().to_stream_reader().read_all()[0].cast(self._kind)
+            values, numbers = query.build().to_stream_reader().read_all().columns
+            # The engine splits many rows among threads, and returns the parts as they finish.
+            return values.cast(self._kind).take(np.argsort(numbers.to_numpy(), kind="stable"))
         except (OSError, ValueError) as error:
             raise QuintainError(f"{cause(error)}. Guard the expression with CASE, NULLIF or TRY_CAST.") from None
 
