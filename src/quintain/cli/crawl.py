@@ -1,4 +1,4 @@
-"""The commands for a raw crawl, from `blocklist` to `clean`, and `export`."""
+"""The commands for a raw crawl, from `blocklist` to `clean`."""
 
 from typing import Annotated, Any
 
@@ -9,7 +9,7 @@ from quintain import commands
 from quintain.cli import options as o
 from quintain.cli.output import closing, show, show_table
 from quintain.cli.reporting import Report, with_json
-from quintain.progress import counted, duration
+from quintain.progress import counted
 
 app = Typer()
 
@@ -102,38 +102,3 @@ def clean(
     rows = ([name, f"{count:,}", f"{documents:,}"] for name, (count, documents) in done.removed.items())
     show_table(["column", "sum", "documents"], rows)
     show(f"Later commands read it with: {commands.flags(text_column=shared['prefix'] + 'clean_text')}")
-
-
-@app.command()
-@with_json
-@o.including(o.cluster)
-def export(
-    table: o.Table,
-    out: Annotated[str, Option("--out", "-o", metavar="DIR", help="A new or empty folder: a path or s3://...")],
-    format: Annotated[str, Option(help="parquet, jsonl or megatron.")] = "parquet",
-    where: o.Where = None,
-    columns: Annotated[str | None, Option(help='The columns to write, such as "id,clean_text AS text".')] = None,
-    shard_size: Annotated[str, Option(help="A number of rows, or a size before compression.")] = "256MB",
-    shuffle: Annotated[bool, Option("--shuffle", help="Write the rows in a random order.")] = False,
-    seed: Annotated[int, Option(help="For --shuffle, --repeat and --mix.")] = 0,
-    repeat: o.Repeat = None,
-    mix: o.Mix = None,
-    tokens: Annotated[float | None, Option(help="The size of a mixture, such as 2e9.")] = None,
-    eos_id: Annotated[int | None, Option(help="For Megatron, if the column records no end-of-text token.")] = None,
-    card: Annotated[bool, Option("--card", help="Name the dataset card README.md, for the Hub.")] = False,
-    version: o.Version = None,
-    **shared: Any,
-) -> Report:
-    """Write rows as Parquet, JSON Lines or Megatron files."""
-    given = {
-        **locals(),
-        "columns": o.names(columns),
-        "version": o.version(version),
-        "tokens": tokens and o.token_count(tokens),
-    }
-    del given["mix"], given["shared"]
-    done = quintain.export(**{**given, "table": o.sources(table, mix) if mix else table}, **shared)
-    yield done
-    held = counted(done.rows, "row") + ("" if done.tokens is None else f" and {counted(done.tokens, 'token')}")
-    files = counted(len(done.files), "file")
-    show(f"{out} holds {held} of version {done.version}, in {files}. It took {duration(done.seconds)}.")

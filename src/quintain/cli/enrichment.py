@@ -1,12 +1,12 @@
-"""The commands that bring in values from outside, `attach` and `ask`, and those that make a child table."""
+"""The commands that bring in values from outside: `attach` and `ask`."""
 
 from typing import Annotated, Any
 
-from typer import Argument, Option, Typer
+from typer import Option, Typer
 
 import quintain
 from quintain.cli import options as o
-from quintain.cli.output import closing, show, show_backfilled, show_expanded, show_sample
+from quintain.cli.output import closing, show, show_backfilled, show_sample
 from quintain.cli.reporting import Report, with_json
 from quintain.progress import counted, listed
 
@@ -63,45 +63,3 @@ def ask(
     done = quintain.ask(**{key: value for key, value in locals().items() if key != "shared"}, **shared)
     yield done
     show_backfilled(done) if done.sample is None else show_sample(done.sample)
-
-
-def child_table(
-    out: Annotated[
-        str, Option("--out", "-o", metavar="CHILD", help="The child table, which is made if need be.")
-    ] = ...,  # type: ignore[assignment]
-    columns: Annotated[str, Option(help="The parent's columns to copy, with commas between.", show_default=False)] = "",
-    where: Annotated[str | None, Option(help="A SQL filter. Only these rows have children.")] = None,
-) -> dict[str, Any]:
-    return {**locals(), "columns": o.names(columns)}
-
-
-@app.command()
-@with_json
-@o.including(child_table, o.cluster)
-def expand(
-    table: o.Table,
-    udf: Annotated[str, Argument(metavar="FILE.py[:NAME]", help="A UDF that yields a value for each child.")],
-    timeout: o.Timeout = 600,
-    **shared: Any,
-) -> Report:
-    """Write the rows that your UDF yields to a child table, and keep that up to date."""
-    done = quintain.expand(table, udf, timeout=timeout, **shared)
-    yield done
-    show_expanded(done, shared["out"])
-
-
-@app.command()
-@with_json
-@o.including(child_table, o.cluster)
-def chunk(
-    table: o.Table,
-    tokens: Annotated[int, Option(help="The most tokens in a chunk.")] = 512,
-    overlap: Annotated[int, Option(help="About how many tokens of a chunk's end begin the next one too.")] = 0,
-    tokenizer: o.Tokenizer = "gpt2",
-    text_column: o.TextColumn = "text",
-    **shared: Any,
-) -> Report:
-    """Cut each text into chunks at paragraph or sentence ends, in a child table."""
-    done = quintain.chunk(table, tokens=tokens, overlap=overlap, tokenizer=tokenizer, text_column=text_column, **shared)
-    yield done
-    show_expanded(done, shared["out"])

@@ -9,7 +9,7 @@ from typing import Any
 from typer import Typer
 from typer.core import TyperGroup
 
-from quintain.cli import classifiers, crawl, curation, data, enrichment, explore, maintenance, model, training
+from quintain.cli import classifiers, crawl, curation, data, enrichment, explore, maintenance, model, readers, training
 from quintain.errors import QuintainError, cause
 from quintain.progress import say
 
@@ -43,7 +43,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (data, curation, crawl, enrichment, classifiers, explore, training, model, maintenance):
+for commands in (data, curation, crawl, enrichment, classifiers, readers, explore, training, model, maintenance):
     app.add_typer(commands.app)
 
 

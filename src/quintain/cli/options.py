@@ -31,6 +31,8 @@ UrlColumn = Annotated[str, Option(help="The column of URLs to read.")]
 NewColumn = Annotated[str, Argument(metavar="NAME", help="The name of the new column.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Say what would be done, and change nothing.")]
 Where = Annotated[str | None, Option(metavar="SQL", help="A filter for the rows to read.")]
+KeepFlagged = Annotated[bool, Option("--keep-flagged", help="Also read the rows that a flag, such as is_dup, marks.")]
+Replace = Annotated[bool, Option("--replace", help="Allow this run to discard what earlier runs gave the columns.")]
 Inputs = Annotated[
     list[str],
     Argument(metavar="SOURCE...", help="Files, folders, globs and Lance tables: local, s3:// or hf://datasets/..."),
@@ -73,6 +75,7 @@ def row_filter(
     where: Annotated[
         str | None, Option(metavar="SQL", help="A filter for the rows to compute. Others stay null.")
     ] = None,
+    replace: Replace = False,
 ) -> dict[str, Any]:
     return locals()
 

@@ -1,7 +1,7 @@
 """`derive`: a column made from a SQL expression."""
 
+import dataclasses
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -57,6 +57,7 @@ def derive(
     expression: str,
     *,
     where: str | None = None,
+    replace: bool = False,
     workers: int | None = None,
     address: str | None = None,
     wait: float = 600,
@@ -68,7 +69,7 @@ def derive(
         name: The name of the new column.
         expression: As in a `SELECT` of `sql`, without subqueries. Aggregates need a window, such as
             `percent_rank() OVER (PARTITION BY source ORDER BY score)`, which sees only the rows under `where`.
-        where, workers, address, wait: As in `backfill`.
+        where, replace, workers, address, wait: As in `backfill`.
     """
     snapshot = Snapshot(table)
     require_own_name(snapshot, name, "derive")
@@ -97,13 +98,15 @@ def derive(
     )
     command = ("derive", name, f" {expression}" if expression.startswith("-") else expression)
     computed = f"(\n{expression}\n) IS TRUE" if as_filter else expression
-    values = replace(
+    values = dataclasses.replace(
         declared(Expression).bind(expression=computed, columns=columns, kind=kind),
         command=command,
         reads_where=as_filter,
     )
     if has_windows:
         windows = Windows.of(expression, [each for each in columns if not snapshot.field(each).type.num_fields])
-        values = replace(values, function=WindowExpression).bind(expression=windows.expression)
-        values = replace(Groups(values, where, False, None, windows.keys).as_lookup(), whole_table=tuple(columns))
-    return backfill(table, values, where=where, timeout=0, workers=workers, address=address, wait=wait)
+        values = dataclasses.replace(values, function=WindowExpression).bind(expression=windows.expression)
+        values = dataclasses.replace(
+            Groups(values, where, False, None, windows.keys).as_lookup(), whole_table=tuple(columns)
+        )
+    return backfill(table, values, where=where, replace=replace, timeout=0, workers=workers, address=address, wait=wait)

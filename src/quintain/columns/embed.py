@@ -69,6 +69,7 @@ def embed(
     text_column: str = "text",
     prefix: str = "",
     where: str | None = None,
+    replace: bool = False,
     workers: int | None = None,
     address: str | None = None,
     wait: float = 600,
@@ -80,7 +81,7 @@ def embed(
         model: A sentence-transformers model's name or folder. Each task takes a GPU if Ray has any.
         text_column: The column to read.
         prefix: Put before the new column's name.
-        where, workers, address, wait: As in `backfill`.
+        where, replace, workers, address, wait: As in `backfill`.
     """
     Snapshot(table).require_text(text_column)
     name = os.path.abspath(model) if os.path.isdir(model) else str(model)
@@ -98,4 +99,6 @@ def embed(
         num_gpus=gpus,
     )(Embedder).bind(model=name, weights=weights)
     command = commands.arguments("embed", model=name, text_column=text_column, prefix=prefix)
-    return backfill(table, vectors.for_command(command), where=where, workers=workers, address=address, wait=wait)
+    return backfill(
+        table, vectors.for_command(command), where=where, replace=replace, workers=workers, address=address, wait=wait
+    )

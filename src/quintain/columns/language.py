@@ -77,6 +77,7 @@ def language(
     text_column: str = "text",
     prefix: str = "",
     where: str | None = None,
+    replace: bool = False,
     workers: int | None = None,
     address: str | None = None,
     wait: float = 600,
@@ -87,13 +88,15 @@ def language(
         table: A Lance table's path or URI.
         text_column: The column to read.
         prefix: Put before the new columns' names.
-        where, workers, address, wait: As in `backfill`.
+        where, replace, workers, address, wait: As in `backfill`.
     """
     began = time.monotonic()
     snapshot = Snapshot(table)
     snapshot.require_text(text_column)
     codes = languages(text_column, prefix)
-    version = backfill(table, codes, where=where, timeout=0, workers=workers, address=address, wait=wait).version
+    version = backfill(
+        table, codes, where=where, replace=replace, timeout=0, workers=workers, address=address, wait=wait
+    ).version
     batches = snapshot.at(version).dataset.to_batches(
         codes.columns[:1], filters.checked(snapshot, where), batch_size=65_536
     )

@@ -1,8 +1,9 @@
 """`dedup`: hashes the texts, matches them, and writes the verdicts as `is_dup` and `dup_of`."""
 
+import dataclasses
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -57,6 +58,7 @@ def dedup(
     keep: str | None = None,
     by: Sequence[str] = (),
     where: str | None = None,
+    replace: bool = False,
     text_column: str = "text",
     prefix: str = "",
     workers: int | None = None,
@@ -77,6 +79,7 @@ def dedup(
         where: A SQL filter. Only these rows compete, and the others stay null.
         text_column: The column of text or of conversations.
         prefix: Put before the new columns' names.
+        replace: As in `backfill`.
         workers: The most tasks to run at once; 0 runs them in this process.
         address: The Ray cluster to use.
         wait: The most seconds to wait for that cluster to have a worker.
@@ -93,17 +96,25 @@ def dedup(
         as_prepared = plan_dedup(snapshot, rules, where, prefer_quality=True)
         if has_results(snapshot, as_prepared.flags) and has_results(snapshot, as_prepared.inputs[-1]):
             planned = as_prepared
-    return run_dedup(snapshot, planned, workers, address, wait, began)
+    return run_dedup(snapshot, planned, workers, address, wait, began, replace)
 
 
 def run_dedup(
-    table: Snapshot, planned: Dedup, workers: int | None, address: str | None, wait: float, began: float
+    table: Snapshot,
+    planned: Dedup,
+    workers: int | None,
+    address: str | None,
+    wait: float,
+    began: float,
+    replace: bool = False,
 ) -> Flagged:
     where, flags, near = planned.where, planned.flags, planned.rules.threshold is not None
 
     def compute(*udfs: Udf) -> Snapshot:
         return table.at(
-            backfill(table.name, udfs, where=where, timeout=0, workers=workers, address=address, wait=wait).version
+            backfill(
+                table.name, udfs, where=where, replace=replace, timeout=0, workers=workers, address=address, wait=wait
+            ).version
         )
 
     if is_from_first_release(table, flags) and is_from_first_release(after := compute(*planned.inputs), flags):
@@ -113,7 +124,7 @@ def run_dedup(
             "after: " + commands.shell("drop", table.name, *flags.columns)
         )
     else:
-        after = compute(*planned.inputs, replace(flags, prepare=partial(_match, planned)))
+        after = compute(*planned.inputs, dataclasses.replace(flags, prepare=partial(_match, planned)))
     flag, chars = filters.name(flags.columns[0]), planned.inputs[0].columns[1]
     batches = after.dataset.to_batches([chars], filters.narrowed(where, flag), batch_size=65_536)
     reasons = tally((pa.repeat("near duplicate" if near else "duplicate", len(each)), each[chars]) for each in batches)
@@ -138,7 +149,7 @@ def plan_dedup(
     text, prefix, near = TextInput.of(table, rules.text_column), rules.prefix, rules.threshold is not None
     hashes = [text_hash(text, prefix), *([signature(text, prefix)] if near else [])]
     media = [text.media_hash(prefix)] if text.has_media else []
-    inputs = [replace(each, command=rules.command) for each in (*hashes, *media)]
+    inputs = [dataclasses.replace(each, command=rules.command) for each in (*hashes, *media)]
     inputs += [verdicts(rules.text_column, "")] if prefer_quality else []
     id_type = table.field("id", "`dup_of` needs one to name rows by, and `quintain ingest` adds it.").type
     outputs = {f"{prefix}is_dup": pa.bool_(), f"{prefix}dup_of": id_type}
@@ -153,7 +164,7 @@ def plan_dedup(
     if special := [(each.column, each.by) for each in keep if each.by != "value"]:
         identity["keep"] += str(special)
     role = {f"{prefix}is_dup": "flag", f"{prefix}dup_of": "duplicate_of"}
-    flags = replace(
+    flags = dataclasses.replace(
         udf(outputs, name="dedup", inputs=[ROW_ADDRESS], version=1, role=role)(_Flags),
         whole_table=(hashes[-1].columns[0], hashes[0].columns[0], "id", *(each.column for each in keep), *by),
         identity=identity,

@@ -59,7 +59,7 @@ def refresh(
         timeout, workers, address, wait: As in `backfill`.
     """
     began, snapshot = time.monotonic(), Snapshot(table)
-    (freshness := Freshness(snapshot)).note_parent()
+    freshness = Freshness(snapshot)
     own = {column: udf for udf in (load_udfs(udfs) if udfs else []) for column in udf.columns}
     work: dict[Step, Udf | Call] = {}
     outdated: set[str] = set()

@@ -51,6 +51,11 @@ def narrowed(where: str | None, *conditions: str) -> str:
     return " AND ".join([*([f"({where})"] if where else []), *conditions])
 
 
+def unflagged(flag: str) -> str:
+    """Returns the condition for the rows that a flag does not mark, which include those where it is null."""
+    return f"{name(flag)} IS NOT TRUE"
+
+
 def all_of(filters: Iterable[str | None]) -> str | None:
     return " AND ".join(f"({where})" for where in filters if where) or None
 

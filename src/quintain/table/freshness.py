@@ -9,9 +9,8 @@ from lance.fragment import FragmentMetadata
 
 from quintain.errors import QuintainError, require_format
 from quintain.progress import counted, say
-from quintain.table import filters, remedies
+from quintain.table import filters, remedies, roles
 from quintain.table.layout import INGEST_FILE, PROOFS
-from quintain.table.parent import Parent
 from quintain.table.provenance import ColumnFile, Provenance, digest
 from quintain.table.snapshot import Snapshot, deletions, identity, paths_by_field
 from quintain.table.store import Store
@@ -21,7 +20,6 @@ PROOF_FORMAT = 1
 MERGED = "merged"
 
 Gap = Literal["missing", "stale"]
-_noted: set[tuple[str, int]] = set()
 
 
 class IncompleteColumnError(QuintainError):
@@ -110,7 +108,7 @@ class Freshness:
 
     def _find_gaps(self, column: str, provenance: Provenance) -> dict[int, Gap]:
         doubtful = {id for read in provenance.reads for id in self.gaps(read)}
-        hopeless = bool(self.lost_inputs(column)) or (provenance.whole_table and bool(doubtful))
+        hopeless = self.lost_inputs(column) or self.newer_text(column) or (provenance.whole_table and doubtful)
         gaps: dict[int, Gap] = {}
         for each in self.table.fragments:
             if self.is_left_alone(provenance, each):
@@ -165,24 +163,18 @@ class Freshness:
             visit(column)
         return order
 
-    def parent_state(self) -> Literal["current", "behind", "unknown"] | None:
-        """Says whether a child table is up to date with its parent. Returns None for any other table."""
-        if (parent := Parent.of(self.table)) is None:
-            return None
-        try:
-            theirs = Freshness(Snapshot(parent.uri))
-        except QuintainError:
-            return "unknown"
-        if not parent.matches(theirs.table) or any(map(theirs.gaps, parent.reads)):
-            return "behind"
-        return theirs.parent_state() or "current"
+    def newer_text(self, column: str) -> str | None:
+        """Returns the edit of the text from which these tokens should be made again, if there is one.
 
-    def note_parent(self) -> None:
-        """Tells a reader of a child table that is behind its parent, once for each version."""
-        if (version := (self.table.uri, self.table.version)) not in _noted and (parent := Parent.of(self.table)):
-            _noted.add(version)
-            if self.parent_state() == "behind":
-                say(f"Note: {self.table.name} is behind its parent table. To update it, run: {parent.remedy}")
+        An edit whose own filter needs the tokens cannot replace their text, since each would then wait for the other.
+        """
+        provenance = self.table.provenance[column]
+        if not roles.follows_the_text(provenance):
+            return None
+        edits = roles.last_edits(self.table, "text")
+        if len(edits) != 1 or edits[0] == provenance.reads[0]:
+            return None
+        return edits[0] if set(provenance.outputs).isdisjoint(self.lineage(edits)) else None
 
     def remedy(self, column: str) -> str:
         """Returns the commands that update a column, after those for its outdated inputs."""
@@ -193,7 +185,6 @@ class Freshness:
 
         A condition counts as leaving rows out only once the columns in it are known to be complete.
         """
-        self.note_parent()
         names = self.table.schema.names
         wanted = list(dict.fromkeys([*columns, *filters.mentioned(where, names)]))
         doubted = [
@@ -202,15 +193,19 @@ class Freshness:
             if column in self.table.provenance
             or (column in names and not filters.tests_for_null(where, column) and self.unmerged(column))
         ]
+        # A flag that the filter tests in this way need not cover the rows outside its own filter: they are not flagged.
+        conditions = filters.conditions(where)
+        flags = [flag for flag in roles.with_role(self.table, "flag") if filters.unflagged(flag) in conditions]
         while doubted:
-            trusted = filters.all_of(part for part in filters.conditions(where) if not filters.mentioned(part, doubted))
+            trusted = filters.all_of(part for part in conditions if not filters.mentioned(part, doubted))
             # Counting rows may read whole columns of text, so it waits until no column can be cleared without it.
-            unclear = [column for column in doubted if self._may_have_fault(column, trusted)]
+            unclear = [column for column in doubted if self._may_have_fault(column, trusted, column in flags)]
             if len(unclear) < len(doubted):
                 doubted = unclear
                 continue
             with filters.translate_errors(self.table, where):
-                faults = {column: fault for column in doubted if (fault := self._fault(column, trusted))}
+                found = {column: self._fault(column, trusted, column in flags) for column in doubted}
+            faults = {column: fault for column, fault in found.items() if fault}
             if len(faults) == len(doubted):
                 raise IncompleteColumnError(faults[doubted[0]])
             doubted = list(faults)
@@ -218,8 +213,16 @@ class Freshness:
             if failed := sum(self.table.provenance[column].failed.values()):
                 say(f'Note: column "{column}" is null for {counted(failed, "row")} on which its UDF failed.')
 
-    def _may_have_fault(self, column: str, where: str | None) -> bool:
-        return column not in self.table.provenance or bool(self.gaps(column) or self._partial_inputs(column, where))
+    def _may_have_fault(self, column: str, where: str | None, may_be_partial: bool) -> bool:
+        if column not in self.table.provenance or self.gaps(column):
+            return True
+        return not may_be_partial and bool(self._partial_inputs(column, where))
+
+    def _due(self, column: str) -> str | None:
+        """Returns the filter for the rows that the column is meant to cover, if that can be trusted on every row."""
+        covered = filters.any_of(self.table.provenance[column].where)
+        deciding = filters.mentioned(covered, self.table.schema.names)
+        return None if self.lost_inputs(column) or any(map(self.gaps, deciding)) else covered
 
     def _partial_inputs(self, column: str, where: str | None) -> list[str]:
         """Returns the column and those of its inputs that were computed under a filter that `where` does not repeat."""
@@ -228,7 +231,7 @@ class Freshness:
         covered = {name: self.table.provenance[name].where for name in names}
         return [name for name in names if covered[name] and not filters.repeats_one_of(where, covered[name])]
 
-    def _fault(self, column: str, where: str | None) -> str | None:
+    def _fault(self, column: str, where: str | None, may_be_partial: bool) -> str | None:
         if column not in self.table.provenance:
             missing = self._count(where, self.unmerged(column))
             return (
@@ -239,12 +242,19 @@ class Freshness:
                 else None
             )
         gaps = self.gaps(column)
-        if missing := self._count(where, [id for id, gap in gaps.items() if gap == "missing"]):
+        due = filters.all_of([where, self._due(column)]) if may_be_partial else where
+        if missing := self._count(due, [id for id, gap in gaps.items() if gap == "missing"]):
             return (
                 f'Column "{column}" is missing for {counted(missing, "row")} added after it was computed. '
                 f"Run: {self.remedy(column)}"
             )
-        if stale := self._count(where, list(gaps)):
+        if stale := self._count(where, [id for id, gap in gaps.items() if gap == "stale"]):
+            for name in self.lineage([column]):
+                if edit := self.newer_text(name):
+                    return (
+                        f'Column "{column}" is stale: the tokens were made before the text was edited into "{edit}". '
+                        f"Run: {self.remedy(column)}"
+                    )
             if lost := [read for name in self.lineage([column]) if self.gaps(name) for read in self.lost_inputs(name)]:
                 return (
                     f'Column "{column}" is stale: it was made from "{lost[0]}", which was dropped or '
@@ -254,7 +264,7 @@ class Freshness:
                 f'Column "{column}" is stale for {counted(stale, "row")}: they, or what it was made from, '
                 f"changed after it was computed. Run: {self.remedy(column)}"
             )
-        for name in self._partial_inputs(column, where):
+        for name in [] if may_be_partial else self._partial_inputs(column, where):
             covered = filters.any_of(self.table.provenance[name].where)
             if outside := self._count(filters.all_of([where, f"({covered}) IS NOT TRUE"])):
                 return (

@@ -15,7 +15,7 @@ from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot, deletions
 from quintain.table.store import Store
 
-FORMAT = 1
+FORMAT = 2
 METADATA_KEY = "quintain:parent"
 
 
@@ -33,6 +33,10 @@ class Parent:
     remedy: str
     # By `key`, the file that lists the id and a hash of each row of a parent fragment whose children the child has.
     fragments: dict[str, str]
+    # Whether the user asked for flagged rows too. If not, `where` has a condition for each flag that the parent had.
+    keep_flagged: bool = False
+    # The column that was read as the corpus's text. None if no text was read, or the user named its column.
+    text: str | None = None
 
     @classmethod
     def of(cls, child: Snapshot) -> Self | None:
@@ -41,7 +45,8 @@ class Parent:
         if (record := child.store.read_json(path)) is None:
             raise QuintainError(f"{child.name} lacks {path}. If the table is a copy, copy its _quintain folder too.")
         require_format(record, FORMAT, path)
-        del record["format"]
+        if record.pop("format") == 1 and "text" in record["reads"]:  # which read `text` unless told otherwise
+            record["text"] = "text"
         return cls(**record)
 
     def save(self, store: Store) -> str:

@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from quintain.errors import QuintainError, require_choice
 from quintain.table.arrow_types import TEXT, is_list, is_number
+from quintain.table.provenance import Provenance
 from quintain.table.snapshot import Snapshot
 
 # For each role, what its column must hold, and the test of that.
@@ -41,6 +42,30 @@ def sibling(table: Snapshot, column: str, role: str) -> str | None:
         return None
     wanted = role, own.fingerprint, own.where
     return next((name for name, it in table.provenance.items() if (it.role, it.fingerprint, it.where) == wanted), None)
+
+
+def with_role(table: Snapshot, role: str) -> list[str]:
+    return [column for column, provenance in table.provenance.items() if provenance.role == role]
+
+
+def edits_of(table: Snapshot, column: str) -> list[str]:
+    """Returns the edited copies of a text column, and the edits of those in turn."""
+    found = [column]
+    for text in found:  # which grows as edits are found
+        edits = (edit for edit in with_role(table, "edited_text") if table.provenance[edit].reads[:1] == [text])
+        found += [edit for edit in edits if edit not in found]
+    return found[1:]
+
+
+def last_edits(table: Snapshot, column: str) -> list[str]:
+    """Returns the edits of a text column that have not been edited further."""
+    return [edit for edit in edits_of(table, column) if not edits_of(table, edit)]
+
+
+def follows_the_text(provenance: Provenance) -> bool:
+    """Whether `tokenize` made the column from the table's text, without being told which column that is."""
+    command = provenance.command
+    return command[:1] == ["tokenize"] and "--chat" not in command and "--text-column" not in command
 
 
 def source_text(table: Snapshot, column: str) -> str:

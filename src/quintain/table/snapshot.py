@@ -38,6 +38,8 @@ class Snapshot:
         self.uri = absolute(table)
         self.dataset = with_retries(self.uri, lambda: self._open(version, options))
         self.version: int = self.dataset.version
+        # A version that was asked for by its number or tag is read as it was, whatever has changed outside it since.
+        self.is_pinned = version is not None
         self.schema: pa.Schema = self.dataset.schema
         self._paths: dict[int, dict[int, str]] = {}
 

@@ -1,9 +1,10 @@
 """`ask`: a column of a language model's answers to a prompt about each row."""
 
+import dataclasses
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -51,6 +52,7 @@ def ask(
     api_key: str | None = None,
     sample: int | None = None,
     where: str | None = None,
+    replace: bool = False,
     workers: int | None = None,
     address: str | None = None,
     wait: float = 600,
@@ -70,7 +72,7 @@ def ask(
         concurrency, rate_limit, retries: As in `udf`.
         api_key: By default, the variable OPENAI_API_KEY. It is never stored.
         sample: Ask about this many rows, estimate the tokens and the time for all, and write nothing.
-        timeout, where, workers, address, wait: As in `backfill`.
+        timeout, where, replace, workers, address, wait: As in `backfill`.
     """
     require_at_least(1, max_tokens=max_tokens, max_chars=max_chars)
     require_at_least(0, temperature=temperature)
@@ -100,22 +102,27 @@ def ask(
     options = {"model": model, "temperature": temperature, "max_completion_tokens": max_tokens}
     asker = declared(Asker).bind(server=server, prompt=template, answers=answers, system=system, options=options)
     command = commands.arguments("ask", name, **stated, base_url=base_url, max_tokens=max_tokens, **limits)
-    asker = replace(asker, command=command, stop_on=server.explain)
+    asker = dataclasses.replace(asker, command=command, stop_on=server.explain)
     running: dict[str, Any] = {
         "where": where,
+        "replace": replace,
         "on_error": "null",
         "timeout": timeout,
         "workers": workers,
         "address": address,
         "wait": wait,
     }
-    done = backfill(table, replace(asker, function=TrialAsker) if sample else asker, sample=sample, **running)
+    done = backfill(
+        table, dataclasses.replace(asker, function=TrialAsker) if sample else asker, sample=sample, **running
+    )
     where = filters.checked(snapshot, where)
     cut = template.count_cut(snapshot.at(done.version), where) if done.rows else 0
     if cut:
         say(f"Note: {counted(cut, 'row')} had a value of over {max_chars:,} characters. The model gets only that many.")
     if done.sample is not None:
-        done = replace(done, columns=[name], sample=_estimate(done.sample, snapshot.dataset.count_rows(where)))
+        done = dataclasses.replace(
+            done, columns=[name], sample=_estimate(done.sample, snapshot.dataset.count_rows(where))
+        )
     return Asked(**vars(done), cut=cut)
 
 

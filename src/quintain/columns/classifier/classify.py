@@ -1,9 +1,9 @@
 """`classify`: each text's score or class, from a model."""
 
+import dataclasses
 import hashlib
 import os
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +69,7 @@ def classify(
     probability_of: str | None = None,
     text_column: str = "text",
     where: str | None = None,
+    replace: bool = False,
     workers: int | None = None,
     address: str | None = None,
     wait: float = 600,
@@ -82,7 +83,7 @@ def classify(
         name: The name of the new column.
         probability_of: For a model with classes: write only the probability of this one.
         text_column: The column to read.
-        where, workers, address, wait: As in `backfill`.
+        where, replace, workers, address, wait: As in `backfill`.
     """
     snapshot = Snapshot(table)
     snapshot.require_text(text_column)
@@ -111,6 +112,8 @@ def classify(
         num_gpus=int(wants_gpu and cluster.connect(address).cluster_resources().get("GPU", 0) > 0),
     )(Classifier).bind(model=location, data=data, checksum=checksum, probability_of=probability_of)
     options = {"name": name, "probability_of": probability_of, "text_column": text_column}
-    scores = replace(scores, command=commands.arguments("classify", location, **options), may_hang=data is None)
+    scores = dataclasses.replace(
+        scores, command=commands.arguments("classify", location, **options), may_hang=data is None
+    )
     del loaded
-    return backfill(table, scores, where=where, timeout=0, workers=workers, address=address, wait=wait)
+    return backfill(table, scores, where=where, replace=replace, timeout=0, workers=workers, address=address, wait=wait)

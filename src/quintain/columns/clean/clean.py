@@ -1,7 +1,8 @@
 """`clean`: counts repeated lines if asked to, and writes each text without its boilerplate and addresses."""
 
+import dataclasses
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -76,7 +77,7 @@ class _Cleaner:
             values, emails = pii.without_emails(values)
         if self._ips:
             values, ips = pii.without_ips(values)
-        cleaned = pc.if_else(texts.is_valid(), replace(lines, values=values).join(kept), None)
+        cleaned = pc.if_else(texts.is_valid(), dataclasses.replace(lines, values=values).join(kept), None)
         counts = aside & ~lines.blank(), repeated, emails * kept, ips * kept
         return (cleaned, *(pa.array(np.diff(lines.running(each))) for each in counts))
 
@@ -93,6 +94,7 @@ def clean(
     text_column: str = "text",
     prefix: str = "",
     where: str | None = None,
+    replace: bool = False,
     workers: int | None = None,
     address: str | None = None,
     wait: float = 600,
@@ -109,6 +111,7 @@ def clean(
         text_column: The column to read.
         prefix: Put before the new columns' names.
         where: A SQL filter. Other rows stay null, and their lines are not counted.
+        replace: As in `backfill`.
         workers: The most tasks to run at once; 0 runs them in this process.
         address: The Ray cluster to use.
         wait: The most seconds to wait for that cluster to have a worker.
@@ -159,9 +162,11 @@ def clean(
         return found
 
     if all_rows := (*[hashes] * bool(repeated_lines), *[text_column] * bool(repeated_spans)):
-        cleaner = replace(cleaner, whole_table=all_rows, prepare=find_repeats)
+        cleaner = dataclasses.replace(cleaner, whole_table=all_rows, prepare=find_repeats)
     udfs.append(cleaner)
-    version = backfill(table, udfs, where=where, timeout=0, workers=workers, address=address, wait=wait).version
+    version = backfill(
+        table, udfs, where=where, replace=replace, timeout=0, workers=workers, address=address, wait=wait
+    ).version
     return _summary(snapshot.at(version), cleaner.columns, where, began)
 
 

@@ -62,6 +62,7 @@ def decontaminate(
     text_column: str = "text",
     prefix: str = "",
     where: str | None = None,
+    replace: bool = False,
     workers: int | None = None,
     address: str | None = None,
     wait: float = 600,
@@ -76,7 +77,7 @@ def decontaminate(
         format, encoding, delimiter, quotes, skip_lines, column_names: How to read the files, as for `ingest`.
         text_column: The table's column of text or of conversations.
         prefix: Put before the new columns' names.
-        where, workers, address, wait: As in `backfill`.
+        where, replace, workers, address, wait: As in `backfill`.
     """
     began = time.monotonic()
     require_at_least(1, ngram=ngram)
@@ -119,7 +120,9 @@ def decontaminate(
     )(Matcher)
     flags = flags.bind(examples=examples, ngram=ngram, text=text).for_command(command)
     snapshot = snapshot.at(
-        backfill(table, flags, where=where, timeout=0, workers=workers, address=address, wait=wait).version
+        backfill(
+            table, flags, where=where, replace=replace, timeout=0, workers=workers, address=address, wait=wait
+        ).version
     )
     where, name = filters.checked(snapshot, where), filters.name(flag)
     batches = snapshot.dataset.to_batches([by, *text.columns], filters.narrowed(where, name), batch_size=256)

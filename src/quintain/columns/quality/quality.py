@@ -88,6 +88,7 @@ def quality(
     text_column: str = "text",
     prefix: str = "",
     where: str | None = None,
+    replace: bool = False,
     workers: int | None = None,
     address: str | None = None,
     wait: float = 600,
@@ -100,13 +101,20 @@ def quality(
         table: A Lance table's path or URI.
         text_column: The column to read.
         prefix: Put before the new columns' names.
-        where, workers, address, wait: As in `backfill`.
+        where, replace, workers, address, wait: As in `backfill`.
     """
     began = time.monotonic()
     snapshot = Snapshot(table)
     snapshot.require_text(text_column)
     done = backfill(
-        table, verdicts(text_column, prefix), where=where, timeout=0, workers=workers, address=address, wait=wait
+        table,
+        verdicts(text_column, prefix),
+        where=where,
+        replace=replace,
+        timeout=0,
+        workers=workers,
+        address=address,
+        wait=wait,
     )
     snapshot, where = snapshot.at(done.version), filters.checked(snapshot, where)
     columns, chars = [prefix + name for name in RULES], f"{prefix}q_chars"

@@ -1,6 +1,6 @@
 """`tokenize`: the `input_ids` and `n_tokens` columns, of text or of conversations."""
 
-from dataclasses import replace
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,7 @@ def tokenize(
     image_tokens: int = 64,
     prefix: str = "",
     where: str | None = None,
+    replace: bool = False,
     on_error: str = "raise",
     workers: int | None = None,
     address: str | None = None,
@@ -54,7 +55,7 @@ def tokenize(
         image_tokens: The placeholder tokens that stand for one image.
         prefix: Put before the columns' names.
         on_error: "raise", or "null" to record the conversations that cannot be read and go on.
-        where, workers, address, wait: As in `backfill`.
+        where, replace, workers, address, wait: As in `backfill`.
     """
     require_at_least(1, image_tokens=image_tokens)
     snapshot = Snapshot(table)
@@ -69,7 +70,15 @@ def tokenize(
         snapshot.require_text(text_column)
         tokens = encoding_with(snapshot, find_tokenizer(str(tokenizer)), text_column, prefix)
     done = backfill(
-        table, tokens, where=where, on_error=on_error, timeout=0, workers=workers, address=address, wait=wait
+        table,
+        tokens,
+        where=where,
+        replace=replace,
+        on_error=on_error,
+        timeout=0,
+        workers=workers,
+        address=address,
+        wait=wait,
     )
     if chat:
         _report_unanswered(snapshot.at(done.version), f"{prefix}assistant_mask", filters.checked(snapshot, where))
@@ -122,7 +131,7 @@ def _chat_encoding(table: Snapshot, name: str, named: str, prefix: str, chosen: 
     (template := find_template(name, chosen)).compile()
     if stored.tools and "tools" not in template.text:
         say(f'Note: the chat template has no place for tools, so column "{stored.tools}" is left out.')
-        stored = replace(stored, tools=None)
+        stored = dataclasses.replace(stored, tools=None)
     images, inputs = stored.images, [*stored.columns, *filter(None, [stored.images])]
     needed = [*(CHATML_TOKENS if template.text == CHATML else ()), *([IMAGE_TOKEN] if images else [])]
     found, special = with_special_tokens(found, *needed)
@@ -156,7 +165,7 @@ def _chat_encoding(table: Snapshot, name: str, named: str, prefix: str, chosen: 
     )(ChatEncoder).for_command(commands.arguments("tokenize", "--chat", **options, prefix=prefix))
     encoder = encoder.bind(tokenizer=found, template=template, image_tokens=image_tokens, layout=stored)
     # Version 1 gave the same values for conversations that it read correctly, so its columns of those stay current.
-    released = replace(encoder, version="1", nullable=(False, True)[: len(inputs)])
+    released = dataclasses.replace(encoder, version="1", nullable=(False, True)[: len(inputs)])
     if len(stored.columns) > 1 or not has_results(table, released):
         return encoder
     return encoder if _has_misread_rows(table, stored.columns[0]) else released

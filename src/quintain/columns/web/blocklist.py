@@ -29,6 +29,7 @@ def blocklist(
     url_column: str = "url",
     prefix: str = "",
     where: str | None = None,
+    replace: bool = False,
     workers: int | None = None,
     address: str | None = None,
     wait: float = 600,
@@ -40,7 +41,7 @@ def blocklist(
         lists: Files, folders and globs with a domain or a URL in each line. A domain covers its subdomains.
         url_column: The column to read.
         prefix: Put before the new columns' names.
-        where, workers, address, wait: As in `backfill`.
+        where, replace, workers, address, wait: As in `backfill`.
     """
     began, snapshot = time.monotonic(), Snapshot(table)
     if (kind := snapshot.field(url_column, "Name the URLs with --url-column.").type) not in TEXT:
@@ -62,7 +63,9 @@ def blocklist(
         udfs.append(
             declared(_flags).bind(entries=entries).for_command(commands.arguments("blocklist", *places, **options))
         )
-    version = backfill(table, udfs, where=where, timeout=0, workers=workers, address=address, wait=wait).version
+    version = backfill(
+        table, udfs, where=where, replace=replace, timeout=0, workers=workers, address=address, wait=wait
+    ).version
     dataset, where = snapshot.at(version).dataset, filters.checked(snapshot, where)
     batches = dataset.to_batches([by], where, batch_size=65_536) if places else ()
     reasons = tally((batch[0], pa.repeat(0, len(batch))) for batch in batches)

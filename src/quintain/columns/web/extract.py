@@ -1,5 +1,6 @@
 """`extract`: each page's main text, from trafilatura or Resiliparse."""
 
+import dataclasses
 import importlib.util
 import logging
 import signal
@@ -7,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pyarrow as pa
 
@@ -107,6 +108,7 @@ def extract(
     timeout: float = 30,
     prefix: str = "",
     where: str | None = None,
+    replace: bool = False,
     workers: int | None = None,
     address: str | None = None,
     wait: float = 600,
@@ -119,7 +121,7 @@ def extract(
         max_bytes: A larger page gets no text.
         timeout: Nor does one that takes more seconds than this; 0 for no limit.
         prefix: Put before the new columns' names.
-        where, workers, address, wait: As in `backfill`.
+        where, replace, workers, address, wait: As in `backfill`.
     """
     began, snapshot, name = time.monotonic(), Snapshot(table), f"{prefix}text"
     require_choice("extractor", extractor, _EXTRACTORS)
@@ -142,11 +144,19 @@ def extract(
         details={"extractor": extractor},
     )
     command = commands.arguments("extract", extractor=extractor, max_bytes=max_bytes, prefix=prefix)
-    texts = replace(
+    texts = dataclasses.replace(
         declared(_Extractor).bind(**identity, timeout=timeout), command=command, keeps_without="html", may_hang=True
     )
     done = backfill(
-        table, texts, where=where, on_error="null", timeout=2 * timeout, workers=workers, address=address, wait=wait
+        table,
+        texts,
+        where=where,
+        replace=replace,
+        on_error="null",
+        timeout=2 * timeout,
+        workers=workers,
+        address=address,
+        wait=wait,
     )
     dataset, where = snapshot.at(done.version).dataset, filters.checked(snapshot, where)
     errors = dataset.to_batches([f"{prefix}extract_error"], where, batch_size=65_536)

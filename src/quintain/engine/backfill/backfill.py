@@ -1,9 +1,10 @@
 """`backfill`: checks the UDFs against the table, and runs them in as few passes as their inputs allow."""
 
+import dataclasses
 import itertools
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pyarrow as pa
 
@@ -37,6 +38,7 @@ def backfill(
     table: Location,
     *udfs: Udf | str | Iterable[Udf | str],
     where: str | None = None,
+    replace: bool = False,
     on_error: str = "raise",
     timeout: float = 600,
     dry_run: bool = False,
@@ -51,6 +53,7 @@ def backfill(
         table: A Lance table's path or URI.
         udfs: UDFs, or where to find them: "FILE.py", "FILE.py:NAME" or "MODULE:NAME".
         where: A SQL filter. Other rows stay null, and the column remembers that.
+        replace: Allow a changed UDF to discard the values that its columns have outside `where`.
         on_error: "raise" stops at a row on which a UDF fails; "null" records the row and goes on.
         timeout: The seconds after which one call of a UDF counts as hung; 0 for no limit.
         dry_run: Say what would run and why, and write nothing.
@@ -76,7 +79,7 @@ def backfill(
     driver = Driver(executor, where, on_error == "null", timeout)
     if dry_run or sample:
         plan, _ = first_plan(snapshot, targets)
-        rows, trying = preview.describe(plan, targets), replace(driver.executor_for(targets), written=())
+        rows, trying = preview.describe(plan, targets), dataclasses.replace(driver.executor_for(targets), written=())
         tried = preview.try_sample(plan, targets, driver.lenient, trying, sample, where, rows) if sample else None
         return Backfilled(columns_of(targets), snapshot.version, rows, 0, time.monotonic() - began, tried)
 

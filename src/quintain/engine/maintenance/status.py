@@ -7,6 +7,7 @@ from typing import Any
 from quintain.engine.backfill import results
 from quintain.engine.stages import saved_calls
 from quintain.table import filters
+from quintain.table.corpus import parent_state
 from quintain.table.freshness import Freshness
 from quintain.table.layout import PURGING
 from quintain.table.parent import Parent
@@ -36,7 +37,7 @@ def status(table: Location, *, version: int | str | None = None) -> dict[str, An
         "backfills": unfinished(snapshot),
         "purging": snapshot.store.size(PURGING) is not None,
         "parent": parent
-        and {"table": parent.uri, "udf": parent.udf, "state": freshness.parent_state(), "remedy": parent.remedy},
+        and {"table": parent.uri, "udf": parent.udf, "state": parent_state(snapshot), "remedy": parent.remedy},
     }
 
 

@@ -76,6 +76,8 @@ class Udf:
     command: tuple[str, ...] = ()
     details: Mapping[str, Any] = field(default_factory=dict)
     roles: Mapping[str, str] = field(default_factory=dict)
+    # The files, folders and globs outside the table that the values follow from, as absolute paths or URIs.
+    watched: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         vars(self).update(__doc__=self.function.__doc__, __name__=self.name, __wrapped__=self.function)
@@ -128,6 +130,10 @@ class Udf:
     def for_command(self, command: tuple[str, ...]) -> "Udf":
         """Returns the same UDF, with the command that messages will suggest for updating its columns."""
         return replace(self, command=command)
+
+    def watching(self, places: Sequence[str]) -> "Udf":
+        """Returns the same UDF, whose columns go stale when the files at these places change."""
+        return replace(self, watched=tuple(places))
 
     def bind(self, **parameters: Any) -> "Udf":
         """Returns the same UDF with these values for its parameters, or for its class's `__init__`."""

@@ -1,0 +1,207 @@
+"""The corpus: the rows, the text and the tokens that every reader of a table sees.
+
+A reader is anything that takes rows out of a table or feeds them to a model, such as `Stream`, `train`, `export` and
+`chunk`. Each opens a `Corpus`, so they all agree:
+
+- The rows are those that match the user's filter and that no column with the role "flag" marks.
+- The text is the last edit of `text`, such as `clean_text`.
+- The tokens are those that were made from that text.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from quintain import commands
+from quintain.errors import QuintainError
+from quintain.progress import counted
+from quintain.table import filters, roles
+from quintain.table.freshness import Freshness, IncompleteColumnError
+from quintain.table.parent import Parent
+from quintain.table.snapshot import Snapshot
+
+TEXT, TOKENS = "text", "input_ids"
+_BY_FILTER = "the filter"
+
+
+@dataclass(frozen=True)
+class Corpus:
+    table: Snapshot
+    # The user's own filter.
+    asked: str | None
+    # The flags whose rows are left out.
+    flags: tuple[str, ...]
+
+    @classmethod
+    def of(cls, table: Snapshot, *wheres: str | None, keep_flagged: bool = False) -> "Corpus":
+        """Returns the corpus under all of these filters."""
+        checked = [where for where in (filters.checked(table, where) for where in wheres) if where]
+        asked = checked[0] if len(checked) == 1 else filters.all_of(checked)
+        named = _named_columns(table, asked)
+        flags = [] if keep_flagged else [flag for flag in roles.with_role(table, "flag") if flag not in named]
+        return cls(table, asked, tuple(flags))
+
+    @property
+    def where(self) -> str | None:
+        """The filter for the corpus's rows: the user's own, and a condition for each flag."""
+        if not self.flags:
+            return self.asked
+        return filters.narrowed(self.asked, *(_unmarked(self.table, flag) for flag in self.flags))
+
+    def require_current(self, columns: Iterable[str] = ()) -> None:
+        """Refuses unless these columns, the filter and the flags are up to date, and a child table is too."""
+        parent = Parent.of(self.table)
+        if parent and not self.table.is_pinned and parent_state(self.table) == "behind":
+            raise IncompleteColumnError(
+                f"{self.table.name} is behind its parent table, {parent.uri}. Run: {parent_remedy(self.table)}"
+            )
+        Freshness(self.table).require_complete(columns, self.where)
+
+    def require_rows(self) -> None:
+        with filters.translate_errors(self.table, self.asked):
+            found = self.table.dataset.to_table([], self.where, limit=1, with_row_address=True)
+        if not found.num_rows:
+            raise QuintainError(self.why_empty())
+
+    def why_empty(self) -> str:
+        left_out, name = self.left_out(), self.table.name
+        if flags := [flag for flag in self.flags if left_out[flag]]:
+            rows = f'that matches "{self.asked}"' if self.asked else f"of {name}"
+            return f"Every row {rows} is flagged, by {' or '.join(flags)}. To read such rows, pass --keep-flagged."
+        return (
+            f'The filter "{self.asked}" matches no row of {name}. Loosen it.' if self.asked else f"{name} has no rows."
+        )
+
+    def left_out(self) -> dict[str, int]:
+        """Counts the table's rows that are not in the corpus, each under the first reason that it has."""
+        dataset = self.table.dataset
+        counts = dict.fromkeys([_BY_FILTER, *self.flags], 0)
+        with filters.translate_errors(self.table, self.asked):
+            if not self.flags:
+                return {_BY_FILTER: dataset.count_rows() - dataset.count_rows(filters.all_of([self.asked]))}
+            counts[_BY_FILTER] = dataset.count_rows()
+            passes = {str(place): _unmarked(self.table, flag) for place, flag in enumerate(self.flags)}
+            where = filters.all_of([self.asked])
+            for batch in dataset.to_batches(passes, where, batch_size=65_536, fragment_readahead=256):
+                counts[_BY_FILTER] -= len(batch)
+                remaining = np.ones(len(batch), bool)
+                for flag, column in zip(self.flags, batch.columns, strict=True):
+                    marked = remaining & ~column.to_numpy(zero_copy_only=False)
+                    counts[flag] += int(marked.sum())
+                    remaining &= ~marked
+        return counts
+
+    def describe(self, text: str | None = None, left_out: dict[str, int] | None = None) -> str:
+        """Says in one line what is read, and what is left out and why. `text` names the column of the text."""
+        left_out = self.left_out() if left_out is None else left_out
+        total = self.table.dataset.count_rows()
+        line = f"Reading {total - sum(left_out.values()):,} of {counted(total, 'row')} of {self.table.name}"
+        if text:
+            line += f", with the text in {text}"
+        if text and roles.edits_of(self.table, text):
+            line += ", as it was before any edit"
+        reasons = [f"{count:,} by {reason}" for reason, count in left_out.items() if count]
+        return f"{line}. Left out: {', '.join(reasons)}." if reasons else f"{line}."
+
+
+def _unmarked(table: Snapshot, flag: str) -> str:
+    """Returns the condition for the rows that pass a flag. A row on which the flag's UDF failed has not passed it."""
+    provenance = table.provenance[flag]
+    if not provenance.failed:
+        return filters.unflagged(flag)
+    judged = f"{filters.name(flag)} IS NOT NULL"
+    if provenance.where:
+        judged = f"({judged} OR ({filters.any_of(provenance.where)}) IS NOT TRUE)"
+    return f"{filters.unflagged(flag)} AND {judged}"
+
+
+def _named_columns(table: Snapshot, where: str | None) -> set[str]:
+    """Returns the columns that a filter names, itself or through a filter that `derive` has given a name."""
+    named = filters.mentioned(where, table.schema.names)
+    for column in named:  # which grows as named filters are opened
+        provenance = table.provenance.get(column)
+        if provenance and provenance.command[:1] == ["derive"] and table.field(column).type == "bool":
+            named += [
+                inner for inner in filters.mentioned(provenance.command[2], provenance.reads) if inner not in named
+            ]
+    return set(named)
+
+
+def text_column(table: Snapshot, named: str | None = None, option: str = "--text-column") -> str:
+    """Returns the column with the corpus's text, unless the user has named one with this option."""
+    return named or last_edit(table, TEXT, option)
+
+
+def last_edit(table: Snapshot, column: str, option: str) -> str:
+    edits = roles.last_edits(table, column)
+    if len(edits) > 1:
+        raise QuintainError(
+            f'{table.name} has several edits of "{column}" side by side: {", ".join(edits)}. Name one with {option}, '
+            "or drop the others."
+        )
+    return edits[0] if edits else column
+
+
+def token_column(table: Snapshot, named: str | None = None) -> str:
+    """Returns the column with the corpus's tokens, and refuses tokens of a text that has been edited since."""
+    column = named or TOKENS
+    table.require_tokens(column)
+    provenance, edits, freshness = table.provenance.get(column), roles.last_edits(table, TEXT), Freshness(table)
+    if not edits or not set(edits).isdisjoint(freshness.lineage([column])):
+        return column
+    unedited = f'Column "{column}" was not made from the edited text in {" or ".join(edits)}.'
+    if provenance and roles.follows_the_text(provenance):
+        if freshness.newer_text(column):
+            raise IncompleteColumnError(f'Column "{column}" is stale. {unedited} Run: {freshness.remedy(column)}')
+        # The edits stand side by side, or their filter needs these very tokens.
+        fresh = commands.shell("tokenize", table.name, text_column=edits[0], prefix="edited_")
+        raise IncompleteColumnError(
+            f"{unedited} To read the unedited text, run `quintain tokenize` again with --text-column "
+            f'{provenance.reads[0]}. Otherwise read the column "edited_input_ids", after: {fresh}'
+        )
+    if not named and not (provenance and provenance.built_in):
+        raise IncompleteColumnError(
+            f"{unedited} Drop it and run `quintain tokenize`, or name it as the column to read all the same."
+        )
+    return column
+
+
+def text_behind(table: Snapshot, tokens: str) -> str | None:
+    """Names the text that these tokens were made from, if the table records that."""
+    provenance = table.provenance.get(tokens)
+    return provenance.reads[0] if provenance else None
+
+
+def parent_state(child: Snapshot) -> Literal["current", "behind", "unknown"] | None:
+    """Says whether a child table was made from the corpus that its parent has now. Returns None for any other table."""
+    if (record := Parent.of(child)) is None:
+        return None
+    try:
+        parent = Snapshot(record.uri)
+    except QuintainError:
+        return "unknown"
+    if not record.matches(parent) or any(map(Freshness(parent).gaps, record.reads)) or _has_changed(parent, record):
+        return "behind"
+    return parent_state(parent) or "current"
+
+
+def _has_changed(parent: Snapshot, record: Parent) -> bool:
+    """Whether the parent has gained an edit of the text that the child read, or a flag on the rows that it read."""
+    if record.text and (roles.last_edits(parent, TEXT) or [TEXT]).count(record.text) == 0:
+        return True
+    flags = Corpus.of(parent, record.where, keep_flagged=record.keep_flagged).flags
+    if any(map(Freshness(parent).gaps, flags)):
+        return True
+    marked = filters.any_of(f"NOT ({_unmarked(parent, flag)})" for flag in flags)
+    return bool(marked and parent.dataset.count_rows(filters.all_of([record.where, marked])))
+
+
+def parent_remedy(child: Snapshot) -> str:
+    """Returns the commands that update a child table, after any of its ancestors that are behind too."""
+    record = Parent.of(child)
+    assert record is not None
+    parent = Snapshot(record.uri)
+    earlier = [parent_remedy(parent)] if parent_state(parent) == "behind" else []
+    return commands.in_order([*earlier, record.remedy])
