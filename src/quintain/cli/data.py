@@ -47,10 +47,12 @@ def backfill(
 
 @app.command()
 @with_json
-@o.from_text
+@o.including(o.row_filter, o.cluster)
 def tokenize(
     table: o.Table,
     tokenizer: o.Tokenizer = "gpt2",
+    text_column: Annotated[str | None, Option(help="The column to read, if not the text or its last edit.")] = None,
+    prefix: o.Prefix = "",
     chat: Annotated[bool, Option("--chat", help="Read conversations, and mark their answers.")] = False,
     chat_template: Annotated[str | None, Option(help="chatml or a Jinja file, in place of the tokenizer's.")] = None,
     image_tokens: Annotated[int, Option(help="The placeholder tokens that stand for one image.")] = 64,
@@ -61,6 +63,8 @@ def tokenize(
     done = quintain.tokenize(
         table,
         tokenizer,
+        text_column=text_column,
+        prefix=prefix,
         chat=chat,
         chat_template=chat_template,
         image_tokens=image_tokens,

@@ -9,21 +9,28 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from quintain.errors import QuintainError, require_at_least, require_choice
 from quintain.packers.bins import PACKINGS
 from quintain.progress import counted, say
+from quintain.streaming.passes import Passes, ResumePoint
 from quintain.streaming.planning.order import ORDERS, default_lanes
-from quintain.streaming.planning.packed_source import PackingOptions, default_order, open_source
+from quintain.streaming.planning.packed_source import (
+    NoDocumentsError,
+    PackedSource,
+    PackingOptions,
+    default_order,
+    open_source,
+)
 from quintain.streaming.planning.schedule import BlockSpans, MixtureSchedule, Position, Schedule, rows_per_rank
 from quintain.streaming.planning.stats import Stats, measure
 from quintain.streaming.reading.batches import Batch, load_batches
 from quintain.streaming.reading.images import add_images
-from quintain.streaming.sharding import check_sharding
-from quintain.streaming.state import ResumePoint, read_state, write_state
+from quintain.streaming.sharding import Job
+from quintain.streaming.state import read_state, write_state
 from quintain.streaming.token_column import TokenColumn, find_token_column, require_one_vocabulary
+from quintain.table.corpus import TOKENS, Corpus, text_behind, token_column
 from quintain.table.freshness import IncompleteColumnError
 from quintain.table.provenance import digest
 from quintain.table.repeats import Repeat
@@ -38,16 +45,19 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15
 class Stream(IterableDataset[Batch]):
     """Batches of packed tokens. Step n depends only on the table's version and these arguments.
 
+    It reads the table's corpus: flagged rows are left out, and tokens of a text that has been edited since are refused.
+
     Args:
         table: A Lance table's path or URI. A list of `Source`s is a mixture, which needs `steps`.
         where: A SQL filter for the documents.
+        keep_flagged: Also read the rows that a flag, such as `is_dup`, marks.
         seq_len: The tokens in a block, which is one row of a batch.
         batch_size: The blocks in a step over all ranks. Each rank gets `batch_size // world_size`.
-        seed, epoch: Together they choose the order.
-        rank, world_size: This process among the data-parallel ones.
+        seed, epoch: Together they choose the order. A pass that is read to its end is followed by the next epoch.
+        rank, world_size: This process among the data-parallel ones. A job with several processes must give them.
         steps: Give this many steps, running on into later epochs, in place of one epoch.
         version: The table version or tag to read; the latest by default.
-        column: The column of token ids.
+        column: The column of token ids; `input_ids` by default.
         bos_id, eos_id: The tokens put before and after each document; by default, the column's tokenizer's.
         shuffle: True permutes runs of neighbouring rows, "documents" single rows, and False nothing.
         packing: "concat", "pad_longest", "pad", "greedy", "first_fit", "best_fit" or "balanced".
@@ -56,30 +66,32 @@ class Stream(IterableDataset[Batch]):
             The default is "split" for text and "error" for conversations.
         max_images: The most images in a block.
         image_size: The height and width of `pixel_values`.
-        isolate_documents: Add `position_ids`, and give a document's first token no label.
+        isolate_documents: Add `position_ids`, and give a document's first token no label. It is the default for
+            conversations.
         repeat: A SQL expression for how often a document comes in an epoch. 0.25 keeps a quarter of them, which
             their `id` and the `seed` choose.
         order: 1 plans each epoch in every rank's memory. 2 makes one plan, which it keeps beside the table, and needs
             fewer requests with a bin packer. By default, a table of over 20 million rows gets 2.
     """
 
-    # Whether it warns of flagged rows, and of ranks that all read the same data.
-    _notes = True
+    # Whether `where` and `column` are taken as they are, because a saved run has settled what they mean.
+    _as_recorded = False
 
     def __init__(
         self,
         table: Location | Sequence[Source],
         *,
         where: str | None = None,
+        keep_flagged: bool = False,
         seq_len: int = 1024,
         batch_size: int = 8,
         seed: int = 0,
         epoch: int = 0,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
         steps: int | None = None,
         version: int | str | None = None,
-        column: str = "input_ids",
+        column: str | None = None,
         bos_id: int | None = None,
         eos_id: int | None = None,
         shuffle: bool | str = True,
@@ -87,7 +99,7 @@ class Stream(IterableDataset[Batch]):
         too_long: str | None = None,
         max_images: int | None = None,
         image_size: int = 224,
-        isolate_documents: bool = False,
+        isolate_documents: bool | None = None,
         repeat: Repeat = None,
         order: int | None = None,
     ) -> None:
@@ -100,6 +112,8 @@ class Stream(IterableDataset[Batch]):
             raise QuintainError(f"order must be 1 or 2, not {order!r}.")
         if order == 2 and shuffle == "documents":
             raise QuintainError('shuffle="documents" holds every document in memory, so it needs order=1.')
+        self._given_ranks, self._job = (rank, world_size), Job()
+        rank, world_size = rank or 0, world_size or 1
         if rank >= world_size:
             raise QuintainError(f"rank must be below world_size, which is {world_size}, not {rank}.")
         self._rows = rows_per_rank(int(batch_size), int(world_size))
@@ -108,52 +122,78 @@ class Stream(IterableDataset[Batch]):
         if self._mixed and steps is None:
             raise QuintainError("A mixture has no epoch, so it needs a length. Pass steps.")
         self._where, self._column, self._steps, self._batch_size = where, column, steps, int(batch_size)
-        self._rank, self._isolate, self._image_size = rank, isolate_documents, image_size
+        self._rank, self._keep_flagged, self._image_size = rank, keep_flagged, image_size
         versions = [version if each.version is None else each.version for each in self._sources]
         tables = [Snapshot(each.table, at) for each, at in zip(self._sources, versions, strict=True)]
-        self._columns, order = self._find(tables), int(order or default_order(tables, shuffle))
-        packing = packing or ("balanced" if any(column.is_chat for column in self._columns) else "concat")
+        self._columns, order = self._find(tables, self._as_recorded), int(order or default_order(tables, shuffle))
+        self._is_pinned = [table.is_pinned for table in tables]
+        is_chat = any(column.is_chat for column in self._columns)
+        self._isolate = is_chat if isolate_documents is None else isolate_documents
+        packing = packing or ("balanced" if is_chat else "concat")
         shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
         max_images = None if max_images is None else int(max_images)
         self._options = PackingOptions(
             packing, int(seq_len), max_images, too_long, shuffle, int(seed), bos_id, eos_id, repeat, order
         )
-        # The argument of `set_epoch`. It is in shared memory, so that a DataLoader's persistent workers see it.
-        self._later_epochs: torch.Tensor | None = None
+        self._passes = Passes(int(epoch))
         self._first = Position(0, int(epoch), 0, default_lanes(self._batch_size, shuffle))
         # Where the latest pass began, where it is, and where the next begins if not at the beginning.
         self._start = self._position = self._beginning
         self._resume_point: ResumePoint | None = None
+        self._stats: dict[Position, Stats] = {}
         # A state may still be loaded that names an earlier, complete version. If none is, the first use raises.
         with suppress(*[IncompleteColumnError] if None in versions else []):
-            self._schedule = self._plan(self._columns, order)
+            self._schedule = self._check_and_plan(tables)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_job": self._job.updated()}
 
     @property
     def _beginning(self) -> Position:
-        return replace(self._first, epoch=self._first.epoch + int(self._later_epochs or 0))
+        """Where the next pass begins, unless a state was loaded."""
+        return replace(self._first, epoch=self._passes.next_epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Start later passes this many epochs after the stream's first. A loaded state still serves the next pass."""
         require_at_least(0, epoch=epoch)
-        if self._later_epochs is None:
-            self._later_epochs = torch.zeros((), dtype=torch.int64)
-        if epoch != int(self._later_epochs.share_memory_()):
-            self._later_epochs.fill_(epoch)
-            vars(self).pop("stats", None)
-            if not (self._resume_point and self._resume_point.use()):
-                self._start = self._position = self._beginning
+        is_same = self._first.epoch + epoch == self._passes.next_epoch == self._start.epoch
+        self._passes.choose(self._first.epoch + epoch)
+        if not is_same and not (self._resume_point and self._resume_point.use()):
+            self._start = self._position = self._beginning
 
-    def _find(self, tables: list[Snapshot]) -> list[TokenColumn]:
-        columns = [
-            find_token_column(table, source.column or self._column, self._where, source.where)
-            for source, table in zip(self._sources, tables, strict=True)
-        ]
+    def _corpus(self, source: Source, table: Snapshot) -> Corpus:
+        return Corpus.of(table, self._where, source.where, keep_flagged=self._keep_flagged)
+
+    def _find(self, tables: list[Snapshot], as_recorded: bool) -> list[TokenColumn]:
+        columns = []
+        for source, table in zip(self._sources, tables, strict=True):
+            wheres = [self._where, source.where] if as_recorded else [self._corpus(source, table).where]
+            columns.append(find_token_column(table, source.column or self._column or TOKENS, *wheres))
         require_one_vocabulary(columns)
         return columns
 
     def _excluded(self, column: TokenColumn) -> np.ndarray | None:
         """A subclass may leave out rows by their position in the table."""
         return None
+
+    def _check_and_plan(self, tables: list[Snapshot]) -> Schedule:
+        """Plans a stream that begins now, and says what it reads."""
+        if self._as_recorded:
+            return self._plan(self._columns, self._options.order)
+        corpora = [self._corpus(source, table) for source, table in zip(self._sources, tables, strict=True)]
+        for source, corpus, column in zip(self._sources, corpora, self._columns, strict=True):
+            token_column(corpus.table, source.column or self._column)
+            corpus.require_current(column.columns_read)
+        try:
+            schedule = self._plan(self._columns, self._options.order)
+        except NoDocumentsError:
+            for corpus in (corpus for corpus in corpora if corpus.flags):
+                corpus.require_rows()  # which knows whether it is the filter or a flag that leaves nothing
+            raise
+        if not self._rank:
+            for corpus, packed in zip(corpora, schedule.sources, strict=True):
+                say(_describe(corpus, packed))
+        return schedule
 
     def _plan(self, columns: list[TokenColumn], order: int) -> Schedule:
         sources = []
@@ -162,8 +202,6 @@ class Stream(IterableDataset[Batch]):
             repeat = self._options.repeat if source.repeat is None else source.repeat
             options = replace(self._options, seed=seed, too_long=too_long, repeat=repeat, order=order)
             sources.append(packed := open_source(column, options, self._excluded(column)))
-            if not self._rank and self._notes:
-                packed.note_flagged()
             if (counts := packed.counts).dropped_tokens and not self._rank:
                 tokens = counted(counts.dropped_tokens, "token")
                 documents = counted(counts.dropped_documents or counts.truncated_documents, "document")
@@ -174,12 +212,18 @@ class Stream(IterableDataset[Batch]):
 
     @cached_property
     def _schedule(self) -> Schedule:
-        return self._plan(self._columns, self._options.order)
+        """The plan, for a stream whose table was not up to date when it was opened, and that has loaded no state."""
+        tables = [column.open_table() for column in self._columns]
+        for table, is_pinned in zip(tables, self._is_pinned, strict=True):
+            table.is_pinned = is_pinned
+        return self._check_and_plan(tables)
 
-    @cached_property
+    @property
     def stats(self) -> Stats:
-        """Padding, cuts, drops and repeats, worked out without reading a token."""
-        return measure(self._schedule, self._beginning, len(self))
+        """Padding, cuts, drops and repeats of the next pass, worked out without reading a token."""
+        if (beginning := self._beginning) not in self._stats:
+            self._stats = {beginning: measure(self._schedule, beginning, len(self))}
+        return self._stats[beginning]
 
     @property
     def vocab_size(self) -> int | None:
@@ -200,9 +244,11 @@ class Stream(IterableDataset[Batch]):
         return self._steps_left(self._beginning)
 
     def __iter__(self) -> Iterator[Batch]:
-        check_sharding(self._batch_size // self._rows, self._notes)
+        self._job.updated().require_own_share(*self._given_ranks)
         resume_point, self._resume_point = self._resume_point, None
-        self._start = self._position = (resume_point and resume_point.use()) or self._beginning
+        resumed = resume_point.use() if resume_point else None
+        self._start = self._position = resumed or self._beginning
+        self._passes.begin(None if resumed else self._start.epoch)
         return self._pass(self._start, self._steps_left(self._start))
 
     def _pass(self, start: Position, count: int) -> Iterator[Batch]:
@@ -214,11 +260,17 @@ class Stream(IterableDataset[Batch]):
         batches = load_batches(tables, schedule, start, mine, self._rank, self._rows, self._isolate)
         if any(column.images for column in self._columns):
             batches = add_images(tables, batches, self._image_size)
+        # A loop such as Lightning's asks for `len` once, and takes no more steps from an epoch that packs into more.
+        needed = min(count, self._steps_left(self._first))
+        if not needed:
+            self._passes.finish(start.epoch + 1, needed)
         with closing(batches):
-            for loaded in batches:
+            for step, loaded in zip(mine, batches, strict=True):
                 # A worker reports the position after all workers' batches of this round, where the next round starts.
                 rest = min(mine.step - mine.start - 1, start.step + count - loaded.end.step)
                 self._position = schedule.after(loaded.end, rest) if rest else loaded.end
+                if step < needed <= step + mine.step:
+                    self._passes.finish(schedule.after(loaded.end, count - step - 1).epoch + 1, needed)
                 yield loaded.batch
 
     def _fingerprint(self, schedule: Schedule) -> str:
@@ -230,36 +282,72 @@ class Stream(IterableDataset[Batch]):
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
         """Returns the state after the batches handed out so far, which is the same on every rank.
 
-        Behind a `DataLoader` with workers, give `step`: the steps done since the stream's very beginning.
+        Behind a `DataLoader` with workers, give `step`: the steps that are done since the pass's very beginning.
         """
         position = self._position
         if step is not None:
-            start = self._start if step >= self._start.step else self._beginning
+            start = self._start
+            if (epoch := self._passes.workers_epoch) is not None:
+                start = replace(self._first, epoch=epoch)
+            elif step < start.step:
+                start = self._beginning
             if not 0 <= step - start.step <= self._steps_left(start):
                 raise QuintainError(f"The stream has {start.step + self._steps_left(start)} steps, not {step}.")
             position = self._schedule.after(start, int(step) - start.step)
+        elif self._passes.is_in_workers:
+            raise QuintainError(
+                "A DataLoader's workers read this stream ahead of your loop, so it cannot know how many batches you "
+                "have used. Pass that number, as in state_dict(step=n), or use torchdata's StatefulDataLoader."
+            )
         versions = [column.version for column in self._columns]
         order, fingerprint = self._options.order, self._fingerprint(self._schedule)
         return write_state(position, order, versions if self._mixed else versions[0], fingerprint)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Start the next pass after `state`, in its table version and order, with any world or batch size."""
+        """Start the next pass after `state`, with the rows, tokens and order it had, at any world or batch size."""
         position, versions, fingerprint = read_state(state)
-        columns = self._columns
-        if len(versions) == len(columns) and versions != [column.version for column in columns]:
-            pinned = [replace(column, version=version) for column, version in zip(columns, versions, strict=True)]
-            columns = self._find([column.open_table() for column in pinned])
-        is_same = columns is self._columns and state["order"] == self._options.order
-        schedule = self._schedule if is_same else self._plan(columns, state["order"])
-        if fingerprint != self._fingerprint(schedule):
+        order = state["order"]
+        for columns in self._readings_at(versions):
+            is_planned = "_schedule" in vars(self) and (columns, order) == (self._columns, self._options.order)
+            with suppress(NoDocumentsError):
+                schedule = self._schedule if is_planned else self._plan(columns, order)
+                if fingerprint == self._fingerprint(schedule):
+                    break
+        else:
             raise QuintainError(
-                "The state is from a stream with other documents or another order. Use the table, where, column, "
-                "weights, repeat, seq_len, packing, too_long, max_images, seed, shuffle, bos_id and eos_id that it "
-                "was saved with."
+                "The state is from a stream with other documents or another order. Use the table, where, keep_flagged, "
+                "column, weights, repeat, seq_len, packing, too_long, max_images, seed, shuffle, bos_id and eos_id "
+                "that it was saved with."
             )
-        self._columns, self._schedule, self._options = columns, schedule, replace(self._options, order=state["order"])
-        self._start, self._position, self._resume_point = position, position, ResumePoint(position)
-        vars(self).pop("stats", None)
+        self._columns, self._schedule = columns, schedule
+        self._options, self._stats = replace(self._options, order=order), {}
+        self._start = self._position = position
+        self._resume_point = ResumePoint(position)
+        self._passes.note_loaded_state()
+
+    def _readings_at(self, versions: list[int]) -> Iterator[list[TokenColumn]]:
+        """Yields what the stream's arguments may have meant to a state of these versions, the likeliest first.
+
+        A state keeps the rows that it began with, also if no flag applied to them then.
+        """
+        if len(versions) != len(self._columns):
+            return
+        is_same_version = versions == [column.version for column in self._columns]
+        if is_same_version:
+            yield self._columns
+        pinned = [replace(column, version=version) for column, version in zip(self._columns, versions, strict=True)]
+        tables = [column.open_table() for column in pinned]
+        tried = [self._columns] if is_same_version else []
+        for as_recorded in (self._as_recorded, True):
+            if (columns := self._find(tables, as_recorded)) not in tried:
+                tried.append(columns)
+                yield columns
+
+
+def _describe(corpus: Corpus, packed: PackedSource) -> str:
+    left_out = packed.left_out(corpus)
+    without_tokens = corpus.table.dataset.count_rows() - sum(left_out.values()) - packed.counts.matched
+    return corpus.describe(text_behind(corpus.table, packed.column.name), {**left_out, "null tokens": without_tokens})
 
 
 class Use(NamedTuple):
@@ -283,7 +371,8 @@ def endless(stream: Stream, rank: int, world_size: int, state: Mapping[str, Any]
     """Returns a copy for one rank that runs on for ever, and the steps in the original's pass."""
     other = copy.copy(stream)
     other._rank, other._rows = rank, rows_per_rank(stream._batch_size, world_size)
-    other._first, other._later_epochs, other._resume_point = stream._beginning, None, None
+    other._given_ranks, other._resume_point = (rank, world_size), None
+    other._first, other._passes = stream._beginning, Passes(stream._beginning.epoch)
     if state:  # which may name an earlier version of the table
         other.load_state_dict(state)
     length, other._steps = len(other), 2**62

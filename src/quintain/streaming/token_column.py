@@ -35,6 +35,10 @@ class TokenColumn:
     def is_chat(self) -> bool:
         return bool(self.assistant_mask or self.images)
 
+    @property
+    def columns_read(self) -> list[str]:
+        return [name for name in (self.name, self.n_tokens, self.n_images, self.assistant_mask) if name]
+
     def open_table(self) -> Snapshot:
         # The result is never cached, because a dataset that was opened before a fork can deadlock after it.
         # By default Lance reads across gaps of 64 kB on object storage, which costs more than it saves here.

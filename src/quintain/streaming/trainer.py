@@ -1,12 +1,15 @@
 """`StreamTrainer`: Hugging Face's `Trainer`, reading a `Stream`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from quintain.errors import QuintainError
-from quintain.streaming.reading.batches import Batch
+from quintain.streaming.attention import cu_seqlens, document_mask
+from quintain.streaming.reading.batches import NO_TARGET, Batch
 from quintain.streaming.stream import Stream, endless
 
 try:
@@ -22,8 +25,8 @@ _STATE = "quintain_stream.json"
 class _Loader:
     """Cuts an endless stream into Trainer's epochs, which must all have the same length."""
 
-    def __init__(self, stream: Stream, length: int, keys: set[str]) -> None:
-        self.stream, self._length, self._keys = stream, length, keys
+    def __init__(self, stream: Stream, length: int, prepare: Callable[[Batch], dict[str, Any]]) -> None:
+        self.stream, self._length, self._prepare = stream, length, prepare
         self._epoch = self.skipped = 0
 
     def __len__(self) -> int:
@@ -32,11 +35,40 @@ class _Loader:
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[dict[str, Any]]:
         skipped, self.skipped = self.skipped, 0
         self.stream.load_state_dict(self.stream.state_dict(step=self._epoch * self._length + skipped))
         for _, batch in zip(range(self._length - skipped), self.stream, strict=False):
-            yield {key: value for key, value in batch.items() if key in self._keys}
+            yield self._prepare(batch)
+
+
+def _collated(batch: Batch, collator: Callable[..., Any]) -> dict[str, Any]:
+    """Gives a collator the batch's rows as examples, as Trainer does with those of a dataset."""
+    keys = [key for key in ("input_ids", "labels") if key in batch]
+    examples = [{key: batch[key][row].tolist() for key in keys} for row in range(len(batch["input_ids"]))]
+    collated = dict(collator(examples))
+    if getattr(collated.get("input_ids"), "shape", None) != batch["input_ids"].shape:
+        raise QuintainError(
+            "A Stream's rows are already packed and padded, so data_collator must return input_ids as a tensor of "
+            f"the same shape, {tuple(batch['input_ids'].shape)}. Leave data_collator out, or have it change only values."
+        )
+    # A collator that makes its own labels cannot tell padding, or a conversation's prompts, from targets.
+    labels = torch.as_tensor(collated.get("labels", batch["labels"]))
+    return {**batch, **collated, "labels": labels.masked_fill(batch["labels"] == NO_TARGET, NO_TARGET)}
+
+
+def _attention_within_documents(doc_ids: torch.Tensor, model: Any) -> dict[str, Any]:
+    """Returns the inputs that keep a transformers model's attention within each document of a block."""
+    config = model.config.get_text_config()
+    if "flash" in config._attn_implementation:
+        offsets = cu_seqlens(doc_ids)
+        longest = int(offsets.diff().max())
+        return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": longest, "max_length_k": longest}
+    window = getattr(config, "sliding_window", None)
+    if config._attn_implementation == "flex_attention" or (window and window < doc_ids.shape[1]):
+        # A mask of ours would take the place of the model's own, which it builds from `position_ids` if it has no cache.
+        return {"use_cache": False}
+    return {"attention_mask": document_mask(doc_ids, model.dtype)}
 
 
 class _SaveState(transformers.TrainerCallback):
@@ -57,7 +89,8 @@ class StreamTrainer(transformers.Trainer):
 
     It gives each process its own rows, shuffles each epoch anew, and resumes on the table version that the run began
     with. The stream's `batch_size` counts the rows of all processes in one forward pass, and takes the place of
-    `per_device_train_batch_size`.
+    `per_device_train_batch_size`. A `data_collator` gets each step's rows. If the stream isolates its documents, as
+    it does conversations, they do not attend to each other.
     """
 
     _loader: _Loader | None = None
@@ -78,9 +111,22 @@ class StreamTrainer(transformers.Trainer):
                 "Trainer's step would mean other data. Resume with the same ones."
             )
         self._set_signature_columns_if_needed()
-        keys = {"input_ids", "labels", "position_ids", *(self._signature_columns or ())}
-        self._loader = _Loader(stream, length, keys)
+        self._loader = _Loader(stream, length, self._model_inputs)
         return record
+
+    def _model_inputs(self, batch: Batch) -> dict[str, Any]:
+        # Trainer's own collators only pad and stack, which the stream has done.
+        collator = self.data_collator
+        only_pads = (
+            collator is transformers.default_data_collator or type(collator) is transformers.DataCollatorWithPadding
+        )
+        collated = batch if only_pads else _collated(batch, collator)
+        unused = batch.keys() - {"input_ids", "labels", "position_ids", *(self._signature_columns or ())}
+        inputs = {key: value for key, value in collated.items() if key not in unused}
+        if "position_ids" in batch and "doc_ids" in unused:  # a model that takes `doc_ids` keeps them apart itself
+            inputs.pop("attention_mask", None)
+            inputs |= _attention_within_documents(batch["doc_ids"], self.accelerator.unwrap_model(self.model))
+        return inputs
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint

@@ -155,6 +155,8 @@ def token_column(table: Snapshot, named: str | None = None) -> str:
     if provenance and roles.follows_the_text(provenance):
         if freshness.newer_text(column):
             raise IncompleteColumnError(f'Column "{column}" is stale. {unedited} Run: {freshness.remedy(column)}')
+        if table.is_pinned:
+            raise IncompleteColumnError(f"{unedited} Read a version of the table from after `quintain refresh`.")
         # The edits stand side by side, or their filter needs these very tokens.
         fresh = commands.shell("tokenize", table.name, text_column=edits[0], prefix="edited_")
         raise IncompleteColumnError(

@@ -169,7 +169,7 @@ class Freshness:
         An edit whose own filter needs the tokens cannot replace their text, since each would then wait for the other.
         """
         provenance = self.table.provenance[column]
-        if not roles.follows_the_text(provenance):
+        if self.table.is_pinned or not roles.follows_the_text(provenance):
             return None
         edits = roles.last_edits(self.table, "text")
         if len(edits) != 1 or edits[0] == provenance.reads[0]:

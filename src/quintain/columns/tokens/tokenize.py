@@ -17,7 +17,7 @@ from quintain.engine.backfill.targets import has_results
 from quintain.engine.udfs.udf import Udf, udf
 from quintain.errors import QuintainError, require_at_least, require_format
 from quintain.progress import counted, say
-from quintain.table import filters
+from quintain.table import corpus, filters, roles
 from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot, deletions
 from quintain.table.store import Location
@@ -31,7 +31,7 @@ def tokenize(
     table: Location,
     tokenizer: Location = "gpt2",
     *,
-    text_column: str = "text",
+    text_column: str | None = None,
     chat: bool = False,
     chat_template: Location | None = None,
     image_tokens: int = 64,
@@ -48,7 +48,8 @@ def tokenize(
     Args:
         table: A Lance table's path or URI.
         tokenizer: "gpt2", a tiktoken encoding, a Hugging Face repository, or a local tokenizer.json.
-        text_column: The column to read.
+        text_column: The column to read. By default it is `text`, or its last edit, such as `clean_text`; the tokens
+            then go stale when the text is edited again.
         chat: Read conversations, in OpenAI's, ShareGPT's, Alpaca's or the Cauldron's layout, with their `tools`
             and `images`. Also write `assistant_mask` and `n_images`.
         chat_template: "chatml" or a Jinja file, in place of the tokenizer's own template.
@@ -61,14 +62,20 @@ def tokenize(
     snapshot = Snapshot(table)
     if chat:
         template = None if chat_template is None else str(chat_template)
-        tokens = _chat_encoding(snapshot, str(tokenizer), text_column, prefix, template, image_tokens)
+        tokens = _chat_encoding(snapshot, str(tokenizer), text_column or "text", prefix, template, image_tokens)
     elif chat_template is not None:
         raise QuintainError("A chat template is for conversations. Pass --chat too.")
     else:
-        if text_column not in snapshot.schema.names and layouts_in(snapshot):
-            snapshot.field(text_column, "For conversations, pass --chat.")
-        snapshot.require_text(text_column)
+        text = _text_to_read(snapshot, text_column, prefix)
+        if text not in snapshot.schema.names and layouts_in(snapshot):
+            snapshot.field(text, "For conversations, pass --chat.")
+        snapshot.require_text(text)
         tokens = encoding_with(snapshot, find_tokenizer(str(tokenizer)), text_column, prefix)
+        if text_column is None and text != corpus.TEXT:
+            say(f"Tokenizing {text}, the last edit of the text.")
+            if where is None:  # the other rows have no edited text
+                covered = snapshot.provenance[text].where
+                where = covered[0] if len(covered) == 1 else filters.any_of(covered)
     done = backfill(
         table,
         tokens,
@@ -106,19 +113,30 @@ def _stored(table: Snapshot, found: Tokenizer) -> dict[str, Any]:
     return {"tokenizer": found.name, "tokenizer_digest": found.digest, **ids}
 
 
-def encoding_with(table: Snapshot, found: Tokenizer, text_column: str, prefix: str) -> Udf:
+def _text_to_read(table: Snapshot, named: str | None, prefix: str) -> str:
+    """Returns the corpus's text. Of several edits side by side, tokens stay with the one that they were made from."""
+    made_from = corpus.text_behind(table, f"{prefix}input_ids")
+    if named is None and made_from and made_from in roles.last_edits(table, corpus.TEXT):
+        return made_from
+    return corpus.text_column(table, named)
+
+
+def encoding_with(table: Snapshot, found: Tokenizer, text_column: str | None, prefix: str) -> Udf:
+    """Returns the UDF for the tokens of a column, or with None for those of the corpus's text."""
     outputs = {f"{prefix}input_ids": _STORED_IDS, f"{prefix}n_tokens": pa.int32()}
     encoder = udf(
         outputs,
         name="tokenize",
-        inputs=[text_column],
+        inputs=[_text_to_read(table, text_column, prefix)],
         version=1,
         # Only the ids matter: not the tokenizer's name, and not which library works them out.
         identity={"tokenizer": found.digest},
         role={f"{prefix}input_ids": "tokens", f"{prefix}n_tokens": "token_count"},
         details=_stored(table, found),
     )(Encoder)
-    command = commands.arguments("tokenize", tokenizer=found.name, text_column=text_column, prefix=prefix)
+    # Even `text` is recorded if it was named, since the tokens then stay those of that column.
+    named = () if text_column is None else ("--text-column", text_column)
+    command = (*commands.arguments("tokenize", tokenizer=found.name), *named, *commands.arguments(prefix=prefix))
     return encoder.bind(tokenizer=found).for_command(command)
 
 

@@ -11,7 +11,6 @@ from quintain.errors import QuintainError
 from quintain.streaming.planning.order import SLICE_SIZE, index_type
 from quintain.streaming.token_column import TokenColumn
 from quintain.table import filters
-from quintain.table.freshness import Freshness
 from quintain.table.provenance import ROW_ADDRESS
 from quintain.table.snapshot import Snapshot
 
@@ -44,11 +43,6 @@ class Documents:
 
 def _count_columns(column: TokenColumn) -> list[str]:
     return [column.n_tokens or column.name, *filter(None, [column.n_images])]
-
-
-def require_complete(table: Snapshot, column: TokenColumn) -> None:
-    read = [column.name, *_count_columns(column), *filter(None, [column.assistant_mask])]
-    Freshness(table).require_complete(read, column.where)
 
 
 def find_documents(table: Snapshot, column: TokenColumn, fragments: Sequence[int] | None = None) -> Documents:

@@ -12,14 +12,14 @@ from quintain.errors import QuintainError, require_choice
 from quintain.packers.bins import TOO_LONG, head_lengths, pack
 from quintain.packers.concat import count_blocks
 from quintain.progress import counted
-from quintain.streaming.planning.documents import find_documents, require_complete
+from quintain.streaming.planning.documents import find_documents
 from quintain.streaming.planning.epochs import Epoch, EpochInMemory
 from quintain.streaming.planning.limits import Counts, Limits
 from quintain.streaming.planning.order import order_by_block, shuffle_documents
 from quintain.streaming.planning.sections import EpochInSections
 from quintain.streaming.planning.stored_plan import PlanInputs, StoredPlan
 from quintain.streaming.token_column import TokenColumn
-from quintain.table import flags
+from quintain.table.corpus import Corpus
 from quintain.table.repeats import Repeat, Repeats, none_left, place_copies
 from quintain.table.snapshot import Snapshot
 
@@ -96,8 +96,8 @@ class PackedSource(ABC):
     @abstractmethod
     def _packed_blocks(self, epoch: int) -> int: ...
 
-    def note_flagged(self) -> None:
-        flags.note_flagged(self.column.open_table(), self.column.where)
+    def left_out(self, corpus: Corpus) -> dict[str, int]:
+        return corpus.left_out()
 
     def _require_documents(self) -> None:
         column, counts = self.column, self.counts
@@ -150,7 +150,7 @@ class _InMemory(PackedSource):
 
     def _plan(self, excluded: np.ndarray | None) -> Counts:
         column, options = self.column, self.options
-        require_complete(table := column.open_table(), column)
+        table = column.open_table()
         found = find_documents(table, column)
         if excluded is not None:
             found = found.take(~np.isin(found.positions, excluded))
@@ -202,5 +202,5 @@ class _FromStoredPlan(PackedSource):
     def _packed_blocks(self, epoch: int) -> int:
         return self._blocks
 
-    def note_flagged(self) -> None:
-        flags.note_flagged(self.column.open_table(), self.column.where, self._stored.count_flagged)
+    def left_out(self, corpus: Corpus) -> dict[str, int]:
+        return self._stored.left_out(corpus)

@@ -25,11 +25,11 @@ from quintain.engine.stages.stage import Output, Stage
 from quintain.errors import QuintainError, require_format
 from quintain.packers.bins import head_lengths, pack
 from quintain.progress import say
-from quintain.streaming.planning.documents import Documents, find_documents, require_complete
+from quintain.streaming.planning.documents import Documents, find_documents
 from quintain.streaming.planning.limits import Counts, Limits
 from quintain.streaming.planning.order import group_starts, running_sum
 from quintain.streaming.token_column import TokenColumn
-from quintain.table.flags import count_flagged
+from quintain.table.corpus import Corpus
 from quintain.table.layout import PLANS
 from quintain.table.provenance import digest
 from quintain.table.repeats import Repeat, Repeats
@@ -46,7 +46,7 @@ _LEAST_LENGTH, _LEAST_LENGTH_IN_BINS = 128, 32
 _SECTION = np.dtype(
     [("file", "<i4"), ("start", "<i8"), ("size", "<i4"), ("documents", "<i4"), ("tokens", "<i8"), ("blocks", "<i4")]
 )
-_HEADER, _FLAGGED = "plan.json", "flagged.json"
+_HEADER = "plan.json"
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,6 @@ class StoredPlan:
         for root in [table.uri, *[cache] * os.path.isdir(cache)]:
             if plan := with_retries(root, lambda: cls._load(root, folder)):  # noqa: B023
                 return plan
-        require_complete(table, inputs.column)
         repeats = Repeats.checked(table, inputs.repeat, inputs.column.where, inputs.seed)
         if (root := table.uri if _is_writable(table.store, folder) else cache) == cache:
             say(f"Note: {table.name} cannot be written to, so this machine keeps its own plan of it in {cache}.")
@@ -112,14 +111,15 @@ class StoredPlan:
         steps, *others = np.frombuffer(pa.decompress(data, 32 * count, "zstd"), "<i8").reshape(4, count)
         return np.cumsum(steps), *others
 
-    def count_flagged(self, table: Snapshot, where: str | None) -> dict[str, int]:
-        """Keeps what `count_flagged` gives, since that scans the table."""
-        store, path = Store(self.root), f"{self.folder}/{_FLAGGED}"
-        if (counts := with_retries(self.root, lambda: store.read_json(path))) is None:
-            counts = count_flagged(table, where)
+    def left_out(self, corpus: Corpus) -> dict[str, int]:
+        """Keeps what `Corpus.left_out` gives with the plan, since that scans the table."""
+        store, path = Store(self.root), f"{self.folder}/left-out-{digest(corpus.asked, corpus.flags)}.json"
+        if (record := with_retries(self.root, lambda: store.read_json(path))) is None:
+            record = {"format": FORMAT, "rows": corpus.left_out()}
             if _is_writable(store, self.folder):
-                with_retries(self.root, lambda: store.write_json(path, counts))
-        return dict(counts)
+                with_retries(self.root, lambda: store.write_json(path, record))
+        require_format(record, FORMAT, f"{self.root}/{path}")
+        return dict(record["rows"])
 
 
 def _is_writable(store: Store, folder: str) -> bool:

@@ -43,8 +43,8 @@ def _source_arguments(settings: Settings, source: dict[str, Any], held_out: bool
 
 
 class _RunStream(Stream):
-    # A run opens many streams, so `train` warns itself, once.
-    _notes = False
+    # The run's settings have the filter and the column that it began with.
+    _as_recorded = True
 
     def __init__(self, excluded: str | None, **arguments: Any) -> None:
         self._folder = excluded
