@@ -14,6 +14,7 @@ from quintain.table.layout import INGEST_FILE, PROOFS
 from quintain.table.provenance import ColumnFile, Provenance, digest
 from quintain.table.snapshot import Snapshot, deletions, identity, paths_by_field
 from quintain.table.store import Store
+from quintain.table.wrong_values import wrong_fragments
 
 PROOF_FORMAT = 1
 # In place of a key: the values are those of a column that another tool added.
@@ -108,6 +109,7 @@ class Freshness:
 
     def _find_gaps(self, column: str, provenance: Provenance) -> dict[int, Gap]:
         doubtful = {id for read in provenance.reads for id in self.gaps(read)}
+        doubtful |= wrong_fragments(self.table, column)
         hopeless = self.lost_inputs(column) or self.newer_text(column) or (provenance.whole_table and doubtful)
         gaps: dict[int, Gap] = {}
         for each in self.table.fragments:
