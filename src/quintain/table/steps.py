@@ -30,7 +30,7 @@ COMMANDS = (
     ),
     *("extract", "language", "quality", "search", "tokenize"),
 )
-_SWITCHES = ("any", "c4", "chat", "crlf", "emails", "hybrid", "ips", "near", "quotes", "vector")
+_SWITCHES = ("any", "c4", "chat", "crlf", "cut", "emails", "hybrid", "ips", "near", "quotes", "vector")
 _REPEATED = ("by", "eval_columns")
 _ARGUMENTS = {"any": "any_word", "eval_column": "eval_columns"}
 _INTEGERS = (
@@ -68,10 +68,10 @@ class Call:
                     operands += words
                 elif not word.startswith("--"):
                     operands.append(word)
-                elif name in _SWITCHES:
-                    options[argument] = not flag.startswith("no-")
                 elif not argument.isidentifier() or argument in ("address", "api_key", "wait", "workers"):
                     return None
+                elif name in _SWITCHES or flag.startswith("no-"):
+                    options[argument] = not flag.startswith("no-")
                 else:
                     parsed = _PARSERS.get(argument, str)(value if equals else next(words))
                     options[argument] = [*options.get(argument, ()), parsed] if argument in _REPEATED else parsed

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from quintain.engine.backfill.plan import Plan
 from quintain.engine.backfill.targets import Target, require_free_names
+from quintain.table.provenance import Provenance
 from quintain.table.revision import Revision, storage_version
 
 
@@ -26,8 +27,7 @@ def commit(plan: Plan, targets: list[Target]) -> int | None:
         for place, output in enumerate(target.udf.outputs):
             previous = target.previous(table, output.name)
             provenance = replace(provenance, role=target.udf.roles.get(output.name))
-            stated = provenance.where, provenance.details, provenance.role
-            if previous and not fresh and (previous.where, previous.details, previous.role) == stated:
+            if previous and not fresh and _statement(previous, target) == _statement(provenance, target):
                 continue
             changed.append(output.name)
             has_values = output.name in table.schema.names and table.field(output.name).type == output.type
@@ -38,3 +38,12 @@ def commit(plan: Plan, targets: list[Target]) -> int | None:
             for id, result in fresh.items():
                 revision.attach(revision.fragment(id), result.files[place], result.sizes[place], [output.name])
     return revision.commit(f"quintain: compute {', '.join(changed)}") if changed else table.version
+
+
+def _statement(provenance: Provenance, target: Target) -> tuple[object, ...]:
+    """Returns the parts of a column's record that are worth a new version even if no value changes.
+
+    An intermediate column, such as `text_hash`, serves several commands, and would switch between them for ever.
+    """
+    has_own_command = target.udf.built_in and "intermediate" not in target.udf.roles.values()
+    return provenance.where, provenance.details, provenance.role, provenance.command if has_own_command else None
