@@ -55,7 +55,7 @@ class VLM(nn.Module):
 
 def open_stream(table: str, steps: int, packing: str = "balanced", batch_size: int = 2) -> qt.Stream:
     shape = {"seq_len": SEQ_LEN, "batch_size": batch_size, "max_images": 18, "image_size": IMAGE_SIZE}
-    return qt.Stream(table, steps=steps, packing=packing, too_long="drop", isolate_documents=True, **shape)
+    return qt.Stream(table, steps=steps, packing=packing, too_long="drop", **shape)
 
 
 def train_step(model: VLM, optimizer: torch.optim.Optimizer, batch: dict[str, Tensor]) -> float:

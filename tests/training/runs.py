@@ -13,7 +13,7 @@ FLAGS = [word for name, value in SMALL.items() for word in (f"--{name.replace('_
 def counting_table(path):
     """Documents that count upwards, which a model can learn in moments."""
     starts = np.random.default_rng(0).integers(1, 10, 400).tolist()
-    columns = {"id": range(400), "input_ids": [list(range(start, 20)) for start in starts], "is_dup": [False] * 400}
+    columns = {"id": range(400), "input_ids": [list(range(start, 20)) for start in starts]}
     lance.write_dataset(pa.table(columns), path)
     return path
 

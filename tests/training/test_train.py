@@ -10,8 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import quintain as qt
 from quintain.training.gpt.step import Trainer
-from quintain.training.runs.data import split_filter
 from quintain.training.runs.folder import RunFolder
+from quintain.training.runs.settings import split_filter
 from quintain.training.runs.trace import trace
 from quintain.training.saved.models import load
 from tests.support import append, cli, illustrated_table, read
@@ -48,7 +48,7 @@ def test_the_model_learns_and_every_step_is_recorded(counting, tmp_path, capsys,
     assert lines[5]["tokens_per_second"] * lines[5]["seconds"] == pytest.approx(8 * 16)
     assert done.val_loss < 0.6
     err = capsys.readouterr().err
-    assert "Filter: NOT is_dup (" in err
+    assert "Reading 400 of 400 rows" in err
     assert "Training on the CPU" in err
 
 
@@ -60,11 +60,15 @@ def test_a_run_can_pack_and_isolate_its_documents(counting, tmp_path):
     assert done.val_loss < 0.1
 
 
-def test_conversations_train_but_images_are_refused(tmp_path):
+def test_conversations_train_isolated_but_images_are_refused(tmp_path):
     table, options = illustrated_table(tmp_path / "t", 12), {"steps": 2, "workers": 0, "validation": 0}
     with pytest.raises(qt.QuintainError, match=r'cannot read images\. .* --where "NOT n_images > 0"'):
         qt.train(table, tmp_path / "run", **options)
     assert qt.train(table, tmp_path / "run", where="NOT n_images > 0", **options).steps == 2
+    qt.train(table, tmp_path / "open", where="NOT n_images > 0", isolate_documents=False, **options)
+    qt.train(table, tmp_path / "on", from_run=tmp_path / "open", steps=3, workers=0)
+    runs = (load(tmp_path / name).settings for name in ("run", "open", "on"))
+    assert [settings.isolate_documents for settings in runs] == [True, False, False]
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
@@ -75,7 +79,7 @@ def test_an_interrupted_run_carries_on_with_its_own_version_and_settings(countin
         qt.train(counting, tmp_path / "run", checkpoint_every=5, **options)
     lance.dataset(counting).delete("id > 9")
     cli("reclaim", counting, "--older-than", 0)
-    with pytest.raises(qt.QuintainError, match="its where is 'NOT is_dup', not 'id > 1'; its steps is 12, not 13"):
+    with pytest.raises(qt.QuintainError, match="its where is None, not 'id > 1'; its steps is 12, not 13"):
         qt.train(counting, tmp_path / "run", steps=13, where="id > 1", workers=0)
     qt.train(counting, tmp_path / "run", checkpoint_every=2, workers=0)
     assert seen[20:] == seen[5:12]
@@ -159,18 +163,6 @@ def test_without_steps_gpt2s_recipe_is_one_epoch(counting, tmp_path):
     assert record["steps"] == len(qt.Stream(counting, batch_size=2, eos_id=0)) == len(metrics(tmp_path / "run"))
     expected = {"format": 1, "table": str(counting), "version": 1, "seq_len": 1024, "learning_rate": 6e-4, "clip": 1}
     assert expected.items() <= record.items()
-
-
-def test_the_default_filter_uses_the_flags_that_exist_and_where_replaces_it(counting, tmp_path):
-    lance.dataset(counting).add_columns({"is_contaminated": "id % 2 = 0"})
-    for run, where, used in [
-        ("a", None, "NOT is_dup AND NOT is_contaminated"),
-        ("b", "id < 99", "id < 99"),
-        ("c", "", None),
-    ]:
-        for _ in range(2):
-            qt.train(counting, tmp_path / run, where=where, steps=1, workers=0, **SMALL)
-        assert json.loads((tmp_path / run / "run.json").read_text())["where"] == used
 
 
 def test_held_out_documents_are_apart_and_stay_put_when_rows_are_added(table):

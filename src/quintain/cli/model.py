@@ -34,11 +34,12 @@ def generate(
 @with_json
 def evaluate(
     run: Model,
-    table: Annotated[str | None, Option(help="A Lance table whose texts to measure.")] = None,
+    table: Annotated[str | None, Option(help="A Lance table, to measure the rows not trained on.")] = None,
     where: o.Where = None,
+    keep_flagged: o.KeepFlagged = False,
     version: o.Version = None,
     text: Annotated[str | None, Option(metavar="FILE", help="A file of texts, in place of a table.")] = None,
-    text_column: o.TextColumn = "text",
+    text_column: Annotated[str | None, Option(help="The column to read; by default text, or its last edit.")] = None,
     choices: Annotated[str | None, Option(metavar="FILE", help="Questions with query, choices and gold.")] = None,
     lambada: Annotated[str | None, Option(metavar="FILE", help="OpenAI's LAMBADA test set, local or remote.")] = None,
 ) -> Report:

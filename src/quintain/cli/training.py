@@ -19,11 +19,14 @@ _NOTHING_HELD_OUT = "nothing was held out to validate on"
 
 
 def run_options(
+    keep_flagged: o.KeepFlagged = False,
     version: o.Version = None,
     column: Annotated[str | None, Option(help="The column of token ids, if not input_ids.")] = None,
     packing: Annotated[str | None, Option(help="concat for text and balanced for conversations by default.")] = None,
     too_long: Annotated[str | None, Option(help="For documents over a block: split, truncate, drop or error.")] = None,
-    isolate_documents: Annotated[bool | None, Option(help="Keep attention within each document.")] = None,
+    isolate_documents: Annotated[
+        bool | None, Option(help="Keep attention within each document; by default for conversations.")
+    ] = None,
     validation: Annotated[float | None, Option(help="The share of documents to hold out; 0.005 by default.")] = None,
     vocab_size: Annotated[int | None, Option(help="For tokens that Quintain did not make.")] = None,
     eos_id: Annotated[int | None, Option(help="For tokens that Quintain did not make.")] = None,
@@ -69,7 +72,7 @@ def run_options(
 def train(
     table: o.Table,
     out: Annotated[str, Option(metavar="DIR", help="For the metrics and the checkpoints. A run there carries on.")],
-    where: Annotated[str | None, Option(help="A SQL filter, in place of NOT is_dup AND NOT is_contaminated.")] = None,
+    where: o.Where = None,
     mix: o.Mix = None,
     repeat: o.Repeat = None,
     workers: Annotated[int | None, Option(help="All GPUs, or one CPU worker. 0 trains in this process.")] = None,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, fields
 from typing import Any
 
+from quintain.engine.executors.executor import Executor
 from quintain.errors import QuintainError, cause
 from quintain.progress import say
 from quintain.streaming.stream import Use
@@ -13,20 +14,27 @@ from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot
 from quintain.table.source import Source, as_sources
 from quintain.table.store import Location, absolute
-from quintain.training.planning import describe_mixture, plan
+from quintain.training.leaks.search import Searcher
+from quintain.training.planning import plan
 from quintain.training.runs.folder import RunFolder
-from quintain.training.runs.options import DataOptions, OptimizerOptions, RunOptions, TrainOptions
+from quintain.training.runs.options import DataOptions, OptimizerOptions, RunOptions, TrainOptions, WorkerOptions
+from quintain.training.runs.outputs import require_other_than_model, require_outside_tables
 from quintain.training.runs.settings import Settings
 from quintain.training.saved import models
+from quintain.training.sources import Shared, describe_mixture
 
 
 def open_run(
-    table: Location | Sequence[Source], out: Location, options: TrainOptions, excluded: str | None = None
+    table: Location | Sequence[Source], out: Location, options: TrainOptions, shared: Shared | None = None
 ) -> tuple[RunFolder, Settings, list[Use]]:
     """Returns the run's folder and settings, and for a new run how much it reads of each source."""
-    sources, folder, workers = as_sources(table), RunFolder(absolute(out)), options.placement.workers
+    sources, workers = as_sources(table), options.placement.workers
+    require_outside_tables(out, [source.table for source in sources])
+    if options.run.from_run:
+        require_other_than_model(out, options.run.from_run)
+    folder = RunFolder(absolute(out))
     asked = _asked_settings(sources[0].table, options.data, options.run, options.rates)
-    asked |= {"excluded": excluded} if excluded else {}
+    asked |= {"excluded": shared.excluded} if shared else {}
     if not isinstance(table, str | os.PathLike):
         asked["mixture"] = describe_mixture(sources)
 
@@ -35,8 +43,10 @@ def open_run(
     if settings := (recorded := folder.settings()):
         _require_same(settings, asked, os.fspath(out))
     else:
+        folder.require_unused()
         parent = None if options.run.from_run is None else models.load(options.run.from_run)
-        settings, tokenizer, uses = plan(sources, asked, parent)
+        searcher = searcher_for(folder.uri, [source.table for source in sources], options.placement)
+        settings, tokenizer, uses = plan(sources, asked, parent, searcher, shared)
     if workers and settings.batch_size % workers:
         raise QuintainError(
             f"The batch of {settings.batch_size} rows cannot be shared evenly among {workers} workers. "
@@ -51,14 +61,26 @@ def open_run(
     return folder, settings, uses
 
 
+def searcher_for(out: str, tables: list[Location], placement: WorkerOptions) -> Searcher:
+    """Looks for copies on all CPUs, however many ranks will train, unless the run is to stay in this process."""
+    limit, read = 0 if placement.workers == 0 else None, tuple(map(absolute, tables))
+    return Searcher(out, Executor(limit, placement.address, wait=placement.wait, written=(out,), read=read))
+
+
+def _without_comments(where: str | None) -> str | None:
+    """Only a new run's filter is checked, since the table may have lost its columns by the time a run resumes."""
+    return filters.TOKEN.sub(lambda token: " " if token["comment"] else token[0], where or "").strip() or None
+
+
 def _asked_settings(table: Location, data: DataOptions, run: RunOptions, rates: OptimizerOptions) -> dict[str, Any]:
     """Returns the settings that the user gave, in the form in which `run.json` records them."""
     snapshot = Snapshot(table, data.version)
     given = {"table": snapshot.uri, **vars(data), **vars(run), **vars(rates)}
+    given["keep_flagged"] = data.keep_flagged or None
     normalized = given | {
         "version": snapshot.version,
-        "where": filters.checked(snapshot, data.where),
-        "validation_where": filters.checked(snapshot, data.validation_where),
+        "where": _without_comments(data.where),
+        "validation_where": _without_comments(data.validation_where),
         "repeat": str(data.repeat),
         "from_run": run.from_run and models.canonical_name(run.from_run),
     }
@@ -66,7 +88,7 @@ def _asked_settings(table: Location, data: DataOptions, run: RunOptions, rates: 
 
 
 def _require_same(recorded: Settings, asked: dict[str, Any], out: str) -> None:
-    have = asdict(recorded)
+    have = asdict(recorded) | (recorded.filters_asked or {})
     have["mixture"] = recorded.mixture and [
         {key: each[key] for key in ("table", "weight", "asked")} for each in recorded.mixture
     ]

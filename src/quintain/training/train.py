@@ -41,6 +41,7 @@ def train(
     out: Location,
     *,
     where: str | None = None,
+    keep_flagged: bool = False,
     version: int | str | None = None,
     column: str | None = None,
     packing: str | None = None,
@@ -87,9 +88,9 @@ def train(
     Args:
         table: A Lance table's path or URI, or a list of `Source`s to mix.
         out: The folder for run.json, metrics.jsonl and the checkpoints.
-        where: A SQL filter. By default, rows with `is_dup` or `is_contaminated` are left out.
-        version, column, packing, too_long, isolate_documents, repeat: As in `Stream`.
-        validation: The share of documents to hold out, by a hash of `id`; 0.005 by default.
+        where, keep_flagged, version, column, packing, too_long, isolate_documents, repeat: As in `Stream`.
+        validation: The share of documents to hold out, by a hash of `id`; 0.005 by default. Their copies, near-copies
+            and sibling chunks are not trained on either.
         validation_where: Validate on the held-out documents that match this filter, such as "true", and not on those
             that match `where`. Only then can the validation losses of runs with different data be compared.
         vocab_size, eos_id: For a token column that does not record its tokenizer.
@@ -125,6 +126,7 @@ def train(
         eos_id,
         repeat,
         validation_where,
+        keep_flagged,
     )
     run = RunOptions(model, layers, heads, width, steps, seq_len, batch_size, seed, from_run, skip_steps, architecture)
     rates = OptimizerOptions(
@@ -140,7 +142,7 @@ def train(
             "Note: the validation set follows this run's filter, seed and batch size, so its loss cannot be compared "
             "across filters. For that, pass --validation-where, or use `quintain ablate`."
         )
-    for source in settings.sources:
+    for source in [] if uses else settings.sources:  # a new run has said what it reads
         weight = f", weight {_spell_weight(source['weight'])}" if settings.mixture else ""
         say(f"Filter: {source['where'] or 'none, all rows'} (version {source['version']} of {source['table']}{weight})")
 

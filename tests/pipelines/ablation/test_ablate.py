@@ -115,6 +115,43 @@ def test_a_new_arm_costs_only_its_own_runs_and_reads_the_same_documents(table, t
             qt.ablate(table, out, **{"arms": arms} | SMALL | changes)
 
 
+def trained_positions(run):
+    sources = open_stream(RunFolder(str(run)).settings(), 1)._schedule.sources
+    return {int(position) for source in sources for position in source.documents.positions}
+
+
+def test_flags_apply_in_each_arm_that_does_not_name_them_and_later_flags_in_none(table, tmp_path):
+    qt.dedup(table, workers=0)
+    arms = {"plain": "page >= 0", "mixed": [qt.Source(table)], "dups": "is_dup"}
+    qt.ablate(table, out := tmp_path / "out", arms=arms, **SMALL)
+
+    @qt.udf(pa.bool_(), role="flag")
+    def is_odd(page):
+        return page % 2 == 1
+
+    qt.backfill(table, is_odd, workers=0)
+    qt.derive(table, "any", "page >= 0", workers=0)
+    qt.ablate(table, out, arms=arms | {"newer": "`any`"}, seeds=4, **SMALL)
+    read = {arm: trained_positions(out / "runs" / arm / "seed-3") for arm in [*arms, "newer"]}
+    assert read["plain"] == read["mixed"] == read["newer"]
+    assert {position // 100 for position in read["plain"]} == {0, 2}
+    assert {position // 100 for position in read["dups"]} == {1}
+    assert not lance.dataset(table).count_rows(f"is_dup AND {results(out)['held_out']['where']}")
+
+
+def test_no_text_of_an_outside_set_is_both_trained_on_and_measured(table, tmp_path):
+    texts, out, arms = lance.dataset(table).to_table()["text"].to_pylist(), tmp_path / "out", {"a": None, "b": "true"}
+    first, later = tmp_path / "first.jsonl", tmp_path / "later.jsonl"
+    first.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts[:10]))
+    qt.ablate(table, out, arms=arms, text=first, **SMALL)
+    trained = trained_positions(out / "runs/a/seed-0")
+    assert min(position % 100 for position in trained) >= 10
+    later.write_text("".join(json.dumps({"text": text}) + "\n" for text in [texts[min(trained)], "w1 w2"]))
+    done = qt.ablate(table, out, arms=arms, text=[first, later], **SMALL)
+    assert [results(out)["runs"][0]["sets"][name]["documents"] for name in ("first", "later")] == [10, 1]
+    assert "Set later was measured without 1 text whose copies were trained on." in done.notes
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -9,17 +9,23 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from quintain.errors import QuintainError, require_at_least
-from quintain.pipelines.ablation import page
+from quintain.pipelines.ablation import outside, page
 from quintain.pipelines.ablation.planning import Ablation, Arm
-from quintain.pipelines.ablation.record import FORMAT
-from quintain.pipelines.ablation.runs import Sets, carry_out
+from quintain.pipelines.ablation.runs import Run, Sets, carry_out
 from quintain.pipelines.ablation.statistics import Comparison, compare
+from quintain.progress import counted
 from quintain.streaming.stream import Use
+from quintain.table.source import Source
 from quintain.table.store import Location, Store, absolute
 from quintain.training.evaluation import sets
+from quintain.training.leaks import history
+from quintain.training.opening import searcher_for
 from quintain.training.runs.folder import RunFolder
-from quintain.training.runs.options import TrainOptions
+from quintain.training.runs.options import TrainOptions, WorkerOptions
+from quintain.training.runs.outputs import require_other_than_model, require_outside_tables
 
+# Of results.json.
+FORMAT = 1
 HELD_OUT = "held_out"
 _NAME = re.compile(r"\w[\w.+-]{0,59}")
 _CAVEAT = (
@@ -57,8 +63,9 @@ def ablate(
         arms: Names, each with a SQL filter, a `Source`, which may have a `repeat`, or a list of `Source`s to mix.
         seeds: The number of runs for each arm; at least 3.
         text, choices: Files of texts and of multiple-choice questions to measure on, as in `evaluate`.
-        options: Those of `train`, for all runs. `where` holds in every arm, `validation` and `validation_where` choose
-            the held-out set, `seed` is the first seed, and `workers` is the number of ranks in each run: 1 by default.
+        options: Those of `train`, for all runs. `where` and `keep_flagged` hold in every arm, `validation` and
+            `validation_where` choose the held-out set, `seed` is the first seed, and `workers` is the number of ranks
+            in each run: 1 by default.
     """
     began, train = time.monotonic(), TrainOptions.of(options)
     require_at_least(3, seeds=seeds)
@@ -69,23 +76,32 @@ def ablate(
         )
     if os.path.isfile(out):
         raise QuintainError(f"{out} is a file, and an ablation needs a folder. Name another.")
+    parts = [part for arm in arms.values() for part in (arm if isinstance(arm, list | tuple) else [arm])]
+    require_outside_tables(out, [table, *(part.table for part in parts if isinstance(part, Source))])
+    if train.run.from_run:
+        require_other_than_model(out, train.run.from_run)
     texts = {name: sets.read_texts(file, "text") for name, file in _named(text, []).items()}
     questions = {name: sets.read_questions(file) for name, file in _named(choices, list(texts)).items()}
-    ablation = Ablation(table, Store(absolute(out)), train)
+    ablation = Ablation(table, Store(absolute(out)), train, [text for own in texts.values() for text in own])
     first, runs = train.run.seed or 0, []
     for name, arm in arms.items():
         try:
             runs += ablation.plan(name, arm, range(first, first + seeds))
         except QuintainError as error:
             raise QuintainError(f"In arm {name}: {error}") from None
-    scores = carry_out(runs, Sets({HELD_OUT: ablation.texts, **texts}, questions), ablation.out, train.placement)
+    unseen = _unseen(texts, [run for run in runs if run.seed == first], ablation.out, train.placement)
+    scores = carry_out(runs, Sets({HELD_OUT: ablation.texts, **unseen}, questions), ablation.out, train.placement)
 
     def bits(arm: str, name: str) -> list[float]:
         return [each[name]["bits_per_byte"] for run, each in zip(runs, scores, strict=True) if run.arm == arm]
 
     base, *others = arms
     comparisons = [compare(arm, base, name, bits(arm, name), bits(base, name)) for arm in others for name in scores[0]]
-    notes = [*(note for arm in arms for note in _notes(arm, ablation.record.uses[arm])), _CAVEAT]
+    notes = [*(note for arm in arms for note in _notes(arm, ablation.record.uses[arm]))]
+    for name, own in texts.items():
+        if seen := len(own) - len(unseen[name]):
+            notes.append(f"Set {name} was measured without {counted(seen, 'text')} whose copies were trained on.")
+    notes.append(_CAVEAT)
     settings = runs[0].job.settings
     results = {
         "format": FORMAT,
@@ -106,6 +122,16 @@ def ablate(
     )
     ablation.out.write("results.json", json.dumps(results, indent=2).encode())
     return Ablated(ablation.out.root, comparisons, notes, time.monotonic() - began)
+
+
+def _unseen(texts: dict[str, list[str]], runs: list[Run], out: Store, placement: WorkerOptions) -> dict[str, list[str]]:
+    """Leaves in each set the texts that none of these runs trains on. The checkpoints stay, for later calls."""
+    if not texts:
+        return {}
+    records = {json.dumps(record): record for run in runs for record in history.trained_on(run.job.settings)}
+    pools = history.open_pools(list(records.values()))
+    searcher = searcher_for(out.root, [pool.table.uri for pool in pools], placement)
+    return {name: outside.unseen_texts(name, own, pools, searcher) for name, own in texts.items()}
 
 
 def _named(files: Location | Sequence[Location], taken: list[str]) -> dict[str, Location]:

@@ -6,34 +6,41 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from quintain.duplicates.copies import find_copies
-from quintain.engine.executors.executor import Executor
+import numpy as np
+
 from quintain.errors import QuintainError, require_choice
-from quintain.pipelines.ablation import held_out
+from quintain.pipelines.ablation import held_out, outside
 from quintain.pipelines.ablation.record import Record, with_columns
 from quintain.pipelines.ablation.runs import Run
 from quintain.progress import counted, say
 from quintain.streaming.stream import passes_over
-from quintain.table import filters
+from quintain.table import filters, roles
+from quintain.table.corpus import TOKENS, Corpus, token_column
 from quintain.table.snapshot import Snapshot
 from quintain.table.source import Source, as_sources, describe_use
 from quintain.table.store import Location, Store, absolute
-from quintain.training.evaluation import sets
 from quintain.training.execution.loop import Job
-from quintain.training.opening import open_run
+from quintain.training.leaks import history, validation
+from quintain.training.leaks.families import split_key
+from quintain.training.leaks.search import Documents, Known
+from quintain.training.leaks.separation import all_copies, separate
+from quintain.training.opening import open_run, searcher_for
 from quintain.training.runs import exclusions
-from quintain.training.runs.data import open_stream, split_filter
+from quintain.training.runs.data import open_stream
 from quintain.training.runs.options import TrainOptions
-from quintain.training.runs.settings import PRESETS
+from quintain.training.runs.settings import PRESETS, split_filter
+from quintain.training.saved import models
+from quintain.training.sources import Shared
 
 Arm = str | Source | Sequence[Source] | None
 _POINTS_ON_A_CURVE = 5
 
 
 class Ablation:
-    def __init__(self, table: Location, out: Store, options: TrainOptions) -> None:
-        self.out, self._name, self._column = out, table, options.data.column or "input_ids"
-        self._excluded = f"{out.root}/_quintain/excluded"
+    def __init__(self, table: Location, out: Store, options: TrainOptions, outside_texts: list[str]) -> None:
+        """A new ablation keeps the copies of `outside_texts` out of training too."""
+        self.out, self._name, self._column = out, table, options.data.column or TOKENS
+        self._excluded = f"{out.root}/{exclusions.FOLDER}"
         require_choice("model", model := options.run.model or "tiny", PRESETS)
         sizes = {
             name: getattr(options.run, name) or PRESETS[model].get(name) for name in ("steps", "batch_size", "seq_len")
@@ -41,6 +48,7 @@ class Ablation:
         if not (steps := sizes["steps"]) or (options.run.from_run and not options.run.steps):
             raise QuintainError("All arms must train for the same number of tokens. Pass --steps.")
         given = {"table": absolute(table), **vars(options.data), **vars(options.run), **vars(options.rates)}
+        given["keep_flagged"] = options.data.keep_flagged or None
         shared = json.loads(
             json.dumps({name: each for name, each in given.items() if each is not None}, default=os.fspath)
         )
@@ -48,20 +56,67 @@ class Ablation:
         self.table = Snapshot(table, record.versions[absolute(table)] if record else options.data.version)
         self._text = held_out.text_behind(self.table, self._column)
         self.table.field("id", "Held-out documents are chosen by it.")
+        # The tables that this call is the first to read. They must be up to date, unless the user chose a version.
+        self._new_tables = set() if record else {self.table.uri}
         if not record:
-            where = held_out.candidates(self.table, self._column, options.data.validation_where)
-            if (share := options.data.validation) is None:
+            data = options.data
+            token_column(self.table, data.column)
+            where = held_out.candidates(self.table, self._column, data.validation_where, data.keep_flagged)
+            if (share := data.validation) is None:
                 share = held_out.default_share(self.table, self._column, where, math.prod(map(int, sizes.values())))  # type: ignore[arg-type]
-            record = Record(shared, {self.table.uri: self.table.version}, share, where)
-        self.record, self.where = record, split_filter(record.validation_where, record.validation, True)
-        if not self.table.dataset.count_rows(self.where):
+            record = Record(shared, {self.table.uri: self.table.version}, share, where, split_key=split_key(self.table))
+        self.record = record
+        self.where = split_filter(record.validation_where, record.validation, True, record.split_key)
+        self._held_out = Documents(self.table, self.where, self._column)
+        if not len(self._held_out.positions):
             raise QuintainError("No document would be held out. Raise --validation, or loosen --validation-where.")
-        self.texts = [text or "" for text in sets.table_texts(self.table, self._text, self.where)[1]]
+        if self._new_tables:
+            self._separate(options, outside_texts)
+        scored = np.setdiff1d(self._held_out.positions, record.unscored).tolist()
+        self.texts = [text or "" for text in self.table.dataset.take(scored, [self._text])[0].to_pylist()]
         self._options = replace(
             options,
             data=replace(options.data, validation=record.validation, validation_where=record.validation_where),
             loop=replace(options.loop, validate_every=options.loop.validate_every or -(-steps // _POINTS_ON_A_CURVE)),
         )
+
+    def _pool(self, table: Snapshot, column: str) -> Documents:
+        """Returns all rows of a table that any arm may train on."""
+        key = self.record.split_key if table.uri == self.table.uri else split_key(table)
+        return Documents(table, split_filter(None, self.record.validation, False, key), column)
+
+    def _separate(self, options: TrainOptions, outside_texts: list[str]) -> None:
+        """Chooses the held-out documents to measure, and lists their copies in the first table."""
+        record, known = self.record, Known([self._held_out])
+        earlier = history.trained_on(models.load(options.run.from_run).settings) if options.run.from_run else []
+        record.save(self.out)
+        searcher = searcher_for(self.out.root, [self.table.uri], options.placement)
+        unseen = searcher.unseen(known, history.open_pools(earlier))
+        pool = self._pool(self.table, self._column)
+        found = separate(searcher, known, unseen, [pool])
+        if not len(found.scored):
+            raise QuintainError(
+                "Every held-out document has copies that are trained on, or that the model in --from was. "
+                "Raise --validation, or loosen --validation-where."
+            )
+        record.unscored = np.delete(self._held_out.positions, found.scored).tolist()
+        exclusions.save_history(self._excluded, earlier)
+        (copies,) = found.excluded
+        say(validation.describe(len(known), len(found.scored), len(copies)))
+        if outside_texts:
+            with outside.as_known(outside_texts) as texts:
+                (more,) = separate(searcher, texts, np.arange(len(texts)), [replace(pool, skipped=copies)]).excluded
+            if len(more):
+                say(f"Leaving out {counted(len(more), 'row')} with copies of the texts in the outside sets.")
+            copies = np.union1d(copies, more)
+        self._exclude(self.table.uri, self._column, copies)
+        searcher.clean_up()
+
+    def _exclude(self, uri: str, column: str, copies: np.ndarray) -> None:
+        is_first = uri == self.table.uri
+        unscored = np.array(self.record.unscored if is_first else [], np.int64)
+        exclusions.save(self._excluded, uri, column, None, exclusions.LeftOut(copies, unscored))
+        self.record.excluded[f"{column} of {uri}"] = len(copies) + is_first * len(self._held_out.positions)
 
     def plan(self, name: str, arm: Arm, seeds: range) -> list[Run]:
         """Opens the folders of an arm's runs."""
@@ -70,7 +125,6 @@ class Ablation:
         sources = [self._pin(each, versions) for each in as_sources([arm] if isinstance(arm, Source) else arm)]
         table: Location | list[Source] = sources
         if isinstance(arm, Source) and absolute(arm.table) == self.table.uri:
-            # As in `train`, an arm's filter takes the place of the default one.
             where = filters.all_of([own.where, arm.where]) if own.where and arm.where else own.where or arm.where
             given = {key: value for key in ("repeat", "column", "too_long") if (value := getattr(arm, key)) is not None}
             table, own = self._name, replace(own, where=where, version=sources[0].version, **given)
@@ -78,12 +132,13 @@ class Ablation:
             own = replace(own, version=sources[0].version)
         else:
             raise QuintainError(f"Its first source must be {self.table.name}, whose documents are held out.")
-        runs = []
+        pinned = [Snapshot(source.table, self.record.versions[absolute(source.table)]) for source in sources]
+        flags = {table.uri: roles.with_role(table, "flag") for table in pinned}
+        runs, shared = [], Shared(self._excluded, self.record.split_key, flags)
         for seed in seeds:
             options = replace(self._options, data=own, run=replace(self._options.run, seed=seed))
-            folder, settings, uses = open_run(
-                table, f"{self.out.root}/runs/{name}/seed-{seed}", options, self._excluded
-            )
+            folder, settings, uses = open_run(table, f"{self.out.root}/runs/{name}/seed-{seed}", options, shared)
+            shared = replace(shared, sibling=settings)
             if name not in self.record.uses or (uses and seed == seeds[0]):
                 self.record.uses[name] = uses = uses or passes_over(
                     open_stream(settings, settings.steps), settings.steps
@@ -98,26 +153,37 @@ class Ablation:
     def _pin(self, source: Source, versions: dict[str, int]) -> Source:
         """Gives a source the version that the ablation reads, and lists its table's copies of held-out documents."""
         record, uri, column = self.record, absolute(source.table), source.column or self._column
-        table = Snapshot(source.table, record.versions.get(uri, source.version))
+        if uri not in record.versions:
+            self._new_tables.add(uri)
+        table, data = Snapshot(source.table, record.versions.get(uri, source.version)), self._options.data
         if source.version is not None and Snapshot(uri, source.version).version != table.version:
             raise QuintainError(f"All arms read version {table.version} of {table.name}. Leave out the source's.")
         record.versions[uri] = table.version
+        # A version that the user has chosen is read as it is.
+        is_chosen = source.version is not None or data.version is not None
+        if uri in self._new_tables and not is_chosen:
+            table.is_pinned = False
+            token_column(table, source.column or data.column)
+            Corpus.of(table, data.where, source.where, keep_flagged=data.keep_flagged).require_current([column])
         if uri not in versions:
             names = table.latest().schema.names
             wanted = [column, *filters.mentioned(f"{source.where or ''}\n{source.repeat or ''}", names)]
-            shared = ["id", self._column, *filters.mentioned(self.where, names)]
-            # A version that the user has chosen is read as it is.
-            is_chosen = source.version is not None or self._options.data.version is not None
+            flags = [] if data.keep_flagged else [flag for flag in roles.with_role(table, "flag") if flag not in wanted]
+            shared = ["id", self._column, *filters.mentioned(self.where, names), *flags]
             versions[uri] = (table if is_chosen else with_columns(table, wanted, shared)).version
-        if (key := f"{column} of {uri}") not in record.excluded:
-            record.save(self.out)
-            table, placement = table.at(versions[uri]), self._options.placement
-            limit = 0 if placement.workers == 0 else None
-            executor = Executor(limit, placement.address, wait=placement.wait, written=(self.out.root,), read=(uri,))
-            text, place = held_out.text_behind(table, column), (self.out.root, "_quintain/copies")
-            found = find_copies(table, text, self.texts, held_out.SIMILARITY, place, executor)
-            exclusions.save(self._excluded, uri, column, table.positions_of(found).tolist())
-            record.excluded[key] = len(found)
-            held, rows = counted(len(self.texts), "document"), counted(len(found), "row")
-            say(f"Holding out {held}. With their copies, that leaves out {rows} of {table.name}.")
+        if f"{column} of {uri}" not in record.excluded:
+            self._list_copies(table.at(versions[uri]), column)
         return replace(source, version=versions[uri])
+
+    def _list_copies(self, table: Snapshot, column: str) -> None:
+        """Lists the copies of the measured documents in a further table or token column."""
+        held_out.text_behind(table, column)
+        table.field("id", "Held-out documents are chosen by it.")
+        searcher = searcher_for(self.out.root, [table.uri], self._options.placement)
+        scored = np.flatnonzero(~np.isin(self._held_out.positions, self.record.unscored))
+        pools = [self._pool(table, column)]
+        if pools[0].family and pools[0].family.depth:  # its rows may be chunks of a copy in the first table
+            pools.append(self._pool(self.table, self._column))
+        copies = np.unique(all_copies(searcher, Known([self._held_out]), scored, pools)[0][:, 1])
+        self._exclude(table.uri, column, copies)
+        say(f"Leaving out {counted(len(copies), 'row')} of {table.name} with copies of held-out documents.")

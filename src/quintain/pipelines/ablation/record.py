@@ -9,7 +9,8 @@ from quintain.table.freshness import Freshness
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Store
 
-FORMAT = 1
+# Version 2 adds `split_key` and `unscored`.
+FORMAT = 2
 _FILE = "ablation.json"
 
 
@@ -28,6 +29,10 @@ class Record:
     arm_versions: dict[str, dict[str, int]] = field(default_factory=dict)
     # For each arm: the tokens in each source, the passes over it, and whether it has copies.
     uses: dict[str, list[Any]] = field(default_factory=dict)
+    # The SQL whose hash decides which rows are held out.
+    split_key: str = "id"
+    # The positions of the held-out documents that are not measured, because copies of them are trained on.
+    unscored: list[int] = field(default_factory=list)
 
     @classmethod
     def load(cls, out: Store, shared: dict[str, Any]) -> Self | None:

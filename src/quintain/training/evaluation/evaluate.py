@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, replace
 
 from quintain.errors import QuintainError
+from quintain.table.corpus import TEXT, Corpus
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 from quintain.training.evaluation import sets
@@ -29,9 +30,10 @@ def evaluate(
     *,
     table: Location | None = None,
     where: str | None = None,
+    keep_flagged: bool = False,
     version: int | str | None = None,
     text: Location | None = None,
-    text_column: str = "text",
+    text_column: str | None = None,
     choices: Location | None = None,
     lambada: Location | None = None,
 ) -> Evaluated:
@@ -39,22 +41,25 @@ def evaluate(
 
     Args:
         run: A run, one of its checkpoints, or a Hugging Face GPT-2.
-        table, where, version: The rows of a Lance table to give the loss and the bits per byte for.
+        table, where, keep_flagged, version: The corpus to give the loss and the bits per byte for. Rows that the run
+            trained on, and their copies, are left out.
         text: A file of texts, in any format that `ingest` reads, in place of a table.
-        text_column: The column to read in either.
+        text_column: The column to read in either; by default `text`, or in a table its last edit.
         choices: A file of multiple-choice questions, each with a `query`, `choices` and `gold`.
         lambada: OpenAI's LAMBADA test set.
     """
     if table and not text and os.path.isfile(table):
         table, text = None, table
-    if (table and text) or (not table and (where or version is not None)):
-        raise QuintainError("Give either --text, or --table with any --where and --version.")
+    if (table and text) or (not table and (where or keep_flagged or version is not None)):
+        raise QuintainError("Give either --text, or --table with any --where, --keep-flagged and --version.")
     passages = sets.read_passages(lambada) if lambada else None
     questions = sets.read_questions(choices) if choices else None
-    count, texts = sets.table_texts(Snapshot(table, version), text_column, where) if table else (0, None)
-    if text:
-        count, texts = len(listed := sets.read_texts(text, text_column)), iter(listed)
+    corpus = Corpus.of(Snapshot(table, version), where, keep_flagged=keep_flagged) if table else None
+    listed = sets.read_texts(text, text_column or TEXT) if text else None
     evaluator = Evaluator(saved := models.load(run), best_device())
+    count, texts = sets.table_texts(corpus, text_column, saved.settings) if corpus else (0, None)
+    if listed:
+        count, texts = len(listed), iter(listed)
     loss = None if texts or questions else _validation_loss(saved)
     if loss is None and not (passages or texts or questions):
         raise QuintainError(

@@ -1,19 +1,26 @@
 """Reads what a model is measured on: texts from a table or a file, and multiple-choice questions."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from quintain import commands
+from quintain.engine.executors.executor import Executor
 from quintain.errors import QuintainError
 from quintain.files.formats import read_rows
 from quintain.files.inputs.listing import find_files
 from quintain.files.inputs.options import Options
-from quintain.table import filters
-from quintain.table.freshness import Freshness
-from quintain.table.snapshot import Snapshot
+from quintain.progress import say
+from quintain.table.arrow_types import is_list
+from quintain.table.corpus import TOKENS, Corpus, text_column
 from quintain.table.store import Location
+from quintain.training.leaks import history
+from quintain.training.leaks.search import Documents, Known, Searcher
+from quintain.training.runs.settings import Settings
+
+_ROWS_A_TAKE = 256
 
 
 @dataclass(frozen=True)
@@ -45,13 +52,25 @@ def read_texts(file: Location, column: str) -> list[str]:
     return texts
 
 
-def table_texts(table: Snapshot, column: str, where: str | None) -> tuple[int, Iterator[str | None]]:
-    """Returns the number of rows that match, and their texts, which are read as they are needed."""
+def table_texts(corpus: Corpus, named: str | None, settings: Settings | None) -> tuple[int, Iterator[str | None]]:
+    """Returns the number of the corpus's rows that a run has not trained on, and their texts, read as needed."""
+    table, column = corpus.table, text_column(corpus.table, named)
     table.require_text(column)
-    Freshness(table).require_complete([column], where := filters.checked(table, where))
-    filters.require_matches(table, where)
-    batches = table.dataset.to_batches([column], where, batch_size=256, fragment_readahead=2)
-    return table.dataset.count_rows(where), (text for batch in batches for text in batch[0].to_pylist())
+    corpus.require_current([column])
+    corpus.require_rows()
+    has_tokens = TOKENS in table.schema.names and is_list(table.field(TOKENS).type)
+    known = Known([Documents(table, corpus.where, TOKENS if has_tokens else None, text=column)])
+    with tempfile.TemporaryDirectory() as scratch:
+        unseen = Searcher(scratch, Executor(0)).unseen(known, history.open_pools(history.trained_on(settings)))
+    say(corpus.describe(column, {**corpus.left_out(), "the model's training data": len(known) - len(unseen)}))
+    if not len(unseen):
+        raise QuintainError(
+            f"The model has trained on every such row of {table.name}, or on a copy of it, so its loss there would "
+            "mislead. Choose other rows with --where, or another table."
+        )
+    (positions,) = known.positions(unseen)
+    parts = (positions[start : start + _ROWS_A_TAKE].tolist() for start in range(0, len(positions), _ROWS_A_TAKE))
+    return len(positions), (text for part in parts for text in table.dataset.take(part, [column])[0].to_pylist())
 
 
 def read_questions(file: Location) -> list[Question]:

@@ -25,19 +25,8 @@ _STREAM_SETTINGS = ("seq_len", "batch_size", "seed", "eos_id", "packing", "isola
 HeldOut = list[tuple[float, list[Batch]]]
 
 
-def split_filter(where: str | None, validation: float, held_out: bool) -> str | None:
-    """Returns the filter for the documents to train on, or for those held out.
-
-    A hash of `id` decides, so a document stays on its side when others are added or filtered out.
-    """
-    if not validation:
-        return "false" if held_out else where
-    side = f"(md5(CAST(id AS string)) < '{round(validation * 0xFFFFFFFF):08x}') IS {'' if held_out else 'NOT '}TRUE"
-    return f"({where}) AND {side}" if where else side
-
-
 def _source_arguments(settings: Settings, source: dict[str, Any], held_out: bool) -> dict[str, Any]:
-    where = split_filter(source["where"], settings.validation, held_out)
+    where = settings.side(source["table"], source["where"], held_out)
     unused = "weight", "asked", *["repeat"] * held_out
     return {**{key: value for key, value in source.items() if key not in unused}, "where": where}
 
@@ -46,17 +35,22 @@ class _RunStream(Stream):
     # The run's settings have the filter and the column that it began with.
     _as_recorded = True
 
-    def __init__(self, excluded: str | None, **arguments: Any) -> None:
+    def __init__(self, excluded: str | None, held_out: bool = False, **arguments: Any) -> None:
         self._folder = excluded
+        self._is_held_out = held_out
         super().__init__(**arguments)
 
     def _excluded(self, column: TokenColumn) -> np.ndarray | None:
-        return exclusions.load(self._folder, column.uri, column.name) if self._folder else None
+        if self._folder is None:
+            return None
+        rows = exclusions.load(self._folder, column.uri, column.name, column.version)
+        return rows.unscored if self._is_held_out else rows.copies
 
 
 def _stream(settings: Settings, **arguments: Any) -> Stream:
     shared = {name: getattr(settings, name) for name in _STREAM_SETTINGS}
-    return _RunStream(**{"order": (settings.stream_start or {}).get("order"), **shared, **arguments})
+    order = (settings.stream_start or {}).get("order")
+    return _RunStream(**{"order": order, "rank": 0, "world_size": 1, **shared, **arguments})
 
 
 def open_stream(settings: Settings, steps: int | None, **ranks: int) -> Stream:
@@ -90,20 +84,22 @@ def within_vocabulary(settings: Settings, batch: Batch) -> Batch:
 
 def held_out(settings: Settings, **ranks: int) -> HeldOut:
     if settings.validation_where:
-        return [(1, _independent_set(settings, **ranks))]
+        with suppress(NoDocumentsError):
+            return [(1, _independent_set(settings, **ranks))]
+        return []
     found: HeldOut = []
     for source in settings.sources if settings.validation else []:
         with suppress(NoDocumentsError):
-            batches = islice(_stream(settings, **_source_arguments(settings, source, True), **ranks), _VALIDATION_STEPS)
+            stream = _stream(settings, **_source_arguments(settings, source, True), held_out=True, **ranks)
+            batches = islice(stream, _VALIDATION_STEPS)
             # A staged mixture is judged by its first weights throughout, so that the curve means one thing.
             found.append((weight_at(source["weight"], 0), [within_vocabulary(settings, batch) for batch in batches]))
     return found
 
 
 def _independent_set(settings: Settings, rank: int = 0, world_size: int = 1) -> list[Batch]:
-    source = {name: getattr(settings, name) for name in ("table", "version", "column", "too_long")}
-    where = split_filter(settings.validation_where, settings.validation, True)
-    stream = _stream(settings, **source, where=where, seed=0, batch_size=_VALIDATION_BLOCKS, excluded=None)
+    source = _source_arguments(settings, settings.validation_source, True)
+    stream = _stream(settings, **source, held_out=True, seed=0, batch_size=_VALIDATION_BLOCKS)
     batch = within_vocabulary(settings, next(iter(stream)))
     own = (batch["doc_ids"][:, 0] >= 0).nonzero().flatten()[rank::world_size]
     return [{key: each[rows] for key, each in batch.items()} for rows in own.split(16) if len(rows)]

@@ -1,4 +1,10 @@
-"""The rows that an ablation's runs leave out, as a file of row positions for each table and token column."""
+"""The rows that a run leaves out to keep its validation set unseen, as a file of row positions for each source.
+
+Beside those lies `history.json`, with what the runs before it trained on. All runs of an ablation share one folder.
+"""
+
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -6,15 +12,50 @@ from quintain.errors import QuintainError, require_format
 from quintain.table.provenance import digest
 from quintain.table.store import Store
 
-FORMAT = 1
+FORMAT = 2
+# Within the folder of a run or an ablation.
+FOLDER = "_quintain/excluded"
+_HISTORY = "history.json"
 
 
-def save(folder: str, table: str, column: str, positions: list[int]) -> None:
-    Store(folder).write_json(f"{digest(table, column)}.json", {"format": FORMAT, "positions": positions})
+@dataclass(frozen=True)
+class LeftOut:
+    # Not trained on: the copies of held-out documents.
+    copies: np.ndarray
+    # Not validated on: the held-out documents whose copies are trained on.
+    unscored: np.ndarray
 
 
-def load(folder: str, table: str, column: str) -> np.ndarray:
-    if (record := Store(folder).read_json(path := f"{digest(table, column)}.json")) is None:
-        raise QuintainError(f"{folder}/{path} is gone, which lists the rows that this run leaves out. Restore it.")
-    require_format(record, FORMAT, f"{folder}/{path}")
-    return np.array(record["positions"], np.int64)
+def _name(table: str, column: str, version: int | None) -> str:
+    """Without a version, the file is for all versions that an ablation's arms read, which have the same rows."""
+    return f"{digest(table, column) if version is None else digest(table, column, version)}.json"
+
+
+def save(folder: str, table: str, column: str, version: int | None, rows: LeftOut) -> None:
+    record = {"format": FORMAT, "positions": rows.copies.tolist(), "unscored": rows.unscored.tolist()}
+    Store(folder).write_json(_name(table, column, version), record)
+
+
+def load(folder: str | None, table: str, column: str, version: int) -> LeftOut:
+    if folder is None:
+        return LeftOut(np.empty(0, np.int64), np.empty(0, np.int64))
+    store, name = Store(folder), _name(table, column, version)
+    if (record := store.read_json(name) or store.read_json(_name(table, column, None))) is None:
+        raise QuintainError(f"{folder} has lost the list of the rows of {table} that this run leaves out. Restore it.")
+    require_format(record, FORMAT, f"{folder}/{name}")
+    return LeftOut(np.array(record["positions"], np.int64), np.array(record.get("unscored", []), np.int64))
+
+
+def of_source(folder: str | None, source: dict[str, Any]) -> LeftOut:
+    return load(folder, source["table"], source["column"], source["version"])
+
+
+def save_history(folder: str, sources: list[dict[str, Any]]) -> None:
+    Store(folder).write_json(_HISTORY, {"format": FORMAT, "sources": sources})
+
+
+def load_history(folder: str) -> list[dict[str, Any]] | None:
+    if (record := Store(folder).read_json(_HISTORY)) is None:
+        return None
+    require_format(record, FORMAT, f"{folder}/{_HISTORY}")
+    return record["sources"]

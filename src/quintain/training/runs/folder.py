@@ -5,6 +5,7 @@ metrics.jsonl         a line for each step
 tensorboard/          the same as events
 checkpoints/STEP.pt   the model, the optimizers and the stream's state, each written atomically
 tokenizer.json        Quintain's record of the tokenizer
+_quintain/excluded/   the rows that it leaves out to keep its validation set unseen
 """
 
 import json
@@ -19,11 +20,16 @@ import torch
 from quintain.columns.tokens.tokenizer import Tokenizer
 from quintain.errors import QuintainError, cause, require_format
 from quintain.table.store import Store
+from quintain.training.runs import exclusions
 from quintain.training.runs.settings import Settings
 
 FORMAT = 1
-# Version 2 of run.json adds these settings, and staged weights. A run that uses none of them is written as version 1.
-_SETTINGS_FORMAT, _LATER_SETTINGS = 2, ("repeat", "validation_where", "excluded", "architecture")
+# The settings that each version of run.json has added. A run is written in the earliest version that has all it uses.
+# Version 2 also adds staged weights. In version 3, `excluded` may be a path within the run's folder.
+ADDED_SETTINGS = {
+    2: ("repeat", "validation_where", "excluded", "architecture"),
+    3: ("filters_asked", "keep_flagged", "split_keys", "validated"),
+}
 METRICS = "metrics.jsonl"
 _SETTINGS, _TOKENIZER, _CHECKPOINTS = "run.json", "tokenizer.json", "checkpoints"
 CHECKPOINT = re.compile(rf"{_CHECKPOINTS}/(\d+)\.pt$")
@@ -43,23 +49,35 @@ class RunFolder:
     def settings(self) -> Settings | None:
         if (record := self.store.read_json(_SETTINGS)) is None:
             return None
-        require_format(record, _SETTINGS_FORMAT, f"{self.uri}/{_SETTINGS}")
+        require_format(record, max(ADDED_SETTINGS), f"{self.uri}/{_SETTINGS}")
         del record["format"]
+        if record.get("excluded") == exclusions.FOLDER:
+            record["excluded"] = f"{self.uri}/{exclusions.FOLDER}"
         return Settings(**record)
 
-    def begin(self, settings: Settings, tokenizer: Tokenizer | None) -> None:
-        # If an earlier call was interrupted, the only file that it can have left is Quintain's tokenizer.
+    def require_unused(self) -> None:
+        # If an earlier call was interrupted, the only such file that it can have left is Quintain's tokenizer.
         ours = "library" in (self.store.read_json(_TOKENIZER) or {"library": None})
         if self.checkpoints() or self.store.size(METRICS) is not None or not ours:
             raise QuintainError(
                 f"{self.uri} holds files that a run would replace, but no run.json. Choose another --out."
             )
+
+    def begin(self, settings: Settings, tokenizer: Tokenizer | None) -> None:
         if tokenizer:
             tokenizer.save(self.store, _TOKENIZER)
-        unused = [name for name in _LATER_SETTINGS if getattr(settings, name) == getattr(Settings, name)]
-        is_later = any("repeat" in each or isinstance(each["weight"], list) for each in settings.sources)
-        record = {name: value for name, value in asdict(settings).items() if name not in unused}
-        version = _SETTINGS_FORMAT if is_later or len(unused) < len(_LATER_SETTINGS) else 1
+        record = asdict(settings)
+        is_later = any("repeat" in source or isinstance(source["weight"], list) for source in settings.sources)
+        version = 2 if is_later else 1
+        for added_in, names in ADDED_SETTINGS.items():
+            for name in names:
+                if record[name] == getattr(Settings, name):
+                    del record[name]
+                else:
+                    version = added_in
+        if settings.excluded == f"{self.uri}/{exclusions.FOLDER}":  # so that the folder can be moved
+            record["excluded"] = exclusions.FOLDER
+            version = 3
         self.store.write(_SETTINGS, json.dumps({"format": version, **record}, indent=2).encode())
 
     def tokenizer(self) -> Tokenizer:

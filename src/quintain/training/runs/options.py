@@ -28,6 +28,7 @@ class DataOptions:
     eos_id: int | None = None
     repeat: str | float | None = None
     validation_where: str | None = None
+    keep_flagged: bool = False
 
     def __post_init__(self) -> None:
         require_at_least(1, vocab_size=self.vocab_size)

@@ -32,11 +32,27 @@ MODERN: dict[str, Any] = {
 }
 
 
+def split_filter(where: str | None, validation: float, held_out: bool, key: str = "id") -> str | None:
+    """Returns the filter for the documents to train on, or for those held out.
+
+    A hash of `key` decides, so a document stays on its side when others are added or filtered out.
+    """
+    if not validation:
+        return "false" if held_out else where
+    threshold = f"{round(validation * 0xFFFFFFFF):08x}"
+    side = f"(md5(CAST({key} AS string)) < '{threshold}') IS {'' if held_out else 'NOT '}TRUE"
+    return f"({where}) AND {side}" if where else side
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings(OptimizerSettings):
     table: str
     version: int
+    # The complete filter, with a condition for each flag. A mixture has those in its sources.
     where: str | None
+    # `where` and `validation_where` as the user gave them, if they differ from the complete filters.
+    filters_asked: dict[str, str | None] | None = None
+    keep_flagged: bool = False
     # For a mixture: each source's table, version, complete filter, weight, column, too_long and any repeat.
     mixture: list[dict[str, Any]] | None = None
     column: str = "input_ids"
@@ -51,7 +67,11 @@ class Settings(OptimizerSettings):
     validation: float = 0.005
     # If set, the validation set is the held-out rows of `table` that match this, whatever the run trains on.
     validation_where: str | None = None
-    # In an ablation: the folder that lists the copies of held-out documents, which the run leaves out.
+    # By table, the SQL whose hash decides which rows are held out, unless that is `id`.
+    split_keys: dict[str, str] | None = None
+    # In a very large table: the smaller share, among the documents held out, that is validated on.
+    validated: float | None = None
+    # The folder that lists the rows which the run leaves out, such as the copies of held-out documents.
     excluded: str | None = None
     seed: int = 0
 
@@ -76,6 +96,20 @@ class Settings(OptimizerSettings):
     @property
     def shape(self) -> Architecture:
         return Architecture(self.layers, self.heads, self.width, self.context, self.vocab_size, self.architecture)
+
+    def asked_filter(self, name: str) -> str | None:
+        return (self.filters_asked or {}).get(name, getattr(self, name))
+
+    def side(self, table: str, where: str | None, held_out: bool) -> str | None:
+        """Returns the filter for those of a source's documents that are trained on, or validated on."""
+        share = (held_out and self.validated) or self.validation
+        return split_filter(where, share, held_out, (self.split_keys or {}).get(table, "id"))
+
+    @property
+    def validation_source(self) -> dict[str, Any]:
+        """Where the validation set comes from if there is a `validation_where`."""
+        source = {name: getattr(self, name) for name in ("table", "version", "column", "too_long")}
+        return {**source, "where": self.validation_where}
 
     @property
     def sources(self) -> list[dict[str, Any]]:

@@ -15,6 +15,7 @@ from quintain.table.store import Location, Store, absolute
 from quintain.training.gpt.model import Architecture, LanguageModel
 from quintain.training.gpt.modern import build_model
 from quintain.training.runs.folder import CHECKPOINT, RunFolder
+from quintain.training.runs.outputs import require_other_than_model, require_outside_tables
 from quintain.training.runs.settings import PRESETS, Settings
 from quintain.training.saved import hugging_face
 
@@ -87,7 +88,9 @@ def _from_run(name: str, folder: RunFolder, settings: Settings, step: int | None
 
 def export_model(run: Location, out: Location) -> list[str]:
     """Writes a folder that `transformers` loads, and returns its files' names."""
+    require_other_than_model(out, run)
     saved = load(run)
+    require_outside_tables(out, [source["table"] for source in saved.settings.sources] if saved.settings else [])
     files = hugging_face.files(saved.model(), saved.tokenizer, saved.bos_id, saved.eos_id)
     if os.path.isfile(out) or set((store := Store(absolute(out))).list()) - set(files):
         raise QuintainError(f"{os.fspath(out)} holds something else. Export to a new or empty folder.")
