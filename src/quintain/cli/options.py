@@ -102,6 +102,10 @@ def file_format(
 
 
 def ingested_rows(
+    split: Annotated[str | None, Option(help="Of a dataset with splits, the one to read; train by default.")] = None,
+    config: Annotated[
+        str | None, Option(help="Of a dataset with configs, the one to read, if not its default.")
+    ] = None,
     text_column: Annotated[str | None, Option(help="The column to store as `text`.")] = None,
     id_column: Annotated[str | None, Option(help="The column to store as `id`.")] = None,
     columns: Annotated[str | None, Option(help="The other columns to keep, with commas between.")] = None,

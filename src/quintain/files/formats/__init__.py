@@ -1,7 +1,7 @@
 """One reader for each file format. A reader yields Arrow tables of bounded size, notes, and its bad lines."""
 
 import lzma
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -42,7 +42,7 @@ def split(source: InputFile, options: Options) -> Iterator[Piece]:
         return iter([Piece(source)])
 
 
-def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput | Note | PassedOver]:
+def read(piece: Piece, options: Options) -> Generator[pa.Table | BadInput | Note | PassedOver, None, None]:
     """Yields the piece's tables, bad lines and notes. Raises `BadInput` if the rest of the file cannot be read."""
     failures = remote.failures[piece.source.location] if "://" in piece.source.location else []
     known = len(failures)

@@ -1,6 +1,7 @@
 """Prepares JSON rows, as Python values, for Arrow: gives each field one type, and replaces lone surrogates."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -34,12 +35,18 @@ def has_too_many_values(data: bytes) -> bool:
 
 def load(text: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_CONSTANTS.get)
+        return json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_CONSTANTS.get, parse_float=_float)
     except RecursionError:
         raise SchemaConflict(TOO_DEEP) from None
     except ValueError as error:
         where = f"{error.msg}, at character {error.pos + 1:,}" if isinstance(error, json.JSONDecodeError) else error
         raise SchemaConflict(f"it is not JSON ({where}). Correct the line") from None
+
+
+def _float(number: str) -> float:
+    if math.isinf(value := float(number)):
+        raise SchemaConflict(f"the number {number[:40]} is too large for a float. Correct it, or put it in quotes")
+    return value
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -8,10 +8,12 @@ import pyarrow.compute as pc
 from quintain import commands
 from quintain.engine.executors.executor import Executor
 from quintain.errors import QuintainError
-from quintain.files.ingest import ledger
+from quintain.files.ingest import classes, ledger
 from quintain.files.ingest.finalize import FinalizeStage, Placed, Widened
 from quintain.files.ingest.ledger import Entry
-from quintain.files.ingest.staging import DataFile, ReadStage
+from quintain.files.ingest.staging import DataFile, ReadStage, Staged
+from quintain.files.ingest.text_names import require_one_name
+from quintain.files.inputs.class_labels import Classes
 from quintain.files.inputs.column_mapping import SOURCE_FILE, likely_text, text_names
 from quintain.files.inputs.listing import format_of
 from quintain.files.inputs.options import Options
@@ -19,7 +21,7 @@ from quintain.files.inputs.schemas import SchemaConflict, SchemaUnion, require_w
 from quintain.progress import counted, say
 from quintain.table.provenance import digest
 from quintain.table.revision import Revision
-from quintain.table.snapshot import Snapshot, deletions, paths_by_field
+from quintain.table.snapshot import Snapshot, deletions, open_if_there, paths_by_field
 
 # Looking for repeated ids holds them all in memory.
 _MOST_IDS_CHECKED = 10_000_000
@@ -31,6 +33,7 @@ def append(
     stage: ReadStage,
     base: Snapshot | None,
     placed: list[Placed],
+    read: list[Staged],
     entries: dict[str, Entry],
     formats: dict[str, str],
     executor: Executor,
@@ -38,11 +41,15 @@ def append(
 ) -> int | None:
     """Returns the new version, or None if another writer committed first.
 
-    `formats` has each source's format, by its URI. The paths of the second pass's checkpoints go into `checkpoints`.
+    `read` has what the tasks found, and `formats` the format of each source that adds rows, by its URI. The paths of
+    the second pass's checkpoints go into `checkpoints`.
     """
     if base:
         _require_documents(base, placed, stage.options, formats)
+    with_text = {name: uri for staged in reversed(read) for name, uri in staged.with_text.items()}
+    require_one_name(base, with_text, _without_text(read, formats))
     schema = (union := _settle(base, placed)).schema
+    class_names = classes.settle(base, _classes_by_file(read, formats, stage.options), union)
     if base:
         _require_declared_types(base, union, formats, stage.options)
     revision = Revision(stage.uri, base, stage.file_version)
@@ -73,6 +80,8 @@ def append(
         if to_rewrite:
             revision.attach(fragment, rewritten[id(each)].path, rewritten[id(each)].size, to_rewrite)
     revision.set_metadata(ledger.METADATA_KEY, ledger.save(stage.store, entries))
+    if class_names or (base and classes.recorded(base)):
+        revision.set_metadata(classes.METADATA_KEY, classes.as_metadata(class_names))
     if (version := revision.commit("quintain: ingest")) is not None:
         for note in union.notes.values():
             say(note)
@@ -80,6 +89,25 @@ def append(
             say(f'Column "{column}" is now {schema.field(column).type}, to hold the new rows too.')
         _report_text(schema, placed)
     return version
+
+
+def _without_text(read: list[Staged], formats: dict[str, str]) -> dict[str, list[str]]:
+    """Joins what the tasks found in the pieces of each file."""
+    columns: dict[str, list[str]] = {}
+    for staged in read:
+        for uri, names in staged.without_text.items():
+            if uri in formats:
+                columns[uri] = list(dict.fromkeys([*columns.get(uri, ()), *names]))
+    return columns
+
+
+def _classes_by_file(read: list[Staged], formats: dict[str, str], options: Options) -> dict[str, Classes]:
+    by_file = {uri: found for staged in read for uri, found in staged.classes.items() if uri in formats}
+    for uri in formats:
+        if formats[uri] == "lance" and (source := open_if_there(uri)):
+            recorded = classes.recorded(source)
+            by_file[uri] = {path: names for path, names in recorded.items() if options.keeps(path.partition(".")[0])}
+    return by_file
 
 
 def _require_documents(base: Snapshot, placed: list[Placed], options: Options, formats: dict[str, str]) -> None:

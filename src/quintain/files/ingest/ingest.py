@@ -4,7 +4,7 @@ import os
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,8 +18,9 @@ from quintain.files.ingest.reading import read_sources
 from quintain.files.ingest.staging import ReadStage
 from quintain.files.ingest.takedowns import Takedowns
 from quintain.files.inputs.declared_types import parse_types
-from quintain.files.inputs.listing import InputFile, find_files
+from quintain.files.inputs.listing import InputFile, Listing, find_files
 from quintain.files.inputs.options import Options, as_names
+from quintain.files.inputs.splits import SplitChoice
 from quintain.progress import counted, say
 from quintain.table.fragment_size import stored_bytes
 from quintain.table.layout import INGEST_CHECKPOINTS, INGEST_FILE
@@ -49,6 +50,8 @@ class Ingested:
 def ingest(
     table: Location,
     *sources: Any,
+    split: str | None = None,
+    config: str | None = None,
     text_column: str | None = None,
     id_column: str | None = None,
     columns: Sequence[str] | None = None,
@@ -73,6 +76,8 @@ def ingest(
         table: The Lance table's path or URI.
         sources: Files, folders, globs and Lance tables, local or under `s3://` or `hf://datasets/`. Also Arrow tables
             and readers, pandas frames and `datasets` datasets.
+        split, config: Of a folder or a dataset that has splits, the one to read: by default "train" of its default
+            config. A file or a glob is read as named, unless these are given.
         text_column, id_column: The columns to store as `text` and `id`. Rows without an id get one.
         columns: The other columns to keep; all by default.
         limit: Take only the first so many rows of these sources.
@@ -109,7 +114,9 @@ def ingest(
     executor = Executor(workers, address, wait=wait, written=(absolute(table),))
     _require_free_place(table)
     with tempfile.TemporaryDirectory() as scratch:
-        files, _, executor = find_sources(sources, format, absolute(table), scratch, executor, base_uri)
+        choose = SplitChoice(split, config, lambda: ledger.load(open_if_there(table)).keys())
+        sources = tuple(memory.one_split(source, split) for source in sources)
+        files, _, executor = find_sources(sources, format, absolute(table), scratch, executor, base_uri, choose)
         options = lance_table.check(files, options)
         done = with_restarts(absolute(table), lambda: _until_committed(table, files, options, limit, executor))
     return replace(done, seconds=time.monotonic() - began)
@@ -122,6 +129,7 @@ def find_sources(
     scratch: str,
     executor: Executor,
     base_uri: str | None = None,
+    choose: Callable[[str, Listing], list[InputFile]] | None = None,
 ) -> tuple[list[InputFile], list[str], Executor]:
     """Returns the files to read, the paths that named them, and an executor whose tasks can read them."""
     given = [each for source in sources for each in (source if isinstance(source, list | tuple) else [source])]
@@ -129,7 +137,7 @@ def find_sources(
         raise QuintainError("Name at least one file, folder or glob to read.")
     if all(isinstance(each, str | os.PathLike) for each in given):
         found, paths = (
-            find_files([os.fspath(each) for each in given], format, table, base_uri),
+            find_files([os.fspath(each) for each in given], format, table, base_uri, choose),
             list(map(absolute, given)),
         )
         executor = replace(executor, read=tuple({os.path.dirname(each.uri): each.uri for each in found}.values()))
@@ -200,14 +208,15 @@ def _try(
     if rows:
         if entries.keys().isdisjoint(source.uri for source in sources):  # otherwise an earlier run has checked
             _require_columns(options, [name for _, staged in results for name in staged.seen])
-        formats = {source.uri: source.format for source in sources}
+        formats = {source.uri: source.format for source in sources if source.uri in selection.entries}
         added = {
             uri: replace(
                 each, options=options.given(formats[uri]), format=formats[uri], skip_errors=bool(selection.skipped)
             )
             for uri, each in selection.entries.items()
         }
-        version = append(stage, base, selection.placed, entries | added, formats, executor, checkpoints)
+        read = [staged for _, staged in results]
+        version = append(stage, base, selection.placed, read, entries | added, formats, executor, checkpoints)
         if version is None:
             return None
         notes = list(dict.fromkeys(note for _, staged in results for note in staged.notes))

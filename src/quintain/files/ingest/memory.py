@@ -10,9 +10,11 @@ import pyarrow as pa
 
 from quintain.errors import QuintainError, cause, writing
 from quintain.files.formats.json_values import HALF_SURROGATE, replace_surrogates
+from quintain.files.inputs.class_labels import classes_of
 from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.schemas import as_text, kept_as_text
-from quintain.progress import say
+from quintain.files.inputs.splits import TRAIN
+from quintain.progress import listed, say
 
 
 def _storable(column: Any) -> Any:
@@ -41,11 +43,28 @@ def _batches(data: Any) -> pa.RecordBatchReader:
         if (first := next(tables, None)) is None:
             return pa.table({}).to_reader()
         rest = (batch for table in chain([first], tables) for batch in table.cast(first.schema).to_batches())
-        return pa.RecordBatchReader.from_batches(first.schema, rest)
+        schema, declared = first.schema, data.features.arrow_schema if data.features else first.schema
+        if classes_of(declared) != classes_of(schema):  # a streamed dataset's batches do not say what it declares
+            schema = schema.with_metadata(declared.metadata)
+        return pa.RecordBatchReader.from_batches(schema, rest)
     raise QuintainError(
         f"Cannot ingest a {type(data).__name__}. Give paths, an Arrow table or reader, a pandas frame or one "
         "split of a `datasets` dataset."
     )
+
+
+def one_split(data: Any, split: str | None) -> Any:
+    """Returns the wanted split of a `DatasetDict`, and any other source as it is."""
+    if not (isinstance(data, dict) and hasattr(data, "with_format")):
+        return data
+    split = split or TRAIN
+    if split not in data:
+        raise QuintainError(
+            f'The dataset has no split "{split}". Name one with split=: {listed(list(map(str, data)))}.'
+        )
+    if others := [str(name) for name in data if name != split]:
+        say(f"Reading the split {split}. Left out: {listed(others)}.")
+    return data[split]
 
 
 def spool(data: Any, folder: str) -> InputFile:

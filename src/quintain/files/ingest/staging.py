@@ -17,7 +17,9 @@ import pyarrow.compute as pc
 from quintain.engine.stages.stage import Output, Stage
 from quintain.errors import QuintainError
 from quintain.files import formats
+from quintain.files.ingest import text_names
 from quintain.files.ingest.takedowns import Takedowns
+from quintain.files.inputs.class_labels import Classes
 from quintain.files.inputs.column_mapping import SOURCE_FILE, ColumnMapping, map_columns
 from quintain.files.inputs.options import (
     MAX_SKIPPED_LINES,
@@ -85,6 +87,11 @@ class Staged:
     failed_in: str | None = None
     error: str = ""
     passed_over: dict[str, int] = field(default_factory=dict)
+    # Where the rows hold their text, as `text_names.note_columns` finds it.
+    with_text: dict[str, str] = field(default_factory=dict)
+    without_text: dict[str, list[str]] = field(default_factory=dict)
+    # By source URI: the classes that it declares.
+    classes: dict[str, Classes] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
@@ -200,7 +207,7 @@ class _Writer:
                 elif isinstance(item, PassedOver):
                     staged.passed_over = dict(Counter(staged.passed_over) + item)
                 elif not isinstance(item, BadInput):
-                    self._add(uri, self._mapped(with_partition(item, piece.source.partition), first))
+                    self._add(uri, self._mapped(uri, with_partition(item, piece.source.partition), first))
                     first = False
                 elif not self._options.skip_errors:
                     raise item
@@ -228,14 +235,19 @@ class _Writer:
     def _note(self, *notes: str) -> None:
         self.staged.notes += [str(note) for note in dict.fromkeys(notes) if note not in self.staged.notes]
 
-    def _mapped(self, table: pa.Table, first: bool) -> pa.Table:
+    def _mapped(self, uri: str, table: pa.Table, first: bool) -> pa.Table:
         if (key := (table.schema.remove_metadata(), first)) not in self._mappings:
             mapping = self._mappings[key] = map_columns(table.schema, self._options, first)
             self._note(*mapping.notes)
             self.staged.seen = list(dict.fromkeys([*self.staged.seen, *mapping.originals]))
         if not self._mappings[key].indices:  # rows with none of the wanted columns are still rows
             return pa.table({"id": pa.nulls(table.num_rows)})
-        return self._mappings[key].apply(table)
+        if first and table.schema.metadata and (classes := self._mappings[key].classes(table.schema)):
+            self.staged.classes[uri] = classes
+        table = self._mappings[key].apply(table)
+        if not self._options.without_text:
+            text_names.note_columns(table, uri, self.staged.with_text, self.staged.without_text)
+        return table
 
     def _add(self, uri: str, table: pa.Table) -> None:
         while table.num_rows:

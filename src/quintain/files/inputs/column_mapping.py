@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from quintain.errors import choices
+from quintain.files.inputs.class_labels import Classes, classes_of
 from quintain.files.inputs.declared_types import convert_declared
 from quintain.files.inputs.options import MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput, NeedsFlag, Options
 from quintain.files.inputs.schemas import SchemaConflict, convert, map_leaves, require_within_limits, storable_leaf
@@ -14,7 +15,7 @@ from quintain.table.arrow_types import BYTES, TEXT
 
 SOURCE_FILE = "source_file"
 _LIKELY_TEXT = ("content", "contents", "raw_content", "body", "document", "article")
-_LIKELY_CONVERSATIONS = ("messages", "texts", "conversations", "conversation", "instruction", "prompt")
+LIKELY_CONVERSATIONS = ("messages", "texts", "conversations", "conversation", "instruction", "prompt")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,16 @@ class ColumnMapping:
     originals: list[str]
     # The indices of the columns whose types the user gave.
     declared: set[int]
+
+    def classes(self, file_schema: pa.Schema) -> Classes:
+        """Returns the classes of the columns that are kept, under their names in the table, in lower case."""
+        classes = {}
+        for path, names in classes_of(file_schema).items():
+            for index, stored in zip(self.indices, self.schema.names, strict=True):
+                original = file_schema.field(index).name
+                if path == original or (path.startswith(f"{original}.") and path not in file_schema.names):
+                    classes[(stored + path.removeprefix(original)).lower()] = names
+        return classes
 
     def apply(self, table: pa.Table) -> pa.Table:
         columns = []
@@ -94,7 +105,7 @@ def likely_text(names: list[str]) -> list[str]:
 
 def text_names(options: Options) -> set[str]:
     """Returns the column names, in lower case, that usually hold documents or conversations."""
-    return {(options.text_column or "text").lower(), "text", *_LIKELY_TEXT, *_LIKELY_CONVERSATIONS}
+    return {(options.text_column or "text").lower(), "text", *_LIKELY_TEXT, *LIKELY_CONVERSATIONS}
 
 
 def _require_one_likely_text(names: list[str]) -> None:

@@ -38,8 +38,19 @@ def convert_declared(values: pa.Array, column: pa.Field) -> pa.Array:
         missing = pc.is_in(values, pa.array(pyarrow.csv.ConvertOptions().null_values, values.type))
         values = pc.if_else(missing, pa.scalar(None, values.type), values)
     try:
-        return convert(values, column.type)
+        converted = convert(values, column.type)
+        if pa.types.is_floating(column.type):
+            _require_in_range(values, converted)
+        return converted
     except pa.ArrowException as error:
         raise NeedsFlag(
             f'"{column.name}" cannot become {column.type} ({error}). Correct that value, or give --types another type'
         ) from None
+
+
+def _require_in_range(values: pa.Array, floats: pa.Array) -> None:
+    """Arrow turns a number that is too large for a float into infinity. Only infinity itself may become that."""
+    infinite = values.filter(pc.is_inf(floats.cast(pa.float64()))).cast(pa.string())
+    too_large = infinite.filter(pc.invert(pc.match_substring(infinite, "inf", ignore_case=True)))
+    if len(too_large):
+        raise pa.ArrowInvalid(f"{too_large[0].as_py()[:40]} is too large")

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from urllib.parse import unquote
 
@@ -61,6 +61,22 @@ class InputFile:
         return self.read_at or self.uri
 
 
+@dataclass(frozen=True)
+class Listing:
+    """What one path, folder or glob names."""
+
+    # The data files, by their paths below `folder`, and the paths of the other files there.
+    files: dict[str, InputFile]
+    others: list[str] = field(default_factory=list)
+    # Where to read the folder, or the part of a glob before its first wildcard. None for files named outright.
+    folder: str | None = None
+    is_glob: bool = False
+
+
+class NoSuchFile(QuintainError):
+    """A source names no file that could be read."""
+
+
 def canonical_uri(uri: str, revision: str = "main") -> str:
     """Normalizes a Hub URI: the letter case of a dataset's name is ignored, and @main is the default revision."""
     return re.sub(rf"^(hf://datasets/[^/@]+/[^/@]+)(@{revision})?(?=/)", lambda found: found[1].lower(), uri)
@@ -74,8 +90,17 @@ def format_of(name: str) -> tuple[str | None, str | None]:
     return format, compression
 
 
-def find_files(specs: Sequence[str], format: str | None, table: str, base_uri: str | None = None) -> list[InputFile]:
-    """Lists the files in the order given. Those within one folder or glob are sorted by path."""
+def find_files(
+    specs: Sequence[str],
+    format: str | None,
+    table: str,
+    base_uri: str | None = None,
+    choose: Callable[[str, Listing], list[InputFile]] | None = None,
+) -> list[InputFile]:
+    """Lists the files in the order given. Those within one folder or glob are sorted by path.
+
+    `choose` picks some of the files that each of the `specs` names. By default all are taken.
+    """
     if format is not None:
         require_choice("format", format.replace("jsonl", "json"), FORMATS)
     filesystem_at.cache_clear()  # the Hub's file system caches its listings
@@ -84,10 +109,13 @@ def find_files(specs: Sequence[str], format: str | None, table: str, base_uri: s
     for spec in specs:
         try:
             if base_uri or _PATH_LIST.search(spec):
-                files, others = _listed(spec, base_uri, format), list[str]()
+                listing = Listing({file.uri: file for file in _listed(spec, base_uri, format)})
             else:
                 expand = _expand_at_one_commit if spec.startswith("hf://") else _expand
-                files, others = request(spec, partial(expand, spec, format, table))
+                listing = request(spec, partial(expand, spec, format, table))
+            files, others = list(listing.files.values()), listing.others
+            if files and choose:
+                files = choose(spec, listing)
         except (OSError, ValueError, NotImplementedError) as error:
             if re.search("NO_SUCH_BUCKET|Bucket '.*' not found", str(error)):
                 raise _no_bucket(spec) from None
@@ -96,8 +124,8 @@ def find_files(specs: Sequence[str], format: str | None, table: str, base_uri: s
             raise _no_bucket(spec)
         if not files:
             endings = ", ".join(f".{known[0]}" for known in FORMATS.values())
-            raise QuintainError(
-                f"Nothing to ingest at {spec}: it has only {_abridged(others)}. Quintain reads {endings} and "
+            raise NoSuchFile(
+                f"Nothing to ingest at {spec}: it has only {abridged(others)}. Quintain reads {endings} and "
                 "their compressed forms; --format names the format of files that are called otherwise."
                 if others
                 else f"There is no file at {spec}. {_access_advice(spec)}"
@@ -106,7 +134,7 @@ def find_files(specs: Sequence[str], format: str | None, table: str, base_uri: s
             found.setdefault((canonical_uri(file.uri, revision="[^/]+"), file.stamp), file)
         skipped = list(dict.fromkeys([*skipped, *others]))
     if skipped:
-        say(f"Skipped {counted(len(skipped), 'file')} beside the data: {_abridged(skipped)}.")
+        say(f"Skipped {counted(len(skipped), 'file')} beside the data: {abridged(skipped)}.")
     return list(found.values())
 
 
@@ -125,12 +153,11 @@ def _access_advice(spec: str) -> str:
     return "Check the address and the credentials." if "://" in spec else "Check the path."
 
 
-def _abridged(names: list[str]) -> str:
+def abridged(names: list[str]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
 
 
-def _expand(spec: str, format: str | None, table: str) -> tuple[list[InputFile], list[str]]:
-    """Returns the data files that one path, folder or glob names, and the names of the other files there."""
+def _expand(spec: str, format: str | None, table: str) -> Listing:
     spec = spec.removeprefix("file://")
     if spec.startswith(("http://", "https://")):
         raise QuintainError(f"Cannot read {spec}. Download it, or write hf://datasets/OWNER/NAME/PATH.")
@@ -140,15 +167,15 @@ def _expand(spec: str, format: str | None, table: str) -> tuple[list[InputFile],
     # Locally, a name such as "part[1].csv" is first taken as it stands.
     literal = not _WILDCARD.search(path) or (not scheme and os.path.exists(path))
     if literal and scheme != "hf://" and filesystem.get_file_info(f"{path}/_versions").type == pafs.FileType.Directory:
-        return [_lance_table(spec, table)], []
+        return Listing({spec: _lance_table(spec, table)})
     if literal and (info := filesystem.get_file_info(path)).type == pafs.FileType.File:
         if not (file := _input_file(scheme, filesystem, info, format, os.path.dirname(path))):
             raise QuintainError(
                 f"Cannot tell the format of {spec} from its name. Name it with --format: {', '.join(FORMATS)}."
             )
-        return [file], []
+        return Listing({spec: file})
     folder, pattern = (path, "**") if literal else _split_glob(path, local=not scheme)
-    files, skipped = [], []
+    files, skipped = {}, []
     for relative, info in sorted(_matches(filesystem, folder, pattern), key=lambda pair: pair[0].split("/")):
         *folders, name = relative.split("/")
         if f"{scheme}{info.path}".startswith(f"{table}/"):
@@ -158,19 +185,18 @@ def _expand(spec: str, format: str | None, table: str) -> tuple[list[InputFile],
         if hidden:
             skipped.append(relative[: relative.index(hidden[0]) + len(hidden[0])])
         elif not _METADATA_FILE.fullmatch(name) and (file := _input_file(scheme, filesystem, info, format, folder)):
-            files.append(file)
+            files[relative] = file
         else:
             skipped.append(relative)
     # A few pages among other data are its documentation or a folder's listing.
-    if not format and 2 * len(pages := [each for each in files if each.format == "html"]) < len(files):
-        files, skipped = (
-            [each for each in files if each.format != "html"],
-            skipped + [os.path.basename(each.uri) for each in pages],
-        )
-    return files, list(dict.fromkeys(skipped))
+    pages = [relative for relative, file in files.items() if file.format == "html"]
+    if not format and 2 * len(pages) < len(files):
+        files = {relative: file for relative, file in files.items() if file.format != "html"}
+        skipped += map(os.path.basename, pages)
+    return Listing(files, list(dict.fromkeys(skipped)), scheme + folder, is_glob=not literal)
 
 
-def _expand_at_one_commit(spec: str, format: str | None, table: str) -> tuple[list[InputFile], list[str]]:
+def _expand_at_one_commit(spec: str, format: str | None, table: str) -> Listing:
     """Lists a Hub dataset at its present commit, at which the files are also read, whatever is pushed meanwhile."""
     from huggingface_hub import HfApi
 
@@ -179,8 +205,12 @@ def _expand_at_one_commit(spec: str, format: str | None, table: str) -> tuple[li
         return _expand(spec, format, table)
     commit = HfApi().dataset_info(found[1], revision=unquote(found[2] or "main")).sha
     pinned = f"hf://datasets/{found[1]}@{commit}"
-    files, others = _expand(pinned + spec[found.end() :], format, table)
-    return [replace(each, uri=found[0] + each.uri.removeprefix(pinned), read_at=each.uri) for each in files], others
+    listing = _expand(pinned + spec[found.end() :], format, table)
+    files = {
+        path: replace(file, uri=found[0] + file.uri.removeprefix(pinned), read_at=file.uri)
+        for path, file in listing.files.items()
+    }
+    return replace(listing, files=files)
 
 
 def _listed(spec: str, base_uri: str | None, format: str | None) -> list[InputFile]:
