@@ -23,11 +23,13 @@ def attach(
     columns: Annotated[str | None, Option(help="The columns to attach; by default all that the table lacks.")] = None,
     types: o.Types = None,
     prefix: o.Prefix = "",
+    replace: o.Replace = False,
+    min_match: Annotated[float, Option(help="The least share of the keys, or of the rows, that must match.")] = 0.05,
     **shared: Any,
 ) -> Report:
     """Join columns from other files or tables to the rows with the same key."""
     shared |= {"on": o.names(on), "columns": o.names(columns), "types": o.column_types(types), "prefix": prefix}
-    done = quintain.attach(table, *sources, **shared)
+    done = quintain.attach(table, *sources, replace=replace, min_match=min_match, **shared)
     yield done
     if done.matched is None:
         show(f"Nothing to attach: {listed(done.columns)} up to date at version {done.version}.")
@@ -51,7 +53,10 @@ def ask(
     system: Annotated[str | None, Option(help="A system message.")] = None,
     temperature: float = 0,
     max_tokens: Annotated[int, Option(help="The most tokens in an answer. A longer one is null.")] = 1024,
-    max_chars: Annotated[int, Option(help="Each column's value is cut after this many characters.")] = 16_000,
+    max_chars: Annotated[
+        int | None, Option(help="Cut each value after this many characters. By default a row with over 16,000 is null.")
+    ] = None,
+    cut: Annotated[bool | None, Option(help="Whether to ask about the start of a value that is too long.")] = None,
     concurrency: Annotated[int, Option(help="The most requests at once, over all workers.")] = 32,
     rate_limit: Annotated[float | None, Option(help="The most requests a second, over all workers.")] = None,
     retries: Annotated[int, Option(help="How often to repeat a request that fails.")] = 6,

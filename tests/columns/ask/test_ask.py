@@ -45,6 +45,41 @@ def test_a_documents_text_stays_text_and_a_long_one_is_cut_and_counted(server, t
     assert (done.cut, done.failed, len(server.requests)) == (1, 0, 2)
 
 
+@pytest.fixture
+def ask_about_lengths(server, tmp_path):
+    texts = ["short", "x" * 20_000, "y" * 40_000]
+    lance.write_dataset(pa.table({"id": ["a", "b", "c"], "text": texts}), table := tmp_path / "long")
+    server.reply = lambda prompt, _: str(len(prompt))
+
+    def ask(**options):
+        """Returns the lengths of the prompts that this run sent, and the column."""
+        qt.ask(table, "length", prompt="{text}", model="m", base_url=server.url, workers=0, **options)
+        return sorted(map(len, server.take())), read(table, "length")
+
+    return table, ask
+
+
+def test_half_a_document_is_asked_about_only_once_the_cut_is_allowed(ask_about_lengths, server):
+    table, ask = ask_about_lengths
+    assert ask() == ([5], ["5", None, None])
+    assert "20,000 characters" in failures(table)["b"] and "--cut" in failures(table)["b"]
+    assert ask() == ([], ["5", None, None])
+    assert ask(cut=True) == ([16_000, 16_000], ["5", "16000", "16000"])
+    lance.write_dataset(pa.table({"id": ["d"], "text": ["z" * 17_000]}), table, mode="append")
+    qt.refresh(table, base_url=server.url, workers=0)
+    assert list(map(len, server.take())) == [16_000]
+    assert ask() == ask(max_chars=16_000) == ([], ["5", "16000", "16000", "16000"])
+
+
+def test_a_higher_limit_keeps_the_answers_about_whole_documents(ask_about_lengths):
+    _, ask = ask_about_lengths
+    ask()
+    assert ask(max_chars=25_000, cut=False) == ([20_000], ["5", "20000", None])
+    assert ask(max_chars=30_000) == ([30_000], ["5", "20000", "30000"])
+    assert ask(max_chars=30_000)[0] == []
+    assert ask(max_chars=50_000)[1] == ["5", "20000", "40000"]
+
+
 def test_choices_and_schemas_give_typed_columns(ask, server, table):
     server.reply = lambda id, _: ['{"answer": "yes"}', "No.", "perhaps"][int(id[1:]) % 3]
     assert ask("choice", choices=["yes", "no"]).failed == 13

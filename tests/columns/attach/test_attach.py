@@ -30,7 +30,7 @@ def test_every_row_gets_the_value_of_its_key(tmp_path_factory, numbers, deleted,
     lance.dataset(table).delete(f"n % {deleted} = 0")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(join, "_TASK_ROWS", task_rows)
-        done = qt.attach(table, scores(folder / "s.parquet", numbers), workers=0)
+        done = qt.attach(table, scores(folder / "s.parquet", numbers), min_match=0, workers=0)
     live = read(table, "n")
     assert read(table, "score") == [n / 2 if n in numbers else None for n in live]
     both = len({*live} & {*numbers})

@@ -1,6 +1,7 @@
 """The three kinds of answer: free text, one of some choices, and JSON under a schema."""
 
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -76,7 +77,7 @@ class Answers:
         import jsonschema
 
         try:
-            value = json.loads(_FENCE.sub("", text), parse_constant=int)  # which refuses NaN
+            value = json.loads(_FENCE.sub("", text), parse_constant=int, parse_float=_finite)  # which refuses NaN
             jsonschema.validators.validator_for(self.schema)(self.schema).validate(value)
             return pa.scalar(value, self.type).as_py()
         except (ValueError, TypeError, OverflowError, jsonschema.ValidationError) as error:
@@ -93,6 +94,12 @@ class Answers:
                 if choice.lower() == spelling:
                     return int(choice) if self.type == pa.int64() else choice
         raise QuintainError(f"The answer is invalid (it is none of the choices): {text[:200]!r}")
+
+
+def _finite(number: str) -> float:
+    if math.isinf(value := float(number)):
+        raise ValueError(f"{number} is too large")
+    return value
 
 
 def _is_closed(node: Any) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,20 +15,22 @@ from quintain.columns.ask.answers import Answers
 from quintain.columns.ask.client import Asker, Server, TrialAsker
 from quintain.columns.ask.prompt import Prompt
 from quintain.engine.backfill.backfill import Backfilled, backfill
-from quintain.engine.backfill.targets import require_own_name
-from quintain.engine.udfs.udf import udf
+from quintain.engine.backfill.targets import is_unchanged, require_own_name
+from quintain.engine.udfs.udf import Udf, udf
 from quintain.errors import require_at_least
 from quintain.progress import counted, say
 from quintain.table import filters
 from quintain.table.snapshot import Snapshot
+from quintain.table.steps import Call
 from quintain.table.store import Location
 
+_MAX_CHARS = 16_000
 _TOKENS = {"prompt_tokens": pa.int64(), "answer_tokens": pa.int64()}
 
 
 @dataclass(frozen=True)
 class Asked(Backfilled):
-    # The rows in which a value was over `max_chars`.
+    # The rows in which a value was cut after `max_chars`.
     cut: int = 0
 
 
@@ -44,7 +46,8 @@ def ask(
     system: str | None = None,
     temperature: float = 0,
     max_tokens: int = 1024,
-    max_chars: int = 16_000,
+    max_chars: int | None = None,
+    cut: bool | None = None,
     concurrency: int = 32,
     rate_limit: float | None = None,
     retries: int = 6,
@@ -68,7 +71,9 @@ def ask(
         schema: A JSON Schema for the answer, or a file that holds one. It decides the column's type.
         system: A system message.
         temperature, max_tokens: The model's sampling, and the most tokens in an answer.
-        max_chars: Each column's value is cut after this many characters.
+        max_chars: Cut each column's value after this many characters. By default, a row with a value of over 16,000
+            is not asked about, and is null.
+        cut: Whether a value over the limit is cut, or makes its row null. By default it is cut if `max_chars` is given.
         concurrency, rate_limit, retries: As in `udf`.
         api_key: By default, the variable OPENAI_API_KEY. It is never stored.
         sample: Ask about this many rows, estimate the tokens and the time for all, and write nothing.
@@ -76,32 +81,39 @@ def ask(
     """
     require_at_least(1, max_tokens=max_tokens, max_chars=max_chars)
     require_at_least(0, temperature=temperature)
-    snapshot, template, answers = Snapshot(table), Prompt(prompt, max_chars), Answers.of(choices, schema)
+    template = Prompt(prompt, max_chars or _MAX_CHARS, may_cut=max_chars is not None if cut is None else cut)
+    snapshot, answers = Snapshot(table), Answers.of(choices, schema)
     require_own_name(snapshot, name, "ask")
     template.check(snapshot)
     server = Server(base_url, (api_key or os.environ.get("OPENAI_API_KEY", "")).strip() or None)
     # An answer that is cut off is null, so `max_tokens` changes no answer that is kept.
     stated: dict[str, Any] = {"model": model, "prompt": prompt, "system": system, "temperature": float(temperature)}
     stated |= {
-        "max_chars": max_chars,
+        "max_chars": template.max_chars,
         "choices": answers.choices or None,
         "schema": answers.schema and json.dumps(answers.schema),
     }
     limits: dict[str, Any] = {"concurrency": concurrency, "rate_limit": rate_limit, "retries": retries}
     tried = pa.struct({"answer": answers.type, "problem": pa.string(), **_TOKENS})
     outputs = {f"sample of {name}": tried} if sample else {name: answers.type}
-    declared = udf(
-        outputs,
-        name="ask",
-        inputs=template.columns,
-        version=1,
-        identity=stated,
-        details={"model": model, "prompt": prompt},
-        **limits,
-    )
     options = {"model": model, "temperature": temperature, "max_completion_tokens": max_tokens}
-    asker = declared(Asker).bind(server=server, prompt=template, answers=answers, system=system, options=options)
-    command = commands.arguments("ask", name, **stated, base_url=base_url, max_tokens=max_tokens, **limits)
+
+    def declare(first_max_chars: int) -> Udf:
+        details: dict[str, Any] = {"model": model, "prompt": prompt}
+        if first_max_chars != template.max_chars:
+            details["first_max_chars"] = first_max_chars
+        identity = stated | {"max_chars": first_max_chars}
+        declared = udf(
+            outputs, name="ask", inputs=template.columns, version=1, identity=identity, details=details, **limits
+        )
+        return declared(Asker).bind(server=server, prompt=template, answers=answers, system=system, options=options)
+
+    asker = declare(template.max_chars) if sample else _keeping_answers(snapshot, name, template, declare)
+    # A command that names a limit allows the cut, and the default limit is never named.
+    said_cut = None if template.may_cut == (template.max_chars != _MAX_CHARS) else template.may_cut
+    command = commands.arguments(
+        "ask", name, **stated, cut=said_cut, base_url=base_url, max_tokens=max_tokens, **limits
+    )
     asker = dataclasses.replace(asker, command=command, stop_on=server.explain)
     running: dict[str, Any] = {
         "where": where,
@@ -116,14 +128,40 @@ def ask(
         table, dataclasses.replace(asker, function=TrialAsker) if sample else asker, sample=sample, **running
     )
     where = filters.checked(snapshot, where)
-    cut = template.count_cut(snapshot.at(done.version), where) if done.rows else 0
-    if cut:
-        say(f"Note: {counted(cut, 'row')} had a value of over {max_chars:,} characters. The model gets only that many.")
+    long_rows = _report_long(snapshot.at(done.version), name, template, where, done) if done.rows else 0
     if done.sample is not None:
         done = dataclasses.replace(
             done, columns=[name], sample=_estimate(done.sample, snapshot.dataset.count_rows(where))
         )
-    return Asked(**vars(done), cut=cut)
+    return Asked(**vars(done), cut=long_rows if template.may_cut else 0)
+
+
+def _keeping_answers(table: Snapshot, name: str, template: Prompt, declare: Callable[[int], Udf]) -> Udf:
+    """Returns the UDF. A new limit that changes the prompt of no answered row keeps the column's fingerprint.
+
+    `declare` takes the limit to put in the fingerprint.
+    """
+    provenance = table.provenance.get(name)
+    if provenance and (call := Call.parse(provenance.command)):
+        last = call.options.get("max_chars", _MAX_CHARS)
+        same = declare(provenance.details.get("first_max_chars", last))
+        lower = dataclasses.replace(template, max_chars=min(last, template.max_chars))
+        answered = f"{filters.name(name)} IS NOT NULL"
+        if is_unchanged(table, same, None) and (last == template.max_chars or not lower.count_long(table, answered)):
+            return same
+    return declare(template.max_chars)
+
+
+def _report_long(table: Snapshot, name: str, template: Prompt, where: str | None, done: Backfilled) -> int:
+    """Says how many rows were cut or, if that is not allowed, not asked about. Returns that number."""
+    if not template.may_cut and done.sample is None:
+        if not done.failed:
+            return 0
+        where = filters.all_of([where, f"{filters.name(name)} IS NULL"])
+    if rows := template.count_long(table, where):
+        outcome = "The model gets only that many." if template.may_cut else f"Such a row is null. {template.fix}"
+        say(f"Note: {counted(rows, 'row')} had a value of over {template.max_chars:,} characters. {outcome}")
+    return rows
 
 
 def _estimate(sample: pa.Table, rows: int) -> pa.Table:

@@ -86,7 +86,7 @@ class Asker:
             said = self._server.without_key(str(error))[:300]
         # It is the row's fault only if the server takes the same request about a harmless text.
         if not (self._takes_requests or _ABOUT_THE_ROW.search(said)):
-            await self._post(["Hello."] * len(values))
+            await self._post(["Hello."[: self._prompt.max_chars]] * len(values))
             self._takes_requests = True
         raise QuintainError(f"The server refused this row: {said}")
 

@@ -20,8 +20,9 @@ def as_text(value: Any) -> str:
 @dataclass(frozen=True)
 class Prompt:
     template: str
-    # Each value is cut after this many characters.
+    # A longer value is cut after this many characters if `may_cut`, and is otherwise the row's failure.
     max_chars: int
+    may_cut: bool
 
     @property
     def columns(self) -> list[str]:
@@ -38,11 +39,20 @@ class Prompt:
 
     def fill(self, values: Sequence[Any]) -> str:
         """Fills in all values in one pass, so that braces within a value stay as they are."""
-        texts = {name: as_text(value)[: self.max_chars] for name, value in zip(self.columns, values, strict=True)}
-        return _PLACEHOLDER.sub(lambda found: found[1] or texts[found[2]], self.template)
+        texts = {name: as_text(value) for name, value in zip(self.columns, values, strict=True)}
+        for name, text in texts.items():
+            if len(text) > self.max_chars and not self.may_cut:
+                raise QuintainError(
+                    f'"{name}" has {len(text):,} characters, so the row was not asked about. {self.fix}'
+                )
+        return _PLACEHOLDER.sub(lambda found: found[1] or texts[found[2]][: self.max_chars], self.template)
 
-    def count_cut(self, table: Snapshot, where: str | None) -> int:
-        """Counts the rows in which a value is cut."""
+    @property
+    def fix(self) -> str:
+        return f"Pass --cut to ask about the first {self.max_chars:,}, or raise --max-chars."
+
+    def count_long(self, table: Snapshot, where: str | None) -> int:
+        """Counts the rows in which a value is over the limit."""
         batches = table.dataset.to_batches(self.columns, where, batch_size=2048, fragment_readahead=2)
         rows = (row.values() for batch in batches for row in batch.to_pylist())
         return sum(None not in row and any(len(as_text(each)) > self.max_chars for each in row) for row in rows)

@@ -62,9 +62,12 @@ class SourceRows:
     def schema(self) -> pa.Schema:
         return _with_attributes(self.stored.empty_table()).schema
 
-    def column(self, name: str, fix: str = "") -> str:
+    def find(self, name: str) -> str | None:
         """Finds a column by its name, in any letter case."""
-        if (found := next((each for each in self.schema.names if each.lower() == name.lower()), None)) is None:
+        return next((column for column in self.schema.names if column.lower() == name.lower()), None)
+
+    def column(self, name: str, fix: str = "") -> str:
+        if (found := self.find(name)) is None:
             raise QuintainError(
                 f'The sources have no column "{name}". {choices(name, self.schema.names)} {fix}'.strip()
             )
