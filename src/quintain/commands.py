@@ -4,7 +4,10 @@ import ast
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
+
+from quintain import private
 
 # Options at these values are left out.
 _DEFAULTS = {
@@ -26,10 +29,8 @@ _DEFAULTS = {
     "url_column": "url",
 }
 _LONGEST_VALUE = 2000
-# A name that suggests a secret, before its value; or a URL with a password.
-_SECRET = re.compile(
-    r"(key|token|secret|passw\w*|credentials?|auth|authorization)['\"]?[=:]|://[^/\s]*@", re.IGNORECASE
-)
+_LITERAL_TYPES = (type(None), bool, int, float, str, bytes, list, tuple, set, dict)
+_UNRECORDED = "<as before>"
 
 
 def arguments(*words: str, **options: Any) -> tuple[str, ...]:
@@ -73,22 +74,51 @@ def bound(udf: str, parameters: Mapping[str, Any]) -> str:
     A value that is secret, long or no literal is left for the user to fill in. Until then the line is a syntax error,
     so it can never run with another value.
     """
-    values = [f"{name}={_literal(name, value) or '<as before>'}" for name, value in parameters.items()]
+    values = [f"{name}={_literal(name, value) or _UNRECORDED}" for name, value in parameters.items()]
     return f"{udf}.bind({', '.join(values)})" if values else udf
 
 
 def has_secret(text: str) -> bool:
-    return bool(_SECRET.search(text))
+    return private.HIDDEN in text or private.scrub(text) != text or private.scrub_argument(text) != text
+
+
+def read_value(expression: ast.expr, with_paths: bool = False) -> Any:
+    """Reads back a parameter that `bound` wrote. Raises ValueError for anything but a literal, and runs no code."""
+    match expression:
+        case ast.Call(ast.Name("Path"), [ast.Constant(str(path))], []) if with_paths:
+            return Path(path)
+        case ast.List(members):
+            return [read_value(member, with_paths) for member in members]
+        case ast.Tuple(members):
+            return tuple(read_value(member, with_paths) for member in members)
+        case ast.Dict(keys, values) if all(isinstance(key, ast.Constant) for key in keys):
+            pairs = zip(keys, values, strict=True)
+            return {ast.literal_eval(key or ""): read_value(value, with_paths) for key, value in pairs}
+    return ast.literal_eval(expression)
+
+
+def without_secrets(call: str) -> str:
+    """Returns a recorded expression for a UDF as `bound` would write it today. Earlier releases hid fewer secrets."""
+    try:
+        expression = ast.parse(call.replace(_UNRECORDED, "..."), mode="eval").body
+        match expression:
+            case ast.Call(ast.Attribute(ast.Name(name), "bind"), [], keywords):
+                return bound(name, {str(each.arg): read_value(each.value, with_paths=True) for each in keywords})
+    except (SyntaxError, ValueError, TypeError):
+        pass
+    return private.scrub(call)
 
 
 def _literal(name: str, value: Any) -> str | None:
-    if type(value) not in (type(None), bool, int, float, str, bytes, list, tuple, set, dict):
+    if not isinstance(value, Path) and type(value) not in _LITERAL_TYPES:
         return None
-    if len(text := repr(value)) > _LONGEST_VALUE or (re.search("['\"]", text) and _SECRET.search(f"{name}={text}")):
+    text = repr(value)
+    if len(text) > _LONGEST_VALUE or private.is_secret(name, value):
         return None
+    text = text.replace("PosixPath('/", "Path('/")  # a relative path would mean another file in another folder
     try:
-        return text if ast.literal_eval(text) == value else None
-    except (ValueError, SyntaxError):
+        return text if read_value(ast.parse(text, mode="eval").body, with_paths=True) == value else None
+    except (ValueError, SyntaxError, TypeError):
         return None
 
 

@@ -6,9 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from quintain.private import scrub_urls
+
 
 class QuintainError(Exception):
     """A mistake in the input. The message names the cause and the fix; the command line exits 2."""
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(scrub_urls(part) if isinstance(part, str) else part for part in parts))
 
 
 class FatalError(QuintainError):
@@ -48,7 +53,7 @@ def cause(error: BaseException) -> str:
     text = re.sub(r",? (location: )?\S+\.rs:\d+:\d+", "", str(error))
     # S3's answers may quote the key and the session's token, so only their code is kept.
     text = re.sub(r"(?s)(<\?xml.*?)?<Error>.*?<Code>(\w+)</Code>.*?(</Error>|$)", r"\2", text)
-    return " ".join(text.replace("Invalid user input: ", "").split()).rstrip(".")
+    return " ".join(scrub_urls(text).replace("Invalid user input: ", "").split()).rstrip(".")
 
 
 @contextmanager

@@ -4,9 +4,11 @@ import ast
 import hashlib
 import json
 import runpy
+import shlex
 import sys
 
 import lance
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import DatasetCard
@@ -179,3 +181,63 @@ def test_a_childs_recipe_and_an_exports_files(table, tmp_path, monkeypatch):
     card = DatasetCard.load(out / "README.md")
     assert card.data.configs[0]["data_files"] == [{"split": "train", "path": "train-*"}]
     assert all(line.startswith("    ") for line in card.text.splitlines() if "abort" in line or "<>" in line)
+
+
+def edit_text(table, **options):
+    @qt.udf(pa.string(), role="edited_text")
+    def shortened(text: str):
+        return text[:8]
+
+    qt.backfill(table, shortened, workers=0, **options)
+    return shortened
+
+
+@pytest.mark.parametrize("where", [None, "n % 2 = 0"])
+def test_one_refresh_remakes_tokens_from_a_later_edit_with_all_that_follows(table, where):
+    qt.tokenize(table, workers=0)
+    qt.derive(table, "twice", "2 * n_tokens", workers=0)
+    qt.derive(table, "place", "rank() OVER (ORDER BY twice)", workers=0)
+    qt.derive(table, "same", "n", where="n_tokens > 0", workers=0)
+    edit = edit_text(table, where=where)
+    for stop in (42, 44):
+        append(table, stop - 2, stop)
+        qt.refresh(table, edit, workers=0)
+        assert set(states(table).values()) == {"complete"}
+        edited = [not (where and n % 2) for n in range(stop)]
+        assert read(table, "twice") == [2 if is_edited else None for is_edited in edited]
+        assert read(table, "same") == [n if is_edited else None for n, is_edited in enumerate(edited)]
+    assert not qt.refresh(table, edit, workers=0).passes
+
+
+def test_the_remedy_for_old_tokens_updates_their_edit_first_and_keeps_to_its_rows(table):
+    qt.tokenize(table, workers=0)
+    qt.derive(table, "twice", "2 * n_tokens", workers=0)
+    qt.clean(table, where="n % 2 = 0", workers=0)
+    append(table, 40, 42)
+    remedy = next(column["remedy"] for column in qt.status(table)["columns"] if column["name"] == "twice")
+    for command in remedy.split(" && "):
+        cli(*shlex.split(command)[1:], "--workers", 0)
+    assert set(states(table).values()) == {"complete"}
+    assert [value is None for value in read(table, "twice")] == [False, True] * 21
+
+
+def test_tokens_stay_with_their_text_if_it_was_named_or_the_edit_needs_them(table):
+    qt.tokenize(table, workers=0)
+    qt.tokenize(table, prefix="raw_", workers=0)
+    version = qt.tokenize(table, text_column="text", prefix="raw_", workers=0).version
+    assert qt.tokenize(table, text_column="text", prefix="raw_", workers=0).version == version
+    edit = edit_text(table, where="n_tokens > 0")
+    append(table, 40, 42)
+    qt.refresh(table, edit, workers=0)
+    assert set(states(table).values()) == {"complete"} and min(read(table, "raw_n_tokens")) > 1
+
+
+def test_refresh_of_a_child_that_is_behind_does_what_it_can_and_names_the_command(table, tmp_path):
+    qt.chunk(table, child := str(tmp_path / "child"), tokens=8, workers=0)
+    append(table, 40, 42)
+    with pytest.raises(qt.QuintainError, match=r"behind its parent.*quintain chunk"):
+        qt.refresh(child, workers=0)
+
+
+def test_any_switch_that_is_turned_off_parses_back():
+    assert Call.parse(["ask", "--no-new-thing", "--cut", "x"]) == Call("ask", ["x"], {"new_thing": False, "cut": True})

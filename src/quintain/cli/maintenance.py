@@ -21,6 +21,9 @@ def status(table: o.Table) -> Report:
     found = quintain.status(table)
     yield found
     show_status(found)
+    changes = {column["name"]: column.get("changed_file") for column in found["columns"]}
+    for change in filter(None, dict.fromkeys(changes.values())):
+        show(f"{change} since {listed([name for name in changes if changes[name] == change])} was computed.")
 
 
 @app.command()

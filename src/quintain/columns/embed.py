@@ -100,5 +100,11 @@ def embed(
     )(Embedder).bind(model=name, weights=weights)
     command = commands.arguments("embed", model=name, text_column=text_column, prefix=prefix)
     return backfill(
-        table, vectors.for_command(command), where=where, replace=replace, workers=workers, address=address, wait=wait
+        table,
+        vectors.for_command(command).watching([name]),
+        where=where,
+        replace=replace,
+        workers=workers,
+        address=address,
+        wait=wait,
     )

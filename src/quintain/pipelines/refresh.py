@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
+from quintain import private
 from quintain.columns.language import languages
 from quintain.columns.quality.quality import verdicts
 from quintain.columns.tokens.tokenize import encoding_with
@@ -17,11 +18,11 @@ from quintain.engine.backfill.targets import is_unchanged
 from quintain.engine.udfs.loading import load_udfs
 from quintain.engine.udfs.udf import Udf
 from quintain.errors import QuintainError
-from quintain.progress import listed
-from quintain.table import filters, remedies
-from quintain.table.freshness import Freshness
+from quintain.progress import listed, say
+from quintain.table import corpus, filters, remedies, watched
+from quintain.table.freshness import Freshness, IncompleteColumnError
 from quintain.table.snapshot import Snapshot
-from quintain.table.steps import Call, Step, steps_of
+from quintain.table.steps import Call, Step, inputs_first, steps_of
 from quintain.table.store import Location
 
 
@@ -59,55 +60,105 @@ def refresh(
         timeout, workers, address, wait: As in `backfill`.
     """
     began, snapshot = time.monotonic(), Snapshot(table)
-    freshness = Freshness(snapshot)
+    cluster = {"workers": workers, "address": address, "wait": wait}
     own = {column: udf for udf in (load_udfs(udfs) if udfs else []) for column in udf.columns}
+    passes: list[list[str]] = []
+    problems: dict[str, str] = {}
+    for step in steps_of(snapshot):
+        if call := _comparison(snapshot, step):
+            if dry_run:
+                say(f"A run would check whether the files behind {listed(step.columns)} have changed.")
+                continue
+            try:
+                _run_under(step.where, snapshot, {step: call}, timeout, cluster)
+            except QuintainError as error:
+                problems |= dict.fromkeys(step.columns, f"Its files cannot be checked. {error}")
+            snapshot = snapshot.at(None)
+            if snapshot.provenance[step.columns[0]].fingerprint != step.provenance.fingerprint:
+                passes.append(step.columns)
+
+    work = _plan(snapshot, own, base_url, problems)
+    for steps in _passes(snapshot, work):
+        before = snapshot.version
+        if not dry_run:
+            _run(snapshot, {step: work[step] for step in steps}, timeout, cluster)
+            snapshot = snapshot.at(None)
+        if dry_run or snapshot.version != before:
+            passes.append([column for step in steps for column in step.columns])
+    if complaints := _complaints(snapshot, problems):
+        done = f"{'would be' if dry_run else 'are'} up to date now: {listed([c for each in passes for c in each])}"
+        raise QuintainError("\n".join([*complaints, f"These {done}."] if passes else complaints))
+    return Refreshed(snapshot.version, passes, time.monotonic() - began)
+
+
+def _complaints(table: Snapshot, problems: dict[str, str]) -> list[str]:
+    lines = ["Some columns cannot be refreshed."] if problems else []
+    for why in dict.fromkeys(problems.values()):
+        lines.append(f"{listed([column for column in problems if problems[column] == why])}: {why}")
+    if corpus.parent_state(table) == "behind":
+        remedy = private.scrub(corpus.parent_remedy(table))
+        lines.append(f"{table.name} is behind its parent table. Refresh it again after you run: {remedy}")
+    return lines
+
+
+def _comparison(table: Snapshot, step: Step) -> Call | None:
+    """Returns the command of a step whose files release 0.2 did not record, if they are here to compare with."""
+    provenance = step.provenance
+    call = Call.parse(provenance.command) if provenance.built_in and not provenance.watched else None
+    if not call or not (places := _places(call)) or not all(map(watched.can_watch, places)):
+        return None
+    if remedies.maker_of(table, step.columns[0]) != provenance or any(map(Freshness(table).gaps, step.columns)):
+        return None
+    return call if all(watched.contents_of(table, place) for place in places) else None
+
+
+def _places(call: Call) -> list[str]:
+    """Lists the files and models that a command reads."""
+    if call.function == "embed":
+        return [call.options.get("model", "")]
+    return call.operands if call.function in ("attach", "blocklist", "classify", "decontaminate") else []
+
+
+def _plan(
+    table: Snapshot, own: dict[str, Udf], base_url: str | None, problems: dict[str, str]
+) -> dict[Step, Udf | Call]:
+    """Returns the work for each outdated step, inputs first, and adds to `problems` the columns that cannot be done."""
+    freshness = Freshness(table)
+    for name in filter(freshness.unmerged, table.schema.names):
+        problems[name] = "Another tool added it. Drop it and add it again."
     work: dict[Step, Udf | Call] = {}
     outdated: set[str] = set()
-    problems = {
-        name: "Another tool added it. Drop it and add it again."
-        for name in snapshot.schema.names
-        if freshness.unmerged(name)
-    }
-    for step in steps_of(snapshot):
+    for step in inputs_first([_with_newer_text(freshness, step) for step in steps_of(table)]):
         reads, first = set(step.provenance.reads), step.columns[0]
         try:
-            given = None if step.provenance.built_in else _users_udf(snapshot, step, own)
-            has_changed = given and not is_unchanged(snapshot, given, step.where)
+            given = None if step.provenance.built_in else _users_udf(table, step, own)
+            has_changed = given and not is_unchanged(table, given, step.where)
             if has_changed or reads & outdated or any(map(freshness.gaps, step.columns)):
                 outdated.update(step.columns)
                 if lost := freshness.lost_inputs(first) if step.provenance.keeps_without is None else []:
                     raise _Cannot(f'Its input "{lost[0]}" was dropped or renamed. Bring that back, or drop this too.')
-                work[step] = given or _work_of(snapshot, step, base_url)
+                found = given or _work_of(table, step, base_url)
                 if waiting := sorted(reads & problems.keys()):
-                    del work[step]
                     raise _Cannot(f'It waits for "{waiting[0]}".')
+                work[step] = found
         except _Cannot as reason:
             problems |= dict.fromkeys(step.columns, str(reason))
+    return work
 
-    passes = []
-    for steps in _passes(work):
-        before = snapshot.version
-        if not dry_run:
-            _run(snapshot, {step: work[step] for step in steps}, timeout, workers=workers, address=address, wait=wait)
-            snapshot = snapshot.at(None)
-        if dry_run or snapshot.version != before:
-            passes.append([column for step in steps for column in step.columns])
-    if problems:
-        reasons = (
-            f"{listed([c for c in problems if problems[c] == why])}: {why}" for why in dict.fromkeys(problems.values())
-        )
-        done = f"{'would be' if dry_run else 'are'} up to date now: {listed([c for each in passes for c in each])}"
-        raise QuintainError(
-            "\n".join(["Some columns cannot be refreshed.", *reasons, *[f"These {done}."] * bool(passes)])
-        )
-    return Refreshed(snapshot.version, passes, time.monotonic() - began)
+
+def _with_newer_text(freshness: Freshness, step: Step) -> Step:
+    """Has tokens that are older than the edit of their text wait for that edit, and for what its filter reads."""
+    if not (edit := freshness.newer_text(step.columns[0])):
+        return step
+    reads = [edit, *step.provenance.reads, *freshness.table.provenance[edit].reads]
+    return replace(step, provenance=replace(step.provenance, reads=reads))
 
 
 def _users_udf(table: Snapshot, step: Step, own: dict[str, Udf]) -> Udf | None:
     """Finds the step's UDF among those that the user named, and binds the parameters that a program had bound."""
     if (udf := own.get(step.columns[0])) is None or is_unchanged(table, udf, step.where) or step.provenance.command:
         return udf
-    if bound := step.bound():
+    if bound := step.bound(with_paths=True):
         # The file's command would not give these parameters, so the column goes on recording the call.
         return udf.bind(**{**bound[1], **udf.parameters}).for_command(())
     if udf.parameters:
@@ -134,7 +185,11 @@ def _work_of(table: Snapshot, step: Step, base_url: str | None) -> Udf | Call:
         return (verdicts if call.function == "quality" else languages)(text, prefix)
     if call.function == "tokenize" and not options.get("chat"):
         stored = Tokenizer.load(table.store, stored_path(provenance.details["tokenizer_digest"]))
-        return encoding_with(table, replace(stored, name=provenance.details["tokenizer"]), text, prefix)
+        tokenizer = replace(stored, name=provenance.details["tokenizer"])
+        if Freshness(table).newer_text(step.columns[0]):
+            return encoding_with(table, tokenizer, None, prefix)
+        # The tokens stay with their text, also if it has an edit whose filter needs these very tokens.
+        return encoding_with(table, tokenizer, provenance.reads[0], prefix).for_command(tuple(provenance.command))
     if call.function == "dedup" and not provenance.whole_table:
         rules = Rules.parse(
             options.get("near", False),
@@ -154,8 +209,11 @@ def _work_of(table: Snapshot, step: Step, base_url: str | None) -> Udf | Call:
                 f"It calls a server. To allow that, name one with --base-url. It was {options.get('base_url')}."
             )
         options = {**options, "base_url": base_url}
-    places = call.operands if call.function in ("attach", "blocklist", "classify", "decontaminate") else []
-    if any("://" in each and not each.startswith(("s3://", "hf://")) for each in [*places, options.get("model", "")]):
+    if any(private.HIDDEN in place for place in _places(call)):
+        raise _Cannot(
+            f"Its source had a secret, which is not recorded. Fill that in, and run: {maker.remedy(table.name)}"
+        )
+    if any("://" in place and not place.startswith(("s3://", "hf://")) for place in _places(call)):
         raise _Cannot(
             f"It reads from a place that only the table names. Check that, and run: {maker.remedy(table.name)}"
         )
@@ -164,12 +222,15 @@ def _work_of(table: Snapshot, step: Step, base_url: str | None) -> Udf | Call:
     )
 
 
-def _passes(work: dict[Step, Udf | Call]) -> Iterator[list[Step]]:
+def _passes(table: Snapshot, work: dict[Step, Udf | Call]) -> Iterator[list[Step]]:
     """Puts UDFs with the same filter and needs into one pass, so that they read their inputs once."""
+    freshness = Freshness(table)
 
     def kind(step: Step) -> Any:
-        each = work[step]
-        return (step.provenance.where, bool(step.provenance.failed), each.resources) if isinstance(each, Udf) else step
+        udf, provenance = work[step], step.provenance
+        if not isinstance(udf, Udf):
+            return step
+        return provenance.where, freshness.edit_filters(step.columns[0]), bool(provenance.failed), udf.resources
 
     left = list(work)
     while left:
@@ -186,17 +247,33 @@ def _passes(work: dict[Step, Udf | Call]) -> Iterator[list[Step]]:
         yield steps
 
 
-def _run(table: Snapshot, work: dict[Step, Udf | Call], timeout: float, **cluster: Any) -> None:
+def _run(table: Snapshot, work: dict[Step, Udf | Call], timeout: float, cluster: dict[str, Any]) -> None:
     step, first = next(iter(work.items()))
+    freshness = Freshness(table)
+    if isinstance(first, Call) and not any(map(freshness.gaps, step.columns)):
+        return
+    maker = remedies.maker_of(table, step.columns[0]) if isinstance(first, Call) else None
+    provenance = maker or step.provenance
+    try:
+        _run_under(provenance.covered, table, work, timeout, cluster)
+    except IncompleteColumnError:
+        # The step may follow from the tokens of an edit that covers only some of the step's rows.
+        narrowed = remedies.filters_within(provenance.where, freshness.edit_filters(provenance.outputs[0]))
+        if narrowed == provenance.where:
+            raise
+        where = replace(provenance, where=narrowed).covered
+        say(f"{listed([c for each in work for c in each.columns])}: like the edited text, only for rows where {where}.")
+        _run_under(where, table, work, timeout, cluster | {"replace": True})
+
+
+def _run_under(
+    where: str | None, table: Snapshot, work: dict[Step, Udf | Call], timeout: float, options: dict[str, Any]
+) -> None:
+    step, first = next(iter(work.items()))
+    if isinstance(first, Call):
+        function = getattr(import_module("quintain"), first.function)
+        function(table.name, *first.operands, **first.options | ({"where": where} if where else {}), **options)
+        return
     udfs = [each for each in work.values() if isinstance(each, Udf)]
     on_error, limit = "null" if step.provenance.failed else "raise", 0 if all(udf.built_in for udf in udfs) else timeout
-    if isinstance(first, Call) and not any(Freshness(table).gaps(column) for column in step.columns):
-        return
-    # One run would cover all of the filters, unless the UDF has changed.
-    maker = remedies.maker_of(table, step.columns[0]) if isinstance(first, Call) else None
-    for options in [{"where": each} for each in (maker or step.provenance).where] or [{}]:
-        if isinstance(first, Call):
-            function = getattr(import_module("quintain"), first.function)
-            function(table.name, *first.operands, **first.options | options, **cluster)
-        else:
-            backfill(table.name, udfs, where=options.get("where"), on_error=on_error, timeout=limit, **cluster)
+    backfill(table.name, udfs, where=where, on_error=on_error, timeout=limit, **options)

@@ -11,9 +11,10 @@ from quintain.errors import QuintainError, require_format
 from quintain.progress import counted, say
 from quintain.table import filters, remedies, roles
 from quintain.table.layout import INGEST_FILE, PROOFS
-from quintain.table.provenance import ColumnFile, Provenance, digest
+from quintain.table.provenance import ColumnFile, Provenance, Watch, digest
 from quintain.table.snapshot import Snapshot, deletions, identity, paths_by_field
 from quintain.table.store import Store
+from quintain.table.watched import change_at
 from quintain.table.wrong_values import wrong_fragments
 
 PROOF_FORMAT = 1
@@ -53,6 +54,7 @@ class Freshness:
         self._gaps: dict[str, dict[int, Gap]] = {}
         self._rows: dict[tuple[str, ...], str] = {}
         self._counts: dict[str | None, int] = {}
+        self._changes: dict[tuple[str, Watch], str | None] = {}
 
     @cached_property
     def proofs(self) -> set[str]:
@@ -110,7 +112,8 @@ class Freshness:
     def _find_gaps(self, column: str, provenance: Provenance) -> dict[int, Gap]:
         doubtful = {id for read in provenance.reads for id in self.gaps(read)}
         doubtful |= wrong_fragments(self.table, column)
-        hopeless = self.lost_inputs(column) or self.newer_text(column) or (provenance.whole_table and doubtful)
+        is_outdated = self.lost_inputs(column) or self.newer_text(column) or self.changed_file(column)
+        hopeless = is_outdated or (provenance.whole_table and doubtful)
         gaps: dict[int, Gap] = {}
         for each in self.table.fragments:
             if self.is_left_alone(provenance, each):
@@ -150,6 +153,15 @@ class Freshness:
     def lost_inputs(self, column: str) -> list[str]:
         return [read for read in self.table.provenance[column].reads if read not in self.table.field_ids]
 
+    def changed_file(self, column: str) -> str | None:
+        """Says which of the files that the column follows from has changed since, if any has."""
+        for place, watch in {} if self.table.is_pinned else self.table.provenance[column].watched.items():
+            if (place, watch) not in self._changes:
+                self._changes[place, watch] = change_at(self.table, place, watch)
+            if change := self._changes[place, watch]:
+                return change
+        return None
+
     def lineage(self, columns: Iterable[str], follow: Callable[[Provenance], bool] = lambda _: True) -> list[str]:
         """Returns those of `columns` that Quintain made, and all that they were made from, inputs first."""
         seen, order = set(), []
@@ -180,7 +192,21 @@ class Freshness:
 
     def remedy(self, column: str) -> str:
         """Returns the commands that update a column, after those for its outdated inputs."""
-        return remedies.update_all(self.table, [name for name in self.lineage([column]) if self.gaps(name)])
+        edits = list(filter(None, map(self.newer_text, self.lineage([column]))))
+        outdated = [name for name in self.lineage([*edits, column]) if self.gaps(name)]
+        return remedies.update_all(self.table, {name: self.edit_filters(name) for name in outdated})
+
+    def edit_filters(self, column: str) -> list[str]:
+        """Returns the filters of the edited text, if the column is its tokens or follows from them.
+
+        An edit that covers only some rows limits its tokens to those rows, and so all that is made from the tokens.
+        """
+        for name in self.lineage([column]):
+            if roles.follows_the_text(provenance := self.table.provenance[name]):
+                text = self.newer_text(name) or provenance.reads[0]
+                if roles.of(self.table, text) == "edited_text" and self.table.provenance[text].where:
+                    return self.table.provenance[text].where
+        return []
 
     def require_complete(self, columns: Iterable[str], where: str | None) -> None:
         """Refuse unless `columns`, and those in `where`, are current on every row that `where` may match.
@@ -252,6 +278,8 @@ class Freshness:
             )
         if stale := self._count(where, [id for id, gap in gaps.items() if gap == "stale"]):
             for name in self.lineage([column]):
+                if change := self.changed_file(name):
+                    return f'Column "{column}" is stale: {change} since it was computed. Run: {self.remedy(column)}'
                 if edit := self.newer_text(name):
                     return (
                         f'Column "{column}" is stale: the tokens were made before the text was edited into "{edit}". '

@@ -30,6 +30,10 @@ PURGING = "_quintain/purging.json"
 READERS = "_quintain/readers"
 # The plans of streams in order 2, in a folder for each version of the table and choice of documents.
 PLANS = "_quintain/plans"
+# The hashes of the files outside the table that columns follow from.
+WATCHED = "_quintain/watched"
+# The indices that are still to be built again, after a backfill has changed their columns.
+INDICES = "_quintain/indices"
 # The start of a probe file's name. Workers look for one to check that they see the driver's storage.
 PROBE = "_quintain/seen-"
 

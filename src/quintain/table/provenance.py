@@ -9,12 +9,12 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 import pyarrow as pa
 
-from quintain import commands
+from quintain import commands, private
 from quintain.errors import require_format
 
 FORMAT = 1
@@ -26,6 +26,8 @@ _LATER_KEYS = {
     "keeps_without": b"quintain:keeps_without",
     "file": b"quintain:file",
 }
+WATCHED_FORMAT = 1
+_WATCHED_KEY = b"quintain:watched"
 # The first release stored no roles. These are its built-in UDFs, less any prefix, with the role of each output.
 _FIRST_RELEASE_ROLES: dict[str, list[str | None]] = {
     "tokenize": ["tokens", "token_count"],
@@ -47,6 +49,18 @@ _FILE_NAME = re.compile(r"([0-9a-f]{32})-([0-9a-f]{16})-(\d+)\.q1\.lance")
 def digest(*values: Any) -> str:
     """Returns a 128-bit hash of JSON values. It is part of the stored formats and must never change."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Watch:
+    """What a column records of a file, folder or glob outside the table. `watched.py` compares it with the present."""
+
+    # A hash of the files there.
+    contents: str
+    # Whether the place is a `Path` parameter whose contents, and not whose name, went into the fingerprint.
+    in_fingerprint: bool = False
+    # Whether the UDF itself writes there, so that a change means nothing.
+    is_output: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,6 +90,8 @@ class Provenance:
     role: str | None = None
     # Names an input. A row in which that is null, or has been dropped, keeps the value that it has, whoever wrote it.
     keeps_without: str | None = None
+    # The places outside the table that the values follow from. Releases 0.1 and 0.2 recorded none.
+    watched: dict[str, Watch] = field(default_factory=dict)
 
     @classmethod
     def of(cls, column: pa.Field) -> Self | None:
@@ -89,11 +105,28 @@ class Provenance:
         if "role" not in record and is_built_in(record["command"]):
             roles = next((each for udf, each in _FIRST_RELEASE_ROLES.items() if record["udf"].endswith(udf)), [])
             record["role"] = dict(zip(record["outputs"], roles, strict=False)).get(column.name)
-        return cls(**record)
+        if _WATCHED_KEY in column.metadata:
+            watched = json.loads(column.metadata[_WATCHED_KEY])
+            require_format(watched, WATCHED_FORMAT, f'The record of the files behind column "{column.name}"')
+            record["watched"] = {place: Watch(**watch) for place, watch in watched["places"].items()}
+        return cls(**record).without_secrets()
+
+    def without_secrets(self) -> Self:
+        """Applied before a record is stored, and when one is loaded, since earlier releases hid fewer secrets."""
+        command = [private.scrub_argument(word) for word in self.command]
+        details = {name: self._public_detail(name, value) for name, value in self.details.items()}
+        return replace(self, command=command, details=details, call=self.call and commands.without_secrets(self.call))
+
+    def _public_detail(self, name: str, value: Any) -> Any:
+        if self.built_in:
+            return private.scrub_argument(value) if isinstance(value, str) else value
+        return private.HIDDEN if private.is_secret(name, value) else value
 
     def stamp(self, column: pa.Field) -> pa.Field:
         record = {"format": FORMAT, **asdict(self)}
         later = {key: text for name, key in _LATER_KEYS.items() if (text := record.pop(name))}
+        if places := record.pop("watched"):
+            later[_WATCHED_KEY] = json.dumps({"format": WATCHED_FORMAT, "places": places})
         return column.with_metadata({**(column.metadata or {}), METADATA_KEY: json.dumps(record), **later})
 
     @property
@@ -109,15 +142,27 @@ class Provenance:
         """Names this UDF's result on a fragment whose `reads` lie in the files `identities`."""
         return digest(self.fingerprint, self.where, rows, identities, other_rows)
 
-    def remedy(self, table: str) -> str:
+    @property
+    def covered(self) -> str | None:
+        """One filter for all the rows that the column covers. A backfill with it keeps the filters apart."""
+        return union_of(self.where)
+
+    def remedy(self, table: str, lenient: bool = False, replace: bool = False) -> str:
         """Returns the command that computes the column again with the same options."""
-        options = {"where": self.where[-1] if self.where else None, "on_error": "null" if self.failed else None}
+        has_policy = not self.built_in or self.command[0] == "tokenize"  # the other commands have no --on-error
+        on_error = "null" if has_policy and (self.failed or lenient) else None
+        options = {"where": self.covered, "on_error": on_error, "replace": replace or None}
         if self.command:
             return commands.recorded(self.command, table, **options)
         names = [name.removeprefix("parameter ") for name in self.ingredients if name.startswith("parameter ")]
         return commands.python_call(
             "backfill", table, self.call or commands.bound(self.udf, dict.fromkeys(names, ...)), **options
         )
+
+
+def union_of(filters: Sequence[str]) -> str | None:
+    """Returns one filter for the rows that match any of these, spelt as the user wrote it if there is only one."""
+    return filters[0] if len(filters) == 1 else " OR ".join(f"({where})" for where in filters) or None
 
 
 def is_built_in(command: Sequence[str]) -> bool:

@@ -1,26 +1,44 @@
 """Works out the commands that bring outdated columns up to date."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from quintain import commands
-from quintain.table.provenance import Provenance
+from quintain.table import filters
+from quintain.table.provenance import Provenance, union_of
 from quintain.table.snapshot import Snapshot
 
 
-def update_all(table: Snapshot, columns: list[str]) -> str:
-    """Returns the commands that update these columns. A command that is needed twice is given only the last time."""
-    return commands.in_order(list(reversed(dict.fromkeys(update(table, name) for name in reversed(columns)))))
+def update_all(table: Snapshot, limits: dict[str, list[str]]) -> str:
+    """Returns the commands that update these columns, each within its `limits` as in `filters_within`.
+
+    A command that is needed twice is given only the last time.
+    """
+    backwards = dict.fromkeys(update(table, column, limit) for column, limit in reversed(limits.items()))
+    return commands.in_order(list(reversed(backwards)))
 
 
-def update(table: Snapshot, column: str, **changes: Any) -> str:
+def filters_within(where: list[str], limit: Sequence[str]) -> list[str]:
+    """Narrows a column's filters to the rows that match one of the filters in `limit`. No filter means all rows."""
+    within = union_of(limit)
+    if within is None or not where:
+        return where or list(limit)
+    if all(filters.repeats_one_of(own, [*limit, within]) for own in where):
+        return where
+    return [f"({union_of(where)}) AND ({within})"]
+
+
+def update(table: Snapshot, column: str, limit: Sequence[str] = (), **changes: Any) -> str:
     """Returns the command that updates a column, with the latest options of the command that made it.
 
     One command may make several columns in different runs. A column that its latest options no longer make can only be
     dropped.
     """
     if main := maker_of(table, column):
-        return replace(main, **changes).remedy(table.name)
+        main = replace(main, **changes)
+        where = filters_within(main.where, limit)
+        return replace(main, where=where).remedy(table.name, replace=where != main.where)
     fingerprint = table.provenance[column].fingerprint
     return commands.shell(
         "drop", table.name, *(c for c, each in table.provenance.items() if each.fingerprint == fingerprint)

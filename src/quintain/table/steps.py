@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from quintain import commands
 from quintain.errors import QuintainError
 from quintain.table.provenance import Provenance
 from quintain.table.snapshot import Snapshot
@@ -91,14 +92,14 @@ class Step:
         """The latest of its filters. A run with that one keeps the others."""
         return self.provenance.where[-1] if self.provenance.where else None
 
-    def bound(self) -> tuple[str, dict[str, Any]] | None:
+    def bound(self, with_paths: bool = False) -> tuple[str, dict[str, Any]] | None:
         """Returns the name of a user's UDF and its bound parameters, if all of those were recorded."""
         try:
             match ast.parse(self.provenance.call or "", mode="eval").body:
                 case ast.Name(name):
                     return name, {}
                 case ast.Call(ast.Attribute(ast.Name(name), "bind"), [], keywords):
-                    return name, {str(each.arg): ast.literal_eval(each.value) for each in keywords}
+                    return name, {str(each.arg): commands.read_value(each.value, with_paths) for each in keywords}
         except (SyntaxError, ValueError):
             pass
         return None
@@ -109,9 +110,13 @@ def steps_of(table: Snapshot) -> list[Step]:
     for column, provenance in table.provenance.items():
         key = provenance.fingerprint, *provenance.outputs
         by_maker.setdefault(key, Step(provenance, [])).columns.append(column)
-    makers = {column: step for step in by_maker.values() for column in step.columns}
+    return inputs_first(list(by_maker.values()))
+
+
+def inputs_first(steps: list[Step]) -> list[Step]:
+    makers = {column: step for step in steps for column in step.columns}
     sorter = graphlib.TopologicalSorter(
-        {step: [makers[read] for read in step.provenance.reads if read in makers] for step in by_maker.values()}
+        {step: [makers[read] for read in step.provenance.reads if read in makers] for step in steps}
     )
     try:
         return list(sorter.static_order())

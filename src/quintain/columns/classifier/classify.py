@@ -113,7 +113,7 @@ def classify(
     )(Classifier).bind(model=location, data=data, checksum=checksum, probability_of=probability_of)
     options = {"name": name, "probability_of": probability_of, "text_column": text_column}
     scores = dataclasses.replace(
-        scores, command=commands.arguments("classify", location, **options), may_hang=data is None
+        scores.watching([location]), command=commands.arguments("classify", location, **options), may_hang=data is None
     )
     del loaded
     return backfill(table, scores, where=where, replace=replace, timeout=0, workers=workers, address=address, wait=wait)

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from quintain.engine.backfill import preview
 from quintain.engine.backfill.driver import Driver, first_plan
+from quintain.engine.backfill.losses import require_no_loss
 from quintain.engine.backfill.targets import columns_of, targets_for
 from quintain.engine.executors.executor import Executor
 from quintain.engine.udfs.loading import load_udfs
@@ -75,6 +76,8 @@ def backfill(
     targets = targets_for(snapshot, loaded, where)
     where = filters.checked(snapshot, where)
     filters.require_matches(snapshot, where)
+    for target in [] if replace or sample else targets:
+        require_no_loss(snapshot, target, where, on_error == "null")
     executor = Executor(workers, address, wait=wait, written=(snapshot.uri,), read=(snapshot.uri,))
     driver = Driver(executor, where, on_error == "null", timeout)
     if dry_run or sample:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from quintain.engine.backfill.identify import watched_after_run
 from quintain.engine.backfill.plan import Plan
 from quintain.engine.backfill.targets import Target, require_free_names
 from quintain.table.provenance import Provenance
@@ -24,6 +25,7 @@ def commit(plan: Plan, targets: list[Target]) -> int | None:
         priors = [*done.values(), *(prior for prior in kept if prior and not prior.result)]
         provenance = replace(target.provenance, failed={each.nonce: each.failed for each in priors if each.failed})
         fresh = {id: each.result for id, each in done.items() if each.result}
+        provenance = replace(provenance, watched=watched_after_run(table, target.udf, provenance, bool(fresh)))
         for place, output in enumerate(target.udf.outputs):
             previous = target.previous(table, output.name)
             provenance = replace(provenance, role=target.udf.roles.get(output.name))
@@ -46,4 +48,5 @@ def _statement(provenance: Provenance, target: Target) -> tuple[object, ...]:
     An intermediate column, such as `text_hash`, serves several commands, and would switch between them for ever.
     """
     has_own_command = target.udf.built_in and "intermediate" not in target.udf.roles.values()
-    return provenance.where, provenance.details, provenance.role, provenance.command if has_own_command else None
+    command = provenance.command if has_own_command else None
+    return provenance.where, provenance.details, provenance.role, provenance.watched, command

@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from quintain import commands
-from quintain.engine.backfill import results
+from quintain.engine.backfill.identify import fingerprints_in, identify
 from quintain.engine.udfs.fingerprint import differences, ingredients
-from quintain.engine.udfs.first_release import first_release_ingredients
 from quintain.engine.udfs.udf import Udf
 from quintain.errors import QuintainError, cause, choices
 from quintain.table import filters
@@ -17,6 +16,7 @@ from quintain.table.freshness import Freshness
 from quintain.table.lance_internals import lance_schema
 from quintain.table.provenance import ROW_ADDRESS, Provenance, digest
 from quintain.table.snapshot import Snapshot
+from quintain.table.watched import change_at
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class Target:
             if (found := table.provenance.get(column)) and not self.previous(table, column):
                 if found.udf != self.udf.name:
                     return f"it was made by the UDF {found.udf}"
+                for place, watch in found.watched.items():
+                    if place in self.provenance.watched and (change := change_at(table, place, watch)):
+                        return change
                 return differences(found.ingredients, self.provenance.ingredients)
         return None
 
@@ -117,19 +120,9 @@ def require_own_name(table: Snapshot, column: str, command: str) -> None:
         raise QuintainError(f'{table.name} already has a column "{column}". Choose another name, or drop that column.')
 
 
-def _fingerprints_in(table: Snapshot, column: str) -> set[str]:
-    """Returns the fingerprints of the UDF that made the column, and of any UDF with checkpoints for it."""
-    pending = (result for each in results.load(table.store) for result in each.results)
-    provenance = table.provenance.get(column)
-    return {
-        *([provenance.fingerprint] if provenance else []),
-        *(each.fingerprint for each in pending if column in each.columns),
-    }
-
-
 def has_results(table: Snapshot, udf: Udf) -> bool:
     """Whether the table holds values from this very UDF, committed or checkpointed."""
-    return digest(ingredients(udf)) in _fingerprints_in(table, udf.columns[0])
+    return digest(ingredients(udf)) in fingerprints_in(table, udf.columns[0])
 
 
 def is_unchanged(table: Snapshot, udf: Udf, where: str | None) -> bool:
@@ -138,46 +131,45 @@ def is_unchanged(table: Snapshot, udf: Udf, where: str | None) -> bool:
     return all(target.previous(table, column) for column in udf.columns)
 
 
-def _identify(table: Snapshot, udf: Udf, where: str | None) -> tuple[dict[str, str], str | None]:
-    """Returns the UDF's ingredients and its `Provenance.call`. Work that 0.1 began keeps the fingerprint it had."""
-    parts, provenance = ingredients(udf), table.provenance.get(udf.columns[0])
-    if udf.by:  # other rows would make other groups, so here a new filter cannot just add to the old
-        parts |= {"by": digest(udf.by), "filter": digest(where)}
-    if udf.built_in:
-        return parts, None
-    if udf.by or (provenance and (provenance.call or provenance.fingerprint == digest(parts))):
-        return parts, udf.expression
-    known = _fingerprints_in(table, udf.columns[0])
-    if known and digest(parts) not in known and (old := first_release_ingredients(udf)) and digest(old) in known:
-        return old, None
-    return parts, udf.expression
-
-
 def _target(table: Snapshot, udf: Udf, where: str | None) -> Target:
-    parts, call = _identify(table, udf, where)
+    found = identify(table, udf, where)
     provenance = Provenance(
         udf=udf.name,
-        fingerprint=digest(parts),
-        ingredients=parts,
+        fingerprint=digest(found.ingredients),
+        ingredients=found.ingredients,
         reads=[],
         outputs=udf.columns,
         whole_table=bool(udf.whole_table or udf.by),
         command=list(udf.command),
         details=dict(udf.details),
-        call=call,
+        call=found.call,
         file=None if udf.built_in else udf.file,
         keeps_without=udf.keeps_without,
-    )
-    covered = [where] if where else []
-    # An unchanged UDF keeps the rows that it has: another filter adds to them.
-    previous = Target(udf, provenance).previous(table, udf.columns[0])
-    if where and previous and set(previous.reads) <= set(table.schema.names):
-        covered = list(dict.fromkeys([*previous.where, where])) if previous.where else []
+        watched=found.watched,
+    ).without_secrets()
+    covered = _filters_after(table, Target(udf, provenance), where)
     filtered = sorted(filters.mentioned(filters.any_of(covered), table.schema.names))
     reads = [*udf.inputs, *udf.by, *udf.whole_table, *filtered]
     return Target(
         udf, replace(provenance, where=covered, reads=list(dict.fromkeys(r for r in reads if r != ROW_ADDRESS)))
     )
+
+
+def _filters_after(table: Snapshot, target: Target, where: str | None) -> list[str]:
+    """Returns the filters that the columns will cover. An unchanged UDF keeps its rows: another filter adds to them."""
+    if not where:
+        return []
+    recorded = table.provenance.get(target.udf.columns[0])
+    if not recorded or not set(recorded.reads) <= set(table.schema.names):
+        return [where]
+    may_keep_apart = len(recorded.where) > 1 and not target.provenance.whole_table
+    if may_keep_apart and where in (recorded.covered, filters.checked(table, recorded.covered, repeatable=False)):
+        return recorded.where
+    if not target.previous(table, target.udf.columns[0]):
+        return [where]
+    if not recorded.covered or filters.repeats_one_of(where, [*recorded.where, recorded.covered]):
+        return recorded.where
+    return [*recorded.where, where]
 
 
 def _ordered(table: Snapshot, targets: list[Target]) -> list[Target]:

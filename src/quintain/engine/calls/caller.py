@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from quintain import commands
 from quintain.engine.calls import values
+from quintain.engine.calls.scrubbing import scrub_in_place, scrubbed
 from quintain.engine.calls.values import BatchResult, RowFailed, WrongValue
 from quintain.engine.udfs.udf import StartOver, Udf
 from quintain.errors import FatalError, QuintainError
@@ -67,7 +68,7 @@ def set_up(udf: Udf) -> Callable[..., Any]:
     except BaseException as error:
         if _stops_the_run(error):
             raise
-        raise QuintainError(f"The UDF {udf.name} failed to start:\n{users_traceback(error)}") from error
+        raise QuintainError(f"The UDF {udf.name} failed to start:\n{users_traceback(error, udf)}") from error
 
 
 def smallest_calls(udf: Udf, inputs: Sequence[pa.Array]) -> list[int]:
@@ -111,6 +112,7 @@ def describe_failure(
     where: str | None,
     or_else: str = "leave such rows null with --on-error null",
 ) -> QuintainError:
+    error.message = scrubbed(error.message, udf)
     if udf.built_in:  # which the user did not write, and whose command may have no --on-error
         fix = "Correct that row, or delete it."
         if "tokens" in udf.roles.values():
@@ -123,12 +125,14 @@ def describe_failure(
     )
 
 
-def users_traceback(error: BaseException) -> str:
+def users_traceback(error: BaseException, udf: Udf | None = None) -> str:
+    """Describes an error without Quintain's own frames, and without secrets."""
+    scrub_in_place(error, udf)
     if isinstance(error, QuintainError):  # a built-in UDF's word on bad input
         return str(error)
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [f for f in report.stack if not (f.filename.startswith(_ENGINE) or _PLUMBING.search(f.filename))]
-    return "".join(report.format()).rstrip()
+    return scrubbed("".join(report.format()).rstrip(), udf)
 
 
 class Watchdog:
@@ -190,10 +194,10 @@ class Caller:
                     raise
                 if not self._lenient:
                     self._watchdog.rest()
-                    failure = RowFailed(users_traceback(error), row)
+                    failure = RowFailed(users_traceback(error, self._udf), row)
                     failure.before = BatchResult(values.from_rows(self._udf, results))
                     raise failure from error
-                errors[row] = users_traceback(error)
+                errors[row] = users_traceback(error, self._udf)
                 results.append(None)
         self._watchdog.rest()  # converting is no row's time, and Arrow may import pandas for it
         return BatchResult(values.from_rows(self._udf, results), errors)
@@ -209,9 +213,11 @@ class Caller:
             if rows > 1 and not self._udf.by:
                 failure = error
             elif self._lenient:
-                return BatchResult(nulls(self._udf, rows), dict.fromkeys(range(rows), users_traceback(error)))
+                return BatchResult(
+                    nulls(self._udf, rows), dict.fromkeys(range(rows), users_traceback(error, self._udf))
+                )
             else:
-                raise RowFailed(users_traceback(error), 0) from error
+                raise RowFailed(users_traceback(error, self._udf), 0) from error
         else:
             if not self._udf.by:  # for a small group, stopping the timer would cost more than the call
                 self._watchdog.rest()
@@ -226,6 +232,6 @@ class Caller:
             )
         one_by_one = in_slices(self._batch, inputs, range(rows + 1))
         if not self._lenient:  # no row fails alone, yet the user must hear of it
-            (together := RowFailed(users_traceback(failure), None)).before = one_by_one
+            (together := RowFailed(users_traceback(failure, self._udf), None)).before = one_by_one
             raise together from failure
         return one_by_one

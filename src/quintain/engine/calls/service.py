@@ -20,6 +20,7 @@ from aiolimiter import AsyncLimiter
 
 from quintain.engine.calls import values
 from quintain.engine.calls.caller import called_rows, concatenate, nulls, set_up, users_traceback
+from quintain.engine.calls.scrubbing import scrubbed
 from quintain.engine.calls.values import BatchResult, RowFailed
 from quintain.engine.udfs.udf import Udf
 from quintain.errors import FatalError, QuintainError
@@ -188,12 +189,12 @@ class ServiceCaller:
         if isinstance(error, FatalError):
             raise error
         if error and udf.stop_on and not isinstance(error, QuintainError | TimeoutError):
-            raise FatalError(udf.stop_on(error))
+            raise FatalError(scrubbed(udf.stop_on(error), udf))
         if error and self._lenient:
-            return BatchResult(nulls(udf, count), dict.fromkeys(range(count), users_traceback(error)))
+            return BatchResult(nulls(udf, count), dict.fromkeys(range(count), users_traceback(error, udf)))
         if error:
             batch = f"In the batch of {count:,} rows that starts there:\n" * (count > 1)
-            raise RowFailed(batch + users_traceback(error), first) from error
+            raise RowFailed(batch + users_traceback(error, udf), first) from error
         try:
             return BatchResult(values.from_batch(udf, value, count) if udf.batched else values.from_rows(udf, [value]))
         except RowFailed as wrong:

@@ -4,6 +4,7 @@ import time
 from collections import Counter, defaultdict
 from typing import Any
 
+from quintain import private
 from quintain.engine.backfill import results
 from quintain.engine.stages import saved_calls
 from quintain.table import filters
@@ -37,7 +38,12 @@ def status(table: Location, *, version: int | str | None = None) -> dict[str, An
         "backfills": unfinished(snapshot),
         "purging": snapshot.store.size(PURGING) is not None,
         "parent": parent
-        and {"table": parent.uri, "udf": parent.udf, "state": parent_state(snapshot), "remedy": parent.remedy},
+        and {
+            "table": private.scrub_urls(parent.uri),
+            "udf": parent.udf,
+            "state": parent_state(snapshot),
+            "remedy": private.scrub(parent.remedy),
+        },
     }
 
 
@@ -73,8 +79,9 @@ def _origin(freshness: Freshness, column: str) -> dict[str, Any]:
         "details": provenance.details,
         "missing_rows": rows["missing"],
         "stale_rows": rows["stale"],
+        "changed_file": freshness.changed_file(column),
         "failed_rows": len(failures),
-        "failures": [{"id": each["id"], "error": each["error"]} for each in failures],
+        "failures": [{"id": each["id"], "error": private.scrub(each["error"])} for each in failures],
         "remedy": freshness.remedy(column) if gaps else None,
     }
 

@@ -41,6 +41,11 @@ def load(store: Store) -> list[dict[str, Any]]:
     return [each.result for each in checkpoints.load_all(store, store.list(SAVED_CALLS))]
 
 
+def fingerprints(store: Store, column: str) -> set[str]:
+    """Returns the fingerprints of the UDFs that have saved results under this column."""
+    return {path.split("/")[-3] for path in store.list(folder_of(column)) if path.endswith(".json")}
+
+
 def _row_keys(offsets: np.ndarray, inputs: list[pa.Array]) -> list[bytes]:
     return hash_rows([pa.array(offsets), *inputs])
 

@@ -1,7 +1,7 @@
 """A UDF's fingerprint: hashes of its code, of the user's own code and constants that it reaches, of its
 parameters and of its types. Nothing in it depends on the process, the machine or a file's path.
 
-Installed libraries count by name only. Files and services that the code opens are not seen at all. Nothing is
+Installed libraries count by name only. Of files, only those that a `Path` parameter names are seen. Nothing is
 imported: a module that a function imports in its body is read from its file.
 """
 
@@ -17,15 +17,16 @@ import os
 import re
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from quintain.engine.executors.user_code import is_module, is_own_file, is_own_module, namespace
+from quintain.engine.udfs.paths import place_of
 from quintain.engine.udfs.source_files import Home, imported_names, reached_code
 from quintain.engine.udfs.syntax import nested_code, syntax_of
 from quintain.engine.udfs.udf import Udf
@@ -41,9 +42,15 @@ _CLASS_PLUMBING = re.compile(
 Import = tuple[str, tuple[str, ...], int]
 
 
-def ingredients(udf: Udf, rules: "type[Walk] | None" = None) -> dict[str, str]:
-    """Hashes each thing that decides the UDF's values, under a name that the user would know."""
+def ingredients(
+    udf: Udf, rules: "type[Walk] | None" = None, contents: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """Hashes each thing that decides the UDF's values, under a name that the user would know.
+
+    `contents` has a hash of the files at some absolute paths, which then stands for any `Path` that leads there.
+    """
     walk = (rules or Walk)(udf.empty_globals)
+    walk.contents = contents or {}
     if udf.ignore:
         walk.without_defaults = vars(udf.function).get("__init__") if inspect.isclass(udf.function) else udf.function
     found: dict[str, Any] = {
@@ -81,6 +88,7 @@ class Walk:
         self.named: dict[str, list[Any]] = collections.defaultdict(list)
         # A function whose defaults count only as the UDF's parameters, so that those that are ignored can change.
         self.without_defaults: Any = None
+        self.contents: Mapping[str, str] = {}
         self._open: list[int] = []
         self._home: Home | None = None
         self._homes: dict[Any, Home | None] = {}
@@ -137,6 +145,8 @@ class Walk:
             return hex(value)
         if is_module(value):
             return "own module" if self.is_own_module(value) else ["module", namespace(value)["__name__"]]
+        if isinstance(value, Path) and place_of(value) in self.contents:
+            return ["contents", self.contents[place_of(value)]]
         if self._home and isinstance(value, str | PurePath) and (relative := self._home.relative(os.fspath(value))):
             return ["path", relative]
         if type(value) is str:

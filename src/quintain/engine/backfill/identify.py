@@ -1,0 +1,140 @@
+"""Decides a UDF's fingerprint on one table, and what its columns record of the files that they follow from.
+
+A `Path` parameter counts by its contents. It counts by its name, and is only watched, in two cases: if it held nothing
+when the column was first made, so that it may be a log, and if the column was made before contents counted.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from quintain.engine.backfill import results
+from quintain.engine.stages import saved_calls
+from quintain.engine.udfs.fingerprint import ingredients
+from quintain.engine.udfs.first_release import first_release_ingredients
+from quintain.engine.udfs.paths import places_by_parameter, with_absolute_paths
+from quintain.engine.udfs.udf import Udf
+from quintain.progress import say
+from quintain.table.provenance import Provenance, Watch, digest
+from quintain.table.snapshot import Snapshot
+from quintain.table.watched import EMPTY, can_watch, contents_of
+
+_MOST_PLACES_TRIED = 8
+
+
+@dataclass(frozen=True)
+class Identified:
+    """As in `Provenance`."""
+
+    ingredients: dict[str, str]
+    call: str | None
+    watched: dict[str, Watch]
+
+
+def fingerprints_in(table: Snapshot, column: str) -> set[str]:
+    """Returns the fingerprints of the UDF that made the column, and of any UDF with checkpoints for it."""
+    pending = (result for each in results.load(table.store) for result in each.results)
+    provenance = table.provenance.get(column)
+    return {
+        *([provenance.fingerprint] if provenance else []),
+        *(each.fingerprint for each in pending if column in each.columns),
+    }
+
+
+def identify(table: Snapshot, udf: Udf, where: str | None) -> Identified:
+    """Identifies a UDF. Work that the table already has from it keeps the fingerprint that it began with."""
+    provenance = table.provenance.get(udf.columns[0])
+    recorded = provenance.watched if provenance else {}
+    # Other rows would make other groups, so with `by` a new filter cannot just add to the old.
+    grouping = {"by": digest(udf.by), "filter": digest(where)} if udf.by else {}
+    named = _named_places(table, udf, recorded)
+    if udf.built_in:
+        return Identified(ingredients(udf) | grouping, None, named)
+
+    def identified(variant: Udf, watched: dict[str, Watch]) -> Identified:
+        counted = _counted(watched)
+        bound = {name: with_absolute_paths(value, counted) for name, value in udf.parameters.items()} if counted else {}
+        call = udf.bind(**bound).expression
+        return Identified(ingredients(variant, contents=counted) | grouping, call, named | watched)
+
+    by_parameter = places_by_parameter(udf)
+    places = [place for name, some in by_parameter.items() if name not in udf.ignore for place in some]
+    watched = {place: _watch(table, place, recorded.get(place)) for place in dict.fromkeys(places)}
+    fresh = identified(udf, watched)
+    if provenance and provenance.fingerprint == digest(fresh.ingredients):
+        return fresh
+    may_be_first_release = not udf.by and not (provenance and provenance.call)
+    if not by_parameter and not may_be_first_release:
+        return fresh
+    known = fingerprints_in(table, udf.columns[0])
+    if by_parameter:
+        known |= saved_calls.fingerprints(table.store, udf.columns[0])
+    if not known or digest(fresh.ingredients) in known:
+        return fresh
+    for variant, watches in _earlier_ways(udf, by_parameter, watched, recorded):
+        found = fresh if (variant, watches) == (udf, watched) else identified(variant, watches)
+        if digest(found.ingredients) in known:
+            return found
+        old = may_be_first_release and not _counted(watches) and first_release_ingredients(variant)
+        if old and digest(old) in known:
+            return Identified(old, None, found.watched)
+    return fresh
+
+
+def _counted(watched: dict[str, Watch]) -> dict[str, str]:
+    return {place: watch.contents for place, watch in watched.items() if watch.in_fingerprint}
+
+
+def _named_places(table: Snapshot, udf: Udf, recorded: dict[str, Watch]) -> dict[str, Watch]:
+    """Hashes the places that were given to `Udf.watching`. The UDF's own `identity` stands for their contents."""
+    found = {}
+    for place in filter(can_watch, (place.removeprefix("file://") for place in udf.watched)):
+        if contents := contents_of(table, place):
+            found[place] = Watch(contents.digest)
+        elif place in recorded:
+            found[place] = recorded[place]
+    return found
+
+
+def _watch(table: Snapshot, place: str, recorded: Watch | None) -> Watch:
+    if recorded and recorded.is_output and not recorded.in_fingerprint:
+        return recorded
+    now = contents_of(table, place)
+    if recorded and (now is None or now.digest == recorded.contents):
+        return replace(recorded, is_output=False)
+    contents = now.digest if now else EMPTY
+    return Watch(contents, in_fingerprint=bool(recorded or contents))
+
+
+def _earlier_ways(
+    udf: Udf, by_parameter: dict[str, list[str]], watched: dict[str, Watch], recorded: dict[str, Watch]
+) -> Iterator[tuple[Udf, dict[str, Watch]]]:
+    """Yields the ways in which an earlier run of this same UDF may have counted its paths."""
+    yield udf, watched
+    new = [place for place in _counted(watched) if place not in recorded]
+    for by_name in [new, *([place] for place in new[:_MOST_PLACES_TRIED] if len(new) > 1)] if new else []:
+        yield udf, watched | {place: Watch(watched[place].contents) for place in by_name}
+    # Telling Quintain to ignore a log must not cost the values that have been computed.
+    ignored = [name for name in udf.ignore if name in by_parameter and recorded.keys() >= set(by_parameter[name])]
+    if ignored:
+        logs = {place: replace(recorded[place], is_output=True) for name in ignored for place in by_parameter[name]}
+        yield replace(udf, ignore=tuple(name for name in udf.ignore if name not in ignored)), watched | logs
+
+
+def watched_after_run(table: Snapshot, udf: Udf, provenance: Provenance, has_computed: bool) -> dict[str, Watch]:
+    """Returns the record to commit. A path that changed during the run, and that had no contents to count, is a log."""
+    watched = dict(provenance.watched)
+    for place, watch in provenance.watched.items():
+        if watch.is_output or (now := contents_of(table, place)) is None:
+            continue
+        if now.digest == watch.contents:
+            now.save(table.store)
+        elif watch.in_fingerprint:
+            name = next(name for name, places in places_by_parameter(udf).items() if place in places)
+            say(
+                f"Note: {place} changed while the UDF {udf.name} ran, so its values are stale. If the UDF itself "
+                f'writes there, declare it with ignore="{name}" and run it again, which keeps the values.'
+            )
+        elif has_computed and place not in udf.watched:
+            say(f"Note: the UDF {udf.name} seems to write to {place}, so changes there will not make it stale.")
+            watched[place] = replace(watch, is_output=True)
+    return watched
