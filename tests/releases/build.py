@@ -1,110 +1,79 @@
 """Makes a release's fixtures with that release's own code: python -m tests.releases.build COMMIT VERSION
 
-It writes VERSION.tar.xz, which has one of each stored thing and a description of the public surface.
+It runs `fixtures_MAJOR_MINOR.py`, and writes VERSION.tar.xz, which has one of each stored thing and a description of
+the public surface.
 """
 
+import importlib
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
 import tarfile
 import tempfile
-from itertools import islice
-from pathlib import Path
-
-import lance
 
 import quintain as qt
-from tests.releases import scenario
-from tests.releases.scenario import CHATS, HERE, HOME, TABLE
+from tests.releases.archives import FOLDER, emptied
 from tests.releases.surface import surface
-from tests.support import cli
 
-FOLDER = Path(__file__).parent
-# Each step is killed once it has written so many files with such a name.
-KILLS = {
-    "ingest": (2, r"_quintain/ingest/"),
-    "backfill": (2, r"_quintain/checkpoints/"),
-    "dedup": (1, r"/candidates/"),
-    "export": (2, r"_quintain/\d+\.json"),
-    "train": (1, r"checkpoints/\d+\.pt"),
-}
+THIS_PROGRAM = [sys.executable, "-m", "tests.releases.build"]
 
 
-def run_until_killed(step):
+def fixtures_of(version):
+    major, minor, _ = version.split(".")
+    return importlib.import_module(f"tests.releases.fixtures_{major}_{minor}")
+
+
+def run_until_killed(version, step):
     from quintain.table import store
 
-    left, pattern = KILLS[step]
+    fixtures = fixtures_of(version)
+    left, pattern = fixtures.KILLS[step]
 
     class Session(store.LanceFileSession):
         def upload_file(self, local, path):
             nonlocal left
             super().upload_file(local, path)
-            if not (left := left - bool(re.search(pattern, path))):
+            left -= bool(re.search(pattern, path))
+            if not left:
                 os.kill(os.getpid(), signal.SIGKILL)
 
     store.LanceFileSession = Session
-    scenario.KILLED[step]()
+    fixtures.scenario.KILLED[step]()
 
 
-def make_tables():
-    scenario.write_inputs()
-    for start in range(0, 50, 10):
-        source = scenario.save(f"{start}.jsonl", scenario.documents(start, start + 10))
-        for table in (TABLE, HOME / "killed-backfill.lance", HOME / "killed-dedup.lance"):
-            qt.ingest(table, source, **HERE)
-    qt.ingest(CHATS, scenario.save("chats.jsonl", scenario.conversations(0, 8)), **HERE)
-    lance.dataset(TABLE).delete("n = 5")
-    for name, step in scenario.COLUMNS.items():
-        if name == "failing":  # compaction would leave a fragment with failed rows alone
-            cli("compact", TABLE, "--workers=0")
-        step()
-    cli("reclaim", TABLE, "--older-than=0")
-
-
-def make_fixtures():
-    make_tables()
-    expected = {"streams": {}, "status": qt.status(TABLE), "rows": lance.dataset(TABLE).to_table().to_pylist()}
-    for name, stream in scenario.streams().items():
-        batches = iter(stream)
-        list(islice(batches, 2))
-        state = stream.state_dict()
-        expected["streams"][name] = [state, [batch["labels"].tolist() for batch in islice(batches, 3)]]
-        batches.close()
-    scenario.export("export")
-    expected["loss"] = scenario.train("run").loss
-    for step in KILLS:
-        killed = subprocess.run([sys.executable, "-m", "tests.releases.build", "--kill", step])
-        assert killed.returncode == -signal.SIGKILL, step
-    (HOME / "expected.json").write_text(json.dumps(expected, default=repr))
-    (HOME / "surface.json").write_text(json.dumps(surface(), sort_keys=True))
+def make(version, checkout):
+    assert qt.__file__.startswith(checkout)
+    fixtures = fixtures_of(version)
+    expected = fixtures.make_fixtures()
+    for step in fixtures.KILLS:
+        assert subprocess.run([*THIS_PROGRAM, "--kill", version, step]).returncode == -signal.SIGKILL, step
+    (fixtures.HOME / "expected.json").write_text(json.dumps(expected, default=repr))
+    (fixtures.HOME / "surface.json").write_text(json.dumps(surface(), sort_keys=True))
 
 
 def build(commit, version):
-    shutil.rmtree(HOME, ignore_errors=True)
-    HOME.mkdir()
-    with tempfile.TemporaryDirectory() as checkout:
+    home, target = fixtures_of(version).HOME, FOLDER / f"{version}.tar.xz"
+    if target.exists():
+        sys.exit(f"{target} exists, and a release's archive is never rebuilt.")
+    with emptied(home), tempfile.TemporaryDirectory() as checkout:
         archive = subprocess.check_output(["git", "archive", commit, "src"])
         subprocess.run(["tar", "-x", "-C", checkout], input=archive, check=True)
         environment = {**os.environ, "PYTHONPATH": f"{checkout}/src", "PYTHONDONTWRITEBYTECODE": "1"}
-        subprocess.run([sys.executable, "-m", "tests.releases.build", "--make", checkout], env=environment, check=True)
-    # Ingest knows a file by its time to the nanosecond, which tarfile does not keep.
-    times = {str(path.relative_to(HOME)): path.stat().st_mtime_ns for path in HOME.glob("large/*")}
-    (HOME / "times.json").write_text(json.dumps(times))
-    with tarfile.open(FOLDER / f"{version}.tar.xz", "w:xz") as packed:
-        packed.add(HOME, ".", filter=lambda member: member.replace(uid=0, gid=0, uname="", gname="", deep=False))
-    shutil.rmtree(HOME)
+        subprocess.run([*THIS_PROGRAM, "--make", version, checkout], env=environment, check=True)
+        # A source is known by its time to the nanosecond, which tarfile does not keep.
+        times = {str(path.relative_to(home)): path.stat().st_mtime_ns for path in home.rglob("*") if path.is_file()}
+        (home / "times.json").write_text(json.dumps(times, sort_keys=True))
+        with tarfile.open(target, "w:xz") as packed:
+            packed.add(home, ".", filter=lambda member: member.replace(uid=0, gid=0, uname="", gname="", deep=False))
 
 
 if __name__ == "__main__":
-    first, second = sys.argv[1:]
-    if first == "--make":
-        assert qt.__file__.startswith(second)
-        make_fixtures()
-    elif first == "--kill":
-        run_until_killed(second)
+    if sys.argv[1] == "--make":
+        make(*sys.argv[2:])
+    elif sys.argv[1] == "--kill":
+        run_until_killed(*sys.argv[2:])
     else:
-        build(first, second)
+        build(*sys.argv[1:])

@@ -9,7 +9,7 @@ import lance
 import pyarrow.parquet as pq
 import pytest
 
-from tests.releases.scenario import documents
+from tests.releases.scenario_0_1 import documents
 from tests.support import states
 
 STEPS = """

@@ -1,61 +1,23 @@
-"""What each release stored opens whole and carries on, and programs written against it still run."""
+"""What release 0.1 stored opens whole and carries on."""
 
-import fcntl
 import json
-import os
-import shutil
-import tarfile
 from itertools import islice
-from pathlib import Path
 
 import lance
 import pyarrow.parquet as pq
 import pytest
 
 import quintain as qt
-from tests.releases import scenario
-from tests.releases.scenario import CHATS, HERE, HOME, TABLE
-from tests.releases.surface import surface
+from tests.releases import scenario_0_1 as scenario
+from tests.releases.archives import as_json, files_in_use, unpacked
+from tests.releases.scenario_0_1 import CHATS, HERE, HOME, TABLE
 from tests.support import cli, data_files, read, states
 
-ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
-# Defaults that have changed, and still do what they did wherever that was right.
-NEW_DEFAULTS = {(name, "True"): "None" for name in ("quotes", "--quotes", "--no-quotes")}
 
-
-@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
-def expected(request):
-    """Unpacks a release's fixtures, and gives what that release read from them."""
-    with open(f"{HOME}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        shutil.rmtree(HOME, ignore_errors=True)
-        with tarfile.open(request.param) as archive:
-            archive.extractall(HOME, filter="data")
-        for name, time in json.loads((HOME / "times.json").read_text()).items():
-            os.utime(HOME / name, ns=(time, time))
-        yield json.loads((HOME / "expected.json").read_text())
-        shutil.rmtree(HOME)
-
-
-def as_json(value):
-    return json.loads(json.dumps(value, default=repr))
-
-
-def files_in_use(table):
-    return {str(file.path) for each in lance.dataset(table).get_fragments() for file in each.data_files()}
-
-
-def test_every_released_name_argument_and_flag_is_still_there(expected):
-    then, now = json.loads((HOME / "surface.json").read_text()), surface()
-    assert set(then["names"]) <= set(now["names"])
-    for name, fields in then["results"].items():
-        assert now["results"][name][: len(fields)] == fields
-    for call, arguments in then["arguments"].items():
-        for name, argument in arguments.items():
-            default = NEW_DEFAULTS.get((name, argument["default"]), argument["default"])
-            assert now["arguments"][call][name] == {**argument, "default": default}, (call, name)
-        added = [each for name, each in now["arguments"][call].items() if name not in arguments]
-        assert "required" not in [each["default"] for each in added], call
+@pytest.fixture
+def expected():
+    with unpacked("0.1.0", HOME) as found:
+        yield found
 
 
 def test_the_table_opens_with_the_same_rows_and_states(expected):
