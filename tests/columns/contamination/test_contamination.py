@@ -51,7 +51,7 @@ def test_any_format_that_ingest_reads_will_do(corpus, tmp_path):
     (folder / "a.csv.gz").write_bytes(gzip.compress(f'\ufeffQuestion;Answer\r\n"{QUESTION}";none\r\n'.encode()))
     pq.write_table(pa.table({"text": [OTHER]}), folder / "b.parquet")
     out = cli("decontaminate", corpus, folder, "--workers", 0)
-    assert re.search(r"a\.csv\.gz\W+2\W.*b\.parquet\W+1\W.*NOT is_contaminated\s*$", out, re.DOTALL)
+    assert re.search(r"a\.csv\.gz\W+2\W.*b\.parquet\W+1\W.*leave flagged rows out", out, re.DOTALL)
     assert set(states(corpus).values()) == {"complete"}
 
 
@@ -86,8 +86,132 @@ def test_planted_lambada_passages_are_all_found(data, tmp_path):
     assert qt.decontaminate(tmp_path / "t", source, workers=0).flagged == len(planted) == 5153
 
 
+PLANTINGS = {
+    "plain": lambda question, answer, choices: f"{question} {answer}",
+    "labelled": lambda question, answer, choices: f"Question: {question}\nAnswer: {answer}",
+    "lettered": lambda question, answer, choices: "\n".join([question, *map("{}) {}".format, "ABCDE", choices)]),
+    "explained": lambda question, answer, choices: f"Q7. {question} The correct answer is: **{answer}**",
+    "shouted": lambda question, answer, choices: re.sub(r"[^\w\s]", "", f"{question} - {answer}").upper(),
+}
+
+
+@pytest.mark.parametrize("name", ["piqa", "arc_easy"])
+def test_questions_planted_with_their_answers_are_found(data, tmp_path, name):
+    source, choose = data / f"evals/{name}.jsonl.gz", random.Random(0)
+    examples = [json.loads(line) for line in gzip.decompress(source.read_bytes()).splitlines()]
+    hosts = pq.read_table(data / "web/fineweb-700.parquet")["text"].to_pylist()
+    rows = []
+    for way, plant in PLANTINGS.items():
+        for example, host in zip(examples, choose.choices(hosts, k=len(examples)), strict=True):
+            question, choices = example["query"].removeprefix("Question: ").strip(), example["choices"]
+            planted = plant(question, choices[example["gold"]], choices)
+            rows.append({"way": way, "text": f"{host[:300]} {planted} {host[300:600]}"})
+    lance.write_dataset(pa.Table.from_pylist(rows), table := tmp_path / "t")
+    qt.decontaminate(table, source, workers=0)
+    found = {way: lance.dataset(table).count_rows(f"is_contaminated AND way = '{way}'") for way in PLANTINGS}
+    assert min(found.values()) >= 0.97 * len(examples), found
+
+
 @pytest.mark.slow
 def test_no_untouched_document_of_the_corpus_is_flagged(data, tmp_path):
     lance.write_dataset(pq.read_table(data / "corpus", columns=["text"]), tmp_path / "t")
-    assert qt.decontaminate(tmp_path / "t", data / "evals/lambada_openai_test.jsonl.gz", workers=0).flagged == 0
+    assert qt.decontaminate(tmp_path / "t", data / "evals/*.jsonl.gz", workers=0).flagged == 0
     lance.LanceDataset.drop(tmp_path / "t")
+
+
+def flagged(tmp_path, examples, *texts):
+    lance.write_dataset(pa.table({"text": texts}), tmp_path / "own")
+    qt.decontaminate(tmp_path / "own", jsonl(tmp_path / "own.jsonl", *examples), workers=0)
+    return [text for text, flag in zip(texts, read(tmp_path / "own", "is_contaminated"), strict=True) if flag]
+
+
+CHOICES = ["water", "all of the above", "a thick layer of dust that lies on the ground"]
+
+
+@pytest.mark.parametrize(
+    "example",
+    [
+        {"query": "Question: What do clouds hold?", "choices": CHOICES, "gold": 0},
+        {"question": "What do clouds hold?", "choices": {"text": CHOICES, "label": ["A", "B", "C"]}, "answerKey": "A"},
+        {"question": {"stem": "What do clouds hold?", "choices": [{"text": choice} for choice in CHOICES]}},
+        {"subject": "earth and space science", "goal": "What do clouds hold?", "sol1": "water", "sol2": CHOICES[2]},
+    ],
+)
+def test_a_short_question_counts_with_its_answer_and_a_choice_never_counts_alone(tmp_path, example):
+    copies = ["So WHAT do clouds hold? Answer: water.", f"What do clouds hold (a) {CHOICES[2]}"]
+    far = "What do clouds hold? " + "Nobody here can tell. " * 5 + "Water."
+    assert flagged(tmp_path, [example], *copies, *CHOICES, far, "Earth and space science: water") == copies
+
+
+def test_a_short_example_is_matched_whole(tmp_path):
+    examples = [{"id": "a b c d e f g", "text": "The old ferry never leaves before dawn."}, {"text": "Thank you all."}]
+    texts = ["He said: the old ferry never leaves before dawn!", "The old ferry never leaves before", "Thank you all."]
+    assert flagged(tmp_path, examples, *texts) == texts[:1]
+
+
+def test_every_column_of_text_is_read_but_not_what_all_examples_share(tmp_path):
+    licence = "This work is licensed under terms that let anyone copy it for any purpose whatever."
+    examples = [
+        {"text": f"{QUESTION} {n}", "notes": [{"why": OTHER * (n == 0)}], "licence": licence} for n in range(12)
+    ]
+    assert flagged(tmp_path, examples, QUESTION, OTHER, licence) == [QUESTION, OTHER]
+
+
+def test_a_run_of_numbers_or_letters_is_no_match(tmp_path):
+    numbers, letters = " ".join(map(str, range(1, 31))), " ".join("abcdefghijklmnopqrstuvwxyz")
+    examples = [{"prompt": QUESTION, "test": f"assert total([{numbers}]) and {letters}"}, {"text": numbers}]
+    assert flagged(tmp_path, examples, f"May {numbers}", letters, QUESTION) == [QUESTION]
+
+
+@pytest.fixture
+def two_sets(tmp_path):
+    lance.write_dataset(pa.table({"text": [QUESTION, OTHER, "Neither."]}), table := tmp_path / "t")
+    (second := tmp_path / "b.txt").write_bytes(f"caf\xe9\n{OTHER}\n".encode("cp1252"))
+    qt.decontaminate(table, first := jsonl(tmp_path / "a.jsonl", {"q": QUESTION}), workers=0)
+    qt.decontaminate(table, second, format="tsv", encoding="cp1252", workers=0)
+    return table, first, second
+
+
+def test_a_second_set_adds_to_the_first_unless_it_is_to_replace_it(two_sets):
+    table, first, _ = two_sets
+    assert read(table, "contaminated_by") == ["a.jsonl:0", "b.txt:0", None]
+    version = lance.dataset(table).version
+    assert qt.decontaminate(table, first, workers=0).version == version
+    qt.decontaminate(table, first, replace=True, workers=0)
+    assert read(table, "is_contaminated") == [True, False, False]
+
+
+def test_a_set_whose_file_is_gone_still_counts_for_new_rows(two_sets):
+    table, first, second = two_sets
+    first.unlink()
+    second.unlink()
+    lance.write_dataset(pa.table({"text": [OTHER, QUESTION]}), table, mode="append")
+    qt.refresh(table, workers=0)
+    assert read(table, "is_contaminated") == [True, True, False, True, True]
+    assert set(states(table).values()) == {"complete"}
+
+
+def test_a_changed_file_counts_by_its_new_contents(two_sets):
+    table, first, second = two_sets
+    jsonl(first, {"q": "Some other question that no document of this table has ever asked of anyone."})
+    qt.decontaminate(table, second, format="tsv", encoding="cp1252", workers=0)
+    assert read(table, "is_contaminated") == [False, True, False]
+
+
+def test_flags_from_runs_of_words_alone_stay_current_until_a_rerun_which_adds_to_their_sets(tmp_path):
+    short = "The old ferry never leaves before dawn."
+    lance.write_dataset(pa.table({"text": [QUESTION, short, OTHER]}), table := tmp_path / "t", max_rows_per_file=1)
+    first = jsonl(tmp_path / "a.jsonl", {"q": QUESTION}, {"q": short})
+
+    outputs = {"is_contaminated": pa.bool_(), "contaminated_by": pa.string()}
+
+    @qt.udf(outputs, name="decontaminate", version=1, role={"is_contaminated": "flag"})
+    def released(text):
+        return (True, "a.jsonl:0") if text == QUESTION else (False, None)
+
+    qt.backfill(table, released.for_command(("decontaminate", str(first))), workers=0)
+    assert set(states(table).values()) == {"complete"}
+    files = [fragment.data_files()[-1].path for fragment in lance.dataset(table).get_fragments()]
+    qt.decontaminate(table, jsonl(tmp_path / "b.jsonl", {"q": OTHER}), workers=0)
+    assert read(table, "contaminated_by") == ["a.jsonl:0", "a.jsonl:1", "b.jsonl:0"]
+    assert lance.dataset(table).get_fragments()[0].data_files()[-1].path == files[0]

@@ -1,51 +1,48 @@
-"""`decontaminate`: flags the documents that share a run of words with an evaluation example."""
+"""`decontaminate`: flags the documents that quote an evaluation example."""
 
 import os
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from quintain import commands
 from quintain.columns.chat.text_input import TextInput
-from quintain.columns.contamination.examples import Examples, index_examples
+from quintain.columns.contamination.earlier_flags import keep_right_flags
+from quintain.columns.contamination.eval_sets import RECORD, EvalSets, Reading
 from quintain.columns.flagged import Flagged, tally
 from quintain.engine.backfill.backfill import backfill
-from quintain.engine.udfs.udf import udf
+from quintain.engine.executors.executor import Executor
+from quintain.engine.udfs.udf import Udf, udf
 from quintain.errors import QuintainError, require_at_least
-from quintain.files.inputs.listing import find_files
-from quintain.files.inputs.options import Options, as_names
+from quintain.files.inputs.options import as_names
+from quintain.progress import counted, listed, say
 from quintain.table import filters
-from quintain.table.rows import scatter
+from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location, absolute
 
+if TYPE_CHECKING:
+    from quintain.columns.contamination.index import Index
+
 
 class Matcher:
-    """Looks up each text's n-grams among the examples', and names the example that shares the most."""
+    """Searches each text for the examples, and names the one that it shares the most with."""
 
-    def __init__(self, examples: Examples, ngram: int, text: TextInput) -> None:
-        self._examples, self._ngram, self._text = examples, ngram, text
-        # Most n-grams are ruled out by their first bits, which is much quicker than a search.
-        bits = min(len(examples.grams).bit_length() + 4, 27)
-        self._shift, self._possible = np.uint64(64 - bits), np.zeros(1 << bits, bool)
-        self._possible[examples.grams >> self._shift] = True
+    def __init__(self, names: pa.Array, indices: "list[Index]", text: TextInput) -> None:
+        self._names, self._indices, self._text = names, indices, text
 
     def __call__(self, *columns: pa.Array) -> tuple[np.ndarray, pa.Array]:
-        from quintain.columns.hashes.shingles import shingles
+        from quintain.columns.contamination.index import split_words
 
-        texts = self._text.everything(*columns)
-        found, examples = shingles(texts, self._ngram), self._examples
-        hits = np.flatnonzero(self._possible[(found.hashes >> self._shift).view(np.int64)])
-        places = np.searchsorted(examples.grams, found.hashes[hits])
-        real = examples.grams.take(places, mode="clip") == found.hashes[hits]
-        pairs = np.stack([np.searchsorted(found.bounds, hits[real], "right") - 1, examples.owners[places[real]]])
-        pairs, shared = np.unique(pairs, axis=1, return_counts=True)
-        rows, owners = pairs[:, np.argsort(-shared, kind="stable")]
-        rows, best = np.unique(rows, return_index=True)
-        return np.isin(np.arange(len(texts)), rows), scatter(examples.names.take(owners[best]), rows, len(texts))
+        words, bounds = split_words(self._text.everything(*columns))
+        best, most = np.zeros((2, len(bounds) - 1), np.int64)
+        for index in self._indices:
+            examples, matches = index.search(words, bounds)
+            best, most = np.where(matches > most, examples, best), np.maximum(matches, most)
+        return most > 0, self._names.take(pa.array(best, mask=most == 0))
 
 
 def decontaminate(
@@ -67,17 +64,20 @@ def decontaminate(
     address: str | None = None,
     wait: float = 600,
 ) -> Flagged:
-    """Write `is_contaminated`, and `contaminated_by`: the example that shares most n-grams with the document.
+    """Write `is_contaminated`, and `contaminated_by`: the example that shares most with the document.
+
+    The sets add to those that the columns were made from, unless `replace` is given.
 
     Args:
         table: A Lance table's path or URI.
         eval_files: Files, folders and globs, as `ingest` takes them.
-        ngram: How many words in a row a document must share with an example.
-        eval_columns: The files' columns to match; by default `text`, or without that all that hold text.
+        ngram: How many words in a row a document must share with a long example. A short one is matched whole.
+        eval_columns: The files' columns to match; by default all that hold text.
         format, encoding, delimiter, quotes, skip_lines, column_names: How to read the files, as for `ingest`.
         text_column: The table's column of text or of conversations.
         prefix: Put before the new columns' names.
-        where, replace, workers, address, wait: As in `backfill`.
+        replace: Forget the earlier sets.
+        where, workers, address, wait: As in `backfill`.
     """
     began = time.monotonic()
     require_at_least(1, ngram=ngram)
@@ -90,41 +90,19 @@ def decontaminate(
         raise QuintainError("Name at least one evaluation file.")
     columns = [eval_columns] if isinstance(eval_columns, str) else list(eval_columns)
     names = as_names(column_names)
-    options = Options(
-        next(iter(columns), None), None, None, encoding, delimiter, quotes, skip_lines, column_names=names
-    )
-    examples = index_examples(find_files(specs, format, snapshot.uri), columns, ngram, options)
-
-    flag, by = f"{prefix}is_contaminated", f"{prefix}contaminated_by"
-    command = commands.arguments(
-        "decontaminate",
-        *specs,
-        *(f"--eval-column={column}" for column in columns),
-        quotes=quotes,
-        column_names=names,
-        ngram=ngram,
-        format=format,
-        encoding=encoding,
-        delimiter=delimiter,
-        skip_lines=skip_lines,
-        text_column=text_column,
-        prefix=prefix,
-    )
-    flags = udf(
-        {flag: pa.bool_(), by: pa.string()},
-        name="decontaminate",
-        inputs=text.columns,
-        version=1,
-        identity={"examples": examples.digest, "ngram": str(ngram)},
-        role={flag: "flag"},
-    )(Matcher)
-    flags = flags.bind(examples=examples, ngram=ngram, text=text).for_command(command)
+    reading = Reading(ngram, columns, format, encoding, delimiter, quotes, skip_lines, list(names) if names else None)
+    flag, by, where = f"{prefix}is_contaminated", f"{prefix}contaminated_by", filters.checked(snapshot, where)
+    sets = EvalSets(snapshot, None if replace else snapshot.provenance.get(flag) or snapshot.provenance.get(by))
+    sets.add(specs, reading)
+    flags = _flags(sets, specs, text, text_column, prefix)
+    executor = Executor(workers, address, wait=wait, written=(snapshot.uri,), read=(snapshot.uri,))
+    keep_right_flags(snapshot, flags, where, executor)
     snapshot = snapshot.at(
         backfill(
             table, flags, where=where, replace=replace, timeout=0, workers=workers, address=address, wait=wait
         ).version
     )
-    where, name = filters.checked(snapshot, where), filters.name(flag)
+    name = filters.name(flag)
     batches = snapshot.dataset.to_batches([by, *text.columns], filters.narrowed(where, name), batch_size=256)
     reasons = tally(
         (pc.replace_substring_regex(batch[by], "(?s):.*", ""), pc.utf8_length(text.everything(*batch.columns[1:])))
@@ -133,3 +111,38 @@ def decontaminate(
     rows, flagged = snapshot.dataset.count_rows(where), sum(reason.documents for reason in reasons)
     clean = filters.narrowed(where, f"NOT {name}")
     return Flagged(snapshot.version, rows, flagged, reasons, clean, time.monotonic() - began)
+
+
+def _flags(sets: EvalSets, named: list[str], text: TextInput, text_column: str, prefix: str) -> Udf:
+    from quintain.columns.contamination.index import index_examples
+
+    files = sets.files()
+    examples = [(file, example) for file in files for example in sets.examples(file)]
+    numbered = list(enumerate(examples))
+    indices = [
+        index_examples([(number, example) for number, (file, example) in numbered if file.ngram == ngram], ngram)
+        for ngram in sorted({file.ngram for file in files})
+    ]
+    findable = [number for index in indices for number in index.findable.tolist()]
+    added = {file for eval_set in sets.sets if eval_set.place in named for file in eval_set.files.values()}
+    if not any(examples[number][0].digest in added for number in findable):
+        raise QuintainError(
+            f"No example in {', '.join(named)} has enough words to be told from chance, so nothing could match. "
+            "Check --eval-column, or lower --ngram."
+        )
+    short, labels = len(examples) - len(findable), list(dict.fromkeys(file.label for file in files))
+    say(f"{counted(len(examples), 'example')}; {short:,} too short to match. Files: {listed(labels)}.")
+    *earlier, command = sets.commands(text_column, prefix)
+    details: dict[str, Any] = {RECORD: sets.save(), **({"earlier_commands": earlier} if earlier else {})}
+    declare = udf(
+        {f"{prefix}is_contaminated": pa.bool_(), f"{prefix}contaminated_by": pa.string()},
+        name="decontaminate",
+        inputs=text.columns,
+        version=2,
+        identity={"examples": digest([(file.label, file.digest, file.ngram) for file in files])},
+        role={f"{prefix}is_contaminated": "flag"},
+        details=details,
+    )
+    names = pa.array([f"{file.label}:{example.name}" for file, example in examples], pa.string())
+    flags = declare(Matcher).bind(names=names, indices=indices, text=text)
+    return flags.for_command(command).watching(list(dict.fromkeys(sets.found)))

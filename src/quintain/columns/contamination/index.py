@@ -1,0 +1,156 @@
+"""Decides what counts as a copy of each example, and indexes that for a quick search.
+
+A long text is found by any run of `ngram` words. A short one would turn up by chance, so it counts only as a phrase:
+a whole example, a whole question, or a question with an answer close behind it.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from quintain.columns.buffers import text_buffers
+from quintain.columns.contamination import kernels
+from quintain.columns.contamination.examples import Example
+from quintain.columns.hashes.shingles import character_tables
+
+# Copies of a passage may have lost their apostrophes, or all punctuation, with no space put in its place.
+_DROPPED = (r"['\x{2019}]", r"[\pP\pS]")
+# Numbers and single letters are weak words: calendars, tables and lists are full of them.
+_WEAK_WORD = re.compile(r"\d+|\b[a-zA-Z]\b")
+# The fewest words of each kind of phrase, at the usual `ngram`. They grow in step with a larger one.
+_USUAL_NGRAM, _QUESTION_WORDS, _EXAMPLE_WORDS, _PAIR_WORDS = 13, 8, 6, 4
+# The most words between a question and its answer, such as "The correct answer is". A tiny pair allows fewer.
+_GAP_WORDS, _TINY_PAIR_GAP_WORDS = 10, 4
+
+
+class _Text(NamedTuple):
+    """One text of an example, in one spelling."""
+
+    # Its place among all words.
+    start: int
+    stop: int
+    strong_words: int
+    characters: int
+    has_runs: bool
+
+    @property
+    def words(self) -> int:
+        return self.stop - self.start
+
+
+_NO_TEXT = _Text(0, 0, 0, 0, False)
+
+
+@dataclass(frozen=True)
+class Index:
+    ngram: int
+    # The last arguments of `kernels.best_examples`.
+    arrays: tuple[np.ndarray, ...]
+    # The numbers of the examples that can be found.
+    findable: np.ndarray
+
+    def search(self, words: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns for each text the number of the example that matches most often, and how often."""
+        return kernels.best_examples(words, bounds, self.ngram, *self.arrays)
+
+
+def split_words(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    return kernels.split_words(*text_buffers(texts), *character_tables())
+
+
+def index_examples(examples: Sequence[tuple[int, Example]], ngram: int) -> Index:
+    """Indexes these examples, each of which comes with its number."""
+    spelt, spellings = _spellings(examples)
+    owners = [number for number, example in spelt for _ in example.texts]
+    words, bounds = split_words(spellings)
+    is_weak = pc.is_in(words, pa.array(_weak_words(spellings))).to_numpy(zero_copy_only=False)
+
+    # A stock phrase often repeats its words, as in "to the left in the north and to the right in the south".
+    size = min(ngram, _USUAL_NGRAM)
+    runs, run_texts = kernels.distinctive_runs(words, bounds, is_weak, ngram, -(-2 * size // 3), -(-size // 3))
+    run_owners = np.array(owners, np.int64)[run_texts]
+    strong_words = np.diff(np.append(0, np.cumsum(~is_weak))[bounds]).tolist()
+    characters = pc.utf8_length(pc.utf8_trim(spellings, " \n.?!\u3002\uff1f")).to_pylist()
+    has_runs = (np.bincount(run_texts, minlength=len(spellings)) > 0).tolist()
+    texts = (
+        _Text(start, stop, strong_words[place], characters[place], has_runs[place])
+        for place, (start, stop) in enumerate(pairwise(bounds.tolist()))
+    )
+
+    phrases: dict[tuple[bytes, bytes, int], tuple[int, ...]] = {}
+    findable = set(np.flatnonzero(np.bincount(run_owners)).tolist())
+    for number, example in spelt:
+        questions, others = ([next(texts) for _ in own] for own in (example.questions, example.others))
+        for main, partner, gap in _phrases(questions, others, ngram):
+            key = words[main.start : main.stop].tobytes(), words[partner.start : partner.stop].tobytes(), gap
+            phrases.setdefault(key, (main.start, main.stop, partner.start, partner.stop, gap, number))
+            findable.add(number)
+    matrix = np.array(list(phrases.values()), np.int64).reshape(-1, 6)
+    anchors = kernels.hash_anchors(words, matrix[:, kernels.STOP].copy())
+    order = np.argsort(anchors, kind="stable")
+    runs, run_owners = _first_owners(runs, run_owners)
+    known = words if len(matrix) else words[:0].copy()
+    anchors, matrix = anchors[order], matrix[order]
+    arrays = runs, _bloom_filter(runs), run_owners, anchors, _bloom_filter(anchors), matrix, known
+    return Index(ngram, arrays, np.array([*findable]))
+
+
+def _spellings(examples: Sequence[tuple[int, Example]]) -> tuple[list[tuple[int, Example]], pa.Array]:
+    """Returns the examples and their texts, with each example once more for each other way to spell its words."""
+    written = pa.array([text for _, example in examples for text in example.texts], pa.large_string())
+    places = np.repeat(np.arange(len(examples)), [len(example.texts) for _, example in examples])
+    spelt, spellings = list(examples), [written]
+    for marks in _DROPPED:
+        joins_words = pc.match_substring_regex(written, rf"\S{marks}+[^\s\pP\pS]").to_numpy(zero_copy_only=False)
+        changed = np.unique(places[joins_words])
+        spelt += [examples[place] for place in changed]
+        spellings.append(pc.replace_substring_regex(written.filter(np.isin(places, changed)), marks, ""))
+    return spelt, pa.concat_arrays(spellings)
+
+
+def _weak_words(texts: pa.Array) -> np.ndarray:
+    with_digits = texts.filter(pc.match_substring_regex(texts, r"\pN")).to_pylist()
+    found = {*_WEAK_WORD.findall(" ".join(with_digits)), *"abcdefghijklmnopqrstuvwxyz"}
+    return split_words(pa.array([" ".join(found)]))[0]
+
+
+def _phrases(questions: list[_Text], others: list[_Text], ngram: int) -> Iterator[tuple[_Text, _Text, int]]:
+    """Yields the phrases of one example: each one's main part, its partner, and the most words between the two."""
+    scale = max(ngram / _USUAL_NGRAM, 1)
+
+    def is_enough(least: int, *parts: _Text) -> bool:
+        words, strong = sum(part.words for part in parts), sum(part.strong_words for part in parts)
+        # In a script without spaces a character counts as a word, so the characters must be enough too.
+        is_long = words >= least * scale and sum(part.characters for part in parts) >= _USUAL_NGRAM
+        return is_long and strong >= 3 and max(part.words for part in parts) >= kernels.ANCHOR_WORDS
+
+    texts = [text for text in (*questions, *others) if text.words]
+    for question in texts if len(texts) == 1 else questions:
+        if question.has_runs or not question.words:
+            continue
+        if is_enough(_EXAMPLE_WORDS if len(texts) == 1 else _QUESTION_WORDS, question):
+            yield question, _NO_TEXT, 0
+            continue
+        for answer in texts:
+            if answer is not question and not answer.has_runs and is_enough(_PAIR_WORDS, question, answer):
+                is_tiny = question.words + answer.words < _EXAMPLE_WORDS or (answer.characters, answer.words) == (1, 1)
+                gap = _TINY_PAIR_GAP_WORDS if is_tiny else _GAP_WORDS
+                yield (question, answer, gap) if question.words >= answer.words else (answer, question, -gap)
+
+
+def _bloom_filter(hashes: np.ndarray) -> np.ndarray:
+    return kernels.bloom_filter(hashes, 1 << max(len(hashes).bit_length() - 1, 12))
+
+
+def _first_owners(runs: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the distinct runs, sorted, and the first example that has each."""
+    order = np.argsort(runs)
+    runs = runs[order]
+    starts = np.flatnonzero(np.append(True, runs[1:] != runs[:-1])[: len(runs)])
+    return runs[starts], np.minimum.reduceat(owners[order], starts)
