@@ -21,7 +21,7 @@ def main() -> None:
     print(f"Added {done.ingested.rows:,} rows. The table is at version {done.version}.")
     duplicates, poor = done.duplicates.flagged, done.quality.flagged
     print(f"Of {done.quality.rows:,} rows, {duplicates:,} are duplicates and {poor:,} fail a rule.")
-    print(f"{done.rows:,} documents and {done.tokens:,} tokens are left by: {done.filter}")
+    print(f"{done.rows:,} documents and {done.tokens:,} tokens are left by: {done.quality.filter}")
 
 
 try:

@@ -224,10 +224,10 @@ def test_mistakes_are_refused_before_any_work(tmp_path, options, message):
     assert lance.dataset(table).version == 1
 
 
-def test_the_command_ends_with_what_it_flagged_and_the_filter(tmp_path):
+def test_the_command_ends_with_what_it_flagged_and_asks_for_no_filter(tmp_path):
     table = write(tmp_path / "t", [page(0), page(0, 1), page(1)], score=[1, 2, 3])
     out = quintain("dedup", table, "--near", "--keep", "score DESC", "--workers", 0).stdout
-    assert re.search(rf"near duplicate\W+1\W+33.33%\W+{len(page(0)):,}", out) and out.rstrip().endswith("NOT is_dup")
+    assert re.search(rf"near duplicate\W+1\W+33.33%\W+{len(page(0)):,}", out) and out.rstrip().endswith("rows out.")
 
 
 @pytest.mark.slow

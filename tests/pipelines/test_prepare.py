@@ -2,6 +2,7 @@ import json
 import re
 
 import lance
+import pytest
 
 import quintain as qt
 from quintain.engine.backfill import span_pass
@@ -31,7 +32,7 @@ def test_the_command_carries_on_with_new_files(tmp_path):
     qt.prepare(table, source(tmp_path / "a.jsonl", GOOD), text_column="body", workers=0)
     source(tmp_path / "b.jsonl", other, GOOD.upper())
     out = cli("prepare", table, tmp_path / "*.jsonl", "--text-column", "body", "--workers", 0)
-    assert re.search(r"leaves 2 documents and [\d,]+ tokens: NOT is_dup AND gopher_quality = 'ok'", out)
+    assert re.search(r"leaves 2 documents and [\d,]+ tokens: gopher_quality = 'ok'", out)
     assert read(table, "is_dup") == [False, False, True] and set(states(table).values()) == {"complete"}
 
 
@@ -42,3 +43,19 @@ def test_the_copy_that_passes_the_quality_rules_survives(tmp_path):
     qt.ingest(table, source(tmp_path / "b.jsonl", spoilt), text_column="body", workers=0)
     qt.dedup(table, near=True, workers=0)
     assert read(table, "is_dup") == [True, False, True]
+
+
+@pytest.mark.parametrize("where", [None, "NOT is_dup"])
+def test_new_files_in_a_cleaned_table_are_cleaned_flagged_and_tokenized_from_the_edit(tmp_path, where):
+    table, other, quoted = tmp_path / "t", "\n".join(lines(12, first=50)), "The old ferry never leaves before dawn."
+    qt.prepare(table, source(tmp_path / "a.jsonl", GOOD), text_column="body", workers=0)
+    qt.decontaminate(table, source(tmp_path / "eval.jsonl", quoted), workers=0)
+    qt.clean(table, where=where, workers=0)
+    more = source(tmp_path / "b.jsonl", f"{other}\nWrite to jo.bloggs@gmail.com about that.", GOOD, quoted)
+    done = qt.prepare(table, more, text_column="body", workers=0)
+    assert set(states(table).values()) == {"complete"}
+    assert "jo.bloggs" not in read(table, "clean_text")[1]
+    assert qt.Stream(table, where=where).stats.documents == done.rows == 2
+    assert qt.prepare(table, more, text_column="body", workers=0).version == done.version
+    qt.tokenize(table, text_column="clean_text", where=where, prefix="check_", workers=0)
+    assert read(table, "input_ids")[:2] == read(table, "check_input_ids")[:2]

@@ -12,10 +12,12 @@ from quintain.progress import counted, duration
 
 app = Typer()
 
+_LEFT_OUT = "Readers such as train and export leave flagged rows out."
+
 
 def dedup_rules(
     threshold: Annotated[float | None, Option(help="The lowest Jaccard similarity to match; 0.75 by default.")] = None,
-    keep: Annotated[str | None, Option(help='Which row survives, such as "score DESC"; the first by default.')] = None,
+    keep: Annotated[str | None, Option(help='Which of the best copies survives, such as "score DESC".')] = None,
     by: Annotated[list[str] | None, Option(metavar="COLUMN", help="Match only rows with the same value here.")] = None,
 ) -> dict[str, Any]:
     return {**locals(), "by": by or ()}
@@ -32,7 +34,8 @@ def dedup(
     """Flag duplicates with is_dup, and name the row that survives in dup_of."""
     done = quintain.dedup(table, near=near, **shared)
     yield done
-    show_flagged(done, "duplicate")
+    show_flagged(done, "duplicate", with_filter=False)
+    show(_LEFT_OUT)
 
 
 @app.command()
@@ -51,16 +54,17 @@ def quality(table: o.Table, **shared: Any) -> Report:
 def decontaminate(
     table: o.Table,
     eval_files: Annotated[list[str], Argument(metavar="EVAL_FILE...", help="In any format that ingest reads.")],
-    ngram: Annotated[int, Option(help="How many words in a row must be shared.")] = 13,
+    ngram: Annotated[int, Option(help="How many words in a row of a long example must be shared.")] = 13,
     eval_column: Annotated[
-        list[str] | None, Option(metavar="COLUMN", help="What to match; by default `text`, or else all text.")
+        list[str] | None, Option(metavar="COLUMN", help="What to match; by default every column of text.")
     ] = None,
     **shared: Any,
 ) -> Report:
-    """Flag the documents that share a run of words with an evaluation example."""
+    """Flag the documents that quote an evaluation example. New sets add to the earlier ones."""
     done = quintain.decontaminate(table, *eval_files, ngram=ngram, eval_columns=eval_column or (), **shared)
     yield done
-    show_flagged(done, "contaminated document")
+    show_flagged(done, "contaminated document", with_filter=False)
+    show(_LEFT_OUT)
 
 
 @app.command()
@@ -74,4 +78,5 @@ def prepare(table: o.Table, sources: o.Inputs, tokenizer: o.Tokenizer = "gpt2", 
     show_flagged(done.duplicates, "duplicate", with_filter=False)
     show_flagged(done.quality, "low-quality document", with_filter=False)
     left = f"{counted(done.rows, 'document')} and {counted(done.tokens, 'token')}"
-    show(f"Prepared in {duration(done.seconds)}. This filter leaves {left}: {done.filter}")
+    show(f"Prepared in {duration(done.seconds)}. {_LEFT_OUT}")
+    show(f"The quality rules apply only if you filter by them. This filter leaves {left}: {done.quality.filter}")

@@ -23,7 +23,7 @@ class Flagged:
     flagged: int
     # The commonest first. A document may count under several.
     reasons: list[Reason]
-    # The SQL filter for the rows that were judged and not flagged.
+    # The SQL filter for the rows that were judged and not flagged. Readers need it only for verdicts.
     filter: str
     seconds: float
 

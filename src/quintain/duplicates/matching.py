@@ -11,12 +11,11 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from quintain.columns.chat.text_input import TextInput
 from quintain.columns.hashes.signatures import FEW_SHINGLES, SIGNATURE_SIZE, as_matrix, few_shingles
 from quintain.duplicates.components import COMPONENT, find_components
-from quintain.duplicates.rules import Order
+from quintain.duplicates.rules import Order, sort_order
 from quintain.engine.stages.chunks import POSITION, Chunks
 from quintain.engine.stages.shuffle import Partitioned, RowResults, Shuffle, hash_keys, spread
 from quintain.engine.stages.spills import Spill, read_partition
@@ -107,7 +106,7 @@ class Matching:
         return pa.table({"a": positions[later], "b": firsts[later]}), np.zeros(len(later))
 
     def _members(self, linked: list[Spill] | None, parts: int, table: Snapshot, chunk: int) -> Partitioned:
-        columns = ["id", *(each.column for each in self.keep)]
+        columns = ["id", *(key.column for key in self.keep)]
         if linked:
             found = read_partition(table.store, linked, chunk)
             positions, once = np.unique(found[POSITION].to_numpy(), return_index=True)
@@ -136,10 +135,7 @@ class Matching:
         return rows.take(order[~is_copy]).append_column(_COPIES, [lists])
 
     def _preferred_first(self, rows: pa.Table) -> np.ndarray:
-        order = [*self.keep, Order(POSITION, "ascending")]
-        keys = pa.table({str(place): each.values(rows) for place, each in enumerate(order)})
-        directions = [(str(place), each.direction) for place, each in enumerate(order)]
-        return pc.sort_indices(keys, directions).to_numpy()  # nulls sort last
+        return sort_order(rows, [*self.keep, Order(POSITION, "ascending")])
 
     def _shingles(self, table: Snapshot, rows: pa.Table) -> pa.Array:
         """Reads the text of only those rows whose signatures show them to be short."""

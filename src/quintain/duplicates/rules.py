@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from quintain import commands
 from quintain.errors import QuintainError, choices
 from quintain.table import numeric_text
+from quintain.table.snapshot import Snapshot
+from quintain.table.steps import Call
 
 DEFAULT_THRESHOLD = 0.75
 _LEAST_THRESHOLD = 0.3
@@ -24,13 +27,21 @@ class Order:
     column: str
     # "ascending" or "descending".
     direction: str
-    # What is sorted: the values, the numbers that they spell, or whether a quality verdict is "ok".
-    by: Literal["value", "number", "ok"] = "value"
+    # What is sorted: the values, the numbers that they spell, whether a verdict is "ok", or whether a flag is set.
+    by: Literal["value", "number", "ok", "marked"] = "value"
 
     def values(self, rows: pa.Table) -> pa.ChunkedArray:
         if self.by == "number":
             return numeric_text.as_numbers(rows[self.column])
-        return pc.equal(rows[self.column], "ok") if self.by == "ok" else rows[self.column]
+        if self.by == "ok":  # a row that was not judged comes between those that pass and those that fail
+            return pc.if_else(pc.equal(rows[self.column], "ok"), 1, -1).fill_null(0)
+        return rows[self.column].fill_null(False) if self.by == "marked" else rows[self.column]
+
+
+def sort_order(rows: pa.Table, order: Sequence[Order]) -> np.ndarray:
+    """Returns the rows' indices, the preferred first. Nulls and NaNs come last, and ties stay in their order."""
+    keys = pa.table({str(place): key.values(rows) for place, key in enumerate(order)})
+    return pc.sort_indices(keys, [(str(place), key.direction) for place, key in enumerate(order)]).to_numpy()
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,26 @@ class Rules:
         ]
         groups = [by] if isinstance(by, str) else list(dict.fromkeys(by))
         return cls(float(threshold or DEFAULT_THRESHOLD) if near else None, order, groups, text_column, prefix)
+
+    @classmethod
+    def recorded(cls, table: Snapshot, flag: str) -> "Rules | None":
+        """Returns the rules by which `dedup` made this column, if it did."""
+        provenance = table.provenance.get(flag)
+        if not provenance or provenance.udf != "dedup" or not provenance.built_in:
+            return None
+        if (call := Call.parse(provenance.command)) is None:
+            return None
+        defaults = {"near": False, "threshold": None, "keep": None, "by": (), "text_column": "text", "prefix": ""}
+        options: dict[str, Any] = {name: call.options.get(name, default) for name, default in defaults.items()}
+        return cls.parse(**options)
+
+    def added_to(self, earlier: "Rules | None", has_threshold: bool) -> "Rules":
+        """Takes the earlier threshold unless one is given, and the earlier `keep` and `by` unless either is."""
+        if earlier is None:
+            return self
+        threshold = self.threshold if has_threshold else earlier.threshold or self.threshold
+        chosen = self if self.keep or self.by else earlier
+        return replace(self, threshold=threshold, keep=chosen.keep, by=chosen.by)
 
     @property
     def columns(self) -> list[str]:

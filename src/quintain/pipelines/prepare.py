@@ -9,10 +9,18 @@ from quintain.columns.flagged import Flagged
 from quintain.columns.quality.quality import quality
 from quintain.columns.tokens.loading import find_tokenizer
 from quintain.columns.tokens.tokenize import encoding_with
-from quintain.duplicates.dedup import is_from_first_release, plan_dedup, run_dedup
+from quintain.duplicates.dedup import plan_dedup, run_dedup, with_earlier_options
 from quintain.duplicates.rules import Rules
 from quintain.engine.backfill.backfill import backfill
+from quintain.engine.backfill.targets import is_unchanged
+from quintain.engine.udfs.udf import Udf
+from quintain.errors import QuintainError
 from quintain.files.ingest.ingest import Ingested, ingest
+from quintain.pipelines.refresh import refresh
+from quintain.progress import say
+from quintain.table import roles
+from quintain.table.corpus import TOKENS, Corpus
+from quintain.table.freshness import Freshness
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
@@ -23,7 +31,7 @@ class Prepared:
     ingested: Ingested
     duplicates: Flagged
     quality: Flagged
-    # The SQL filter for the rows that nothing flagged, and how many rows and tokens it leaves.
+    # The SQL filter for the rows that are no duplicates and pass the rules, and how many rows and tokens a reader gets.
     filter: str
     rows: int
     tokens: int
@@ -44,23 +52,58 @@ def prepare(
 ) -> Prepared:
     """Run `ingest`, `dedup(near=True)`, `quality` and `tokenize`, whose arguments these are.
 
-    Among copies, one that passes the quality rules survives, so that the filter does not drop them all.
+    Among copies, one that passes the quality rules survives, so that the filter does not drop them all. If the table
+    has gained other flags or an edit of the text since, it is refreshed too, so that readers accept the new rows.
     """
     began = time.monotonic()
-    rules, found = Rules.parse(True, threshold, keep, by, "text", ""), find_tokenizer(str(tokenizer))
-    ingested = ingest(table, *sources, workers=workers, address=address, wait=wait, **ingest_options)
+    cluster: dict[str, Any] = {"workers": workers, "address": address, "wait": wait}
+    asked, found = Rules.parse(True, threshold, keep, by, "text", ""), find_tokenizer(str(tokenizer))
+    ingested = ingest(table, *sources, **cluster, **ingest_options)
     snapshot = Snapshot(table)
     snapshot.require_text("text")
-    tokens_udf = encoding_with(snapshot, found, "text", "")
-    planned = plan_dedup(snapshot, rules, None, prefer_quality=True, pending=tokens_udf.outputs)
-    backfill(table, planned.inputs, tokens_udf, timeout=0, workers=workers, address=address, wait=wait)
-    snapshot = snapshot.at(None)
-    if is_from_first_release(snapshot, (plain := plan_dedup(snapshot, rules, None)).flags):
-        planned = plain
-    # These two find their work on the text done.
-    duplicates = run_dedup(snapshot, planned, workers, address, wait, time.monotonic())
-    judged = quality(table, workers=workers, address=address, wait=wait)
-    kept, rows, tokens = f"{duplicates.filter} AND {judged.filter}", 0, 0
-    for batch in snapshot.at(judged.version).dataset.to_batches(["n_tokens"], kept, batch_size=65_536):
+    rules = with_earlier_options(asked, Rules.recorded(snapshot, "is_dup"), threshold is not None)
+    tokens_udf = encoding_with(snapshot, found, _chosen_text(snapshot), "")
+    planned = plan_dedup(snapshot, rules, None, with_quality=True, pending=tokens_udf.outputs)
+    # The tokens of an edit wait for it, and it may wait for the flags.
+    reads_edit = tokens_udf.inputs != ("text",)
+    backfill(table, planned.inputs, [] if reads_edit else tokens_udf, timeout=0, **cluster)
+    # Other flags have a say in which copies survive, and a new choice outdates what was made under NOT is_dup.
+    duplicates = run_dedup(_refreshed(table, cluster), planned, workers, address, wait, time.monotonic())
+    snapshot = _refreshed(table, cluster)
+    if reads_edit:
+        _tokenize_edit(snapshot, tokens_udf, cluster)
+    judged = quality(table, **cluster)  # which finds its work done
+    snapshot, rows, tokens = snapshot.at(judged.version), 0, 0
+    for batch in snapshot.dataset.to_batches(["n_tokens"], Corpus.of(snapshot, judged.filter).where, batch_size=65_536):
         rows, tokens = rows + len(batch), tokens + (batch["n_tokens"].sum().as_py() or 0)
+    kept = f"{duplicates.filter} AND {judged.filter}"
     return Prepared(judged.version, ingested, duplicates, judged, kept, rows, tokens, time.monotonic() - began)
+
+
+def _chosen_text(table: Snapshot) -> str | None:
+    """Returns the column that the user has told `tokenize` to read, if any."""
+    tokens = table.provenance.get(TOKENS)
+    return tokens.reads[0] if tokens and tokens.udf == "tokenize" and not roles.follows_the_text(tokens) else None
+
+
+def _refreshed(table: Location, cluster: dict[str, Any]) -> Snapshot:
+    """Runs `refresh` if a column that readers need, and that `prepare` does not make, is outdated."""
+    snapshot = Snapshot(table)
+    needed = {*roles.with_role(snapshot, "flag"), *roles.edits_of(snapshot, "text")} - {"is_dup"}
+    if not any(map(Freshness(snapshot).gaps, needed)):
+        return snapshot
+    try:
+        refresh(table, **cluster)
+    except QuintainError as error:
+        # Columns such as those of a user's UDF are not this command's to make, and must not keep it from its own.
+        say(f"Note: {error}")
+    return snapshot.latest()
+
+
+def _tokenize_edit(table: Snapshot, tokens: Udf, cluster: dict[str, Any]) -> None:
+    """Tokenizes the rows that the edit covers, unless `refresh` has just done so."""
+    if is_unchanged(table, tokens, None) and not Freshness(table).gaps(TOKENS):
+        return
+    edit = table.provenance.get(tokens.inputs[0])
+    for where in edit.where if edit and edit.where else [""]:
+        backfill(table.name, tokens, where=where or None, replace=True, timeout=0, **cluster)

@@ -22,13 +22,17 @@ from quintain.engine.udfs.udf import Udf, udf
 from quintain.progress import counted, say
 from quintain.table.snapshot import Snapshot
 
+_IMAGE_COLUMNS = {"image", "images"}
+
 
 @dataclass(frozen=True)
 class TextInput:
     columns: list[str]
     conversations: Conversations | None = None
-    # Whether the conversations may have images or the like.
+    # Whether the rows may have images or the like.
     has_media: bool = False
+    # The columns with the images that go with a text that is no conversation.
+    images: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, table: Snapshot, named: str) -> "TextInput":
@@ -40,7 +44,12 @@ class TextInput:
             is_chat = named == "text" and bool(layouts_in(table))
         if not is_chat:
             table.require_text(named)
-            return cls([named])
+            images = tuple(
+                field.name
+                for field in table.schema
+                if field.name in _IMAGE_COLUMNS - {named} and _may_hold_images(field.type)
+            )
+            return cls([named], has_media=bool(images), images=images)
         found = find_conversations(table, named)
         types = " ".join(str(table.field(layout[0]).type) for layout in found.layouts)
         return cls(found.columns, found, bool(found.images or re.search("image|audio|video|file", types)))
@@ -74,22 +83,39 @@ class TextInput:
         return self._texts(lambda messages, _: _joined(messages), arrays)
 
     def media_hash(self, prefix: str) -> Udf:
-        """Declares a hash of each conversation's images, since the same words about another image are no duplicate."""
-        assert self.conversations
-        columns = [*self.columns, *filter(None, [self.conversations.images])]
+        """Declares a hash of each row's images, since the same words about another image are no duplicate."""
+        columns = [*self.columns, *filter(None, [self.conversations.images])] if self.conversations else self.images
         declare = udf(pa.string(), name=f"{prefix}media_hash", inputs=columns, version=1, role="intermediate")
-        return declare(self._media_hashes)
+        return declare(self._media_hashes if self.conversations else _image_hashes)
 
     def _media_hashes(self, *arrays: pa.Array) -> list[str]:
         assert self.conversations
         count, rows = len(self.columns), []
         images = arrays[count].to_pylist() if len(arrays) > count else [None] * len(arrays[0])
         for (messages, _), own in zip(self.conversations.read(arrays[:count]), images, strict=True):
-            stored = own if isinstance(own, list) else [own] * (own is not None)
             parts = [part for message in messages for part in parts_of(message) if text_of(part) is None]
-            # An image's bytes decide, and not the name of the file that they came from.
-            rows.append([(isinstance(each, dict) and each.get("bytes")) or each for each in stored] or parts)
-        return [hashlib.sha256(_as_json(row).encode()).hexdigest()[:32] for row in rows]
+            rows.append(_images_in(own) or parts)
+        return list(map(_hash, rows))
+
+
+def _may_hold_images(kind: pa.DataType) -> bool:
+    """Whether the values may be images, or their paths or URLs, and are not just a count or a yes or no."""
+    return not pa.types.is_primitive(kind)
+
+
+def _images_in(value: Any) -> list[Any]:
+    """An image's bytes stand for it, and not the name of the file that they came from."""
+    stored = value if isinstance(value, list) else [value] * (value is not None)
+    return [(isinstance(image, dict) and image.get("bytes")) or image for image in stored]
+
+
+def _image_hashes(*columns: pa.Array) -> list[str]:
+    rows = zip(*(column.to_pylist() for column in columns), strict=True)
+    return [_hash([image for value in row for image in _images_in(value)]) for row in rows]
+
+
+def _hash(images: list[Any]) -> str:
+    return hashlib.sha256(_as_json(images).encode()).hexdigest()[:32]
 
 
 def _as_json(value: Any) -> str:

@@ -1,0 +1,36 @@
+"""Has `is_dup` computed again though its inputs are the same, and keeps two choices of survivors from mixing."""
+
+from dataclasses import replace
+
+from quintain.engine.backfill import results
+from quintain.engine.stages import scratch
+from quintain.table.provenance import digest
+from quintain.table.retries import commit_attempts
+from quintain.table.revision import Revision, storage_version
+from quintain.table.snapshot import Snapshot
+
+
+def mark_stale(table: Snapshot, columns: list[str]) -> Snapshot:
+    """Records that no UDF of today made these columns. Their values stay until a backfill replaces them."""
+    for _ in commit_attempts(table.name):
+        revision = Revision(table.uri, table, storage_version(table))
+        for column in filter(table.provenance.__contains__, columns):
+            provenance = table.provenance[column]
+            ingredients = {**provenance.ingredients, "choice of survivors": digest(table.version)}
+            outdated = replace(provenance, fingerprint=digest(ingredients), ingredients=ingredients)
+            revision.restamp(outdated.stamp(table.field(column)))
+        if (version := revision.commit(f"quintain: choose again for {', '.join(columns)}")) is not None:
+            break
+        table = table.latest()
+    return table.at(version)
+
+
+def discard_other_choices(table: Snapshot, flag: str, choice: str | None) -> None:
+    """Deletes the flags that a killed run made with other preferences. Mixed with new ones, they could lose a text."""
+    folder = f"{scratch.folder_of(flag)}/preferences"
+    marks = [f"{folder}/{choice}"] if choice else []
+    if (found := table.store.list(folder)) != marks:
+        table.store.delete_all(result.checkpoint.path for result in results.load(table.store) if flag in result.columns)
+        table.store.delete_all(found)
+        for path in marks:
+            table.store.write(path, b"")
