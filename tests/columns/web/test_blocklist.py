@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import quintain as qt
-from tests.support import cli, read, states
+from tests.support import cli, data_files, read, states
 
 LIST = """\ufeff# a comment
 bad.com
@@ -90,3 +90,70 @@ def test_a_file_that_is_no_list_is_refused(content, message, table, tmp_path):
     (tmp_path / "list").write_bytes(content)
     with pytest.raises(qt.QuintainError, match=message):
         qt.blocklist(table, tmp_path / "list")
+
+
+def sites(path, *names):
+    rows = pa.table({"url": [f"http://{name}.com/x/1" for name in names]})
+    lance.write_dataset(rows, path, mode="append" if path.exists() else "create")
+    return path
+
+
+@pytest.fixture
+def lists(tmp_path):
+    (tmp_path / "a").write_text("a.com/x\nboth.com\n")
+    (tmp_path / "b").write_text("b.com\nWWW.Both.com\n")
+    return tmp_path / "a", tmp_path / "b"
+
+
+def test_lists_add_up_unless_they_are_replaced(tmp_path, lists):
+    table = sites(tmp_path / "t", "a", "b", "c")
+    for each_list in lists:
+        qt.blocklist(table, each_list, workers=0)
+    qt.blocklist(table, workers=0)
+    assert read(table, "is_blocked") == [True, True, False]
+    assert all(repr(str(place)) in qt.recipe(table) for place in lists)
+    qt.blocklist(table, lists[1], replace=True, workers=0)
+    qt.refresh(sites(table, "a"), workers=0)
+    assert read(table, "is_blocked") == [False, True, False, False]
+
+
+def test_the_order_of_the_lists_changes_nothing(tmp_path, lists):
+    table, other = sites(tmp_path / "t", "a", "b", "both"), sites(tmp_path / "other", "a", "b", "both")
+    version = qt.blocklist(table, lists, workers=0).version
+    for again in (lists[::-1], lists[0], lists[1]):
+        assert qt.blocklist(table, again, workers=0).version == version
+    for each_list in lists[::-1]:
+        qt.blocklist(other, each_list, workers=0)
+    assert read(other, "blocked_by") == read(table, "blocked_by")
+
+
+def test_a_list_that_is_gone_goes_on_blocking_also_new_rows(tmp_path, lists):
+    qt.blocklist(table := sites(tmp_path / "t", "a", "b"), lists[0], workers=0)
+    lists[0].unlink()
+    qt.blocklist(table, lists[1], workers=0)
+    table = table.rename(tmp_path / "moved")
+    qt.refresh(sites(table, "a", "c"), workers=0)
+    assert read(table, "blocked_by") == ["a.com/x", "b.com", "a.com/x", None]
+    files = data_files(table)
+    qt.blocklist(table, lists[1].rename(tmp_path / "b2"), workers=0)
+    assert data_files(table) == files
+    with pytest.raises(qt.QuintainError, match="no file at"):
+        qt.blocklist(table, tmp_path / "mistyped", workers=0)
+
+
+def test_a_changed_list_counts_as_it_is_now(tmp_path, lists):
+    qt.blocklist(table := sites(tmp_path / "t", "a", "b", "c"), lists[0], workers=0)
+    lists[0].write_text("c.com\n")
+    qt.blocklist(table, lists[1], workers=0)
+    assert read(table, "is_blocked") == [False, True, True]
+    for each_list in lists:
+        each_list.write_text("")
+    qt.blocklist(table, lists[1], workers=0)
+    assert read(table, "is_blocked") == [False] * 3
+
+
+def test_another_column_of_urls_does_not_undo_the_flags(tmp_path, lists):
+    qt.derive(table := sites(tmp_path / "t", "a"), "link", "upper(url)", workers=0)
+    qt.blocklist(table, lists[0], workers=0)
+    with pytest.raises(qt.QuintainError, match="--url-column url"):
+        qt.blocklist(table, lists[1], url_column="link", workers=0)

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -35,6 +36,13 @@ def _hashes(texts: pa.Array) -> np.ndarray:
     return hash_each(*text_buffers(texts))
 
 
+def files_at(place: str, table: str) -> list[InputFile]:
+    """Finds the lists that a file, a folder or a glob names."""
+    return [
+        file for file in find_files([place], "text", table) if file.uri == place or not _NO_LIST.fullmatch(file.uri)
+    ]
+
+
 @dataclass(frozen=True)
 class Blocklist:
     # The sorted hashes of the entries in their plain spelling, and for each, the entry as its list has it.
@@ -44,24 +52,24 @@ class Blocklist:
     hosts: frozenset[str]
 
     @classmethod
-    def read(cls, places: Sequence[str], table: str) -> "Blocklist":
-        files = [
-            each for each in find_files(places, "text", table) if each.uri in places or not _NO_LIST.fullmatch(each.uri)
-        ]
-        parts = [part for each in files for part in _entries(each)]
-        if not sum(len(keys) for keys, _ in parts):
-            raise QuintainError(
-                f"There is no domain and no URL in {', '.join(places)}. Give a file with one in each line."
-            )
-        keys, entries = (pa.concat_arrays(list(each)) for each in zip(*parts, strict=True))
+    def read(cls, files: Sequence[InputFile]) -> "Blocklist":
+        nothing = pa.array([], pa.large_string())
+        parts = [(nothing, nothing), *(part for file in files for part in _entries(file))]
+        keys, entries = (pa.concat_arrays(list(arrays)) for arrays in zip(*parts, strict=True))
         hashes, firsts = np.unique(_hashes(keys), return_index=True)
-        hosts = frozenset(
-            urls.split(each)[0] for each in keys.filter(pc.match_substring_regex(keys, "[/?]")).to_pylist()
-        )
-        say(f"The lists have {len(hashes):,} different entries, in {counted(len(files), 'file')}.")
-        return cls(hashes, entries.take(firsts), hosts)
+        with_path = keys.filter(pc.match_substring_regex(keys, "[/?]"))
+        return cls(hashes, entries.take(firsts), frozenset(urls.split(key)[0] for key in with_path.to_pylist()))
 
-    @property
+    @classmethod
+    def union(cls, lists: Sequence["Blocklist"]) -> "Blocklist":
+        """Joins the lists. An entry that several have is spelt as in the first."""
+        if len(lists) == 1:
+            return lists[0]
+        hashes, firsts = np.unique(np.concatenate([part.hashes for part in lists]), return_index=True)
+        entries = pa.concat_arrays([part.entries for part in lists]).take(firsts)
+        return cls(hashes, entries, frozenset(host for part in lists for host in part.hosts))
+
+    @cached_property
     def digest(self) -> str:
         return hashlib.sha256(
             self.hashes.astype("<u8").tobytes() + _hashes(self.entries).astype("<u8").tobytes()
@@ -69,6 +77,8 @@ class Blocklist:
 
     def __call__(self, addresses: pa.Array) -> tuple[pa.Array, pa.Array]:
         """Returns whether each URL is blocked, and the most specific entry that matches it."""
+        if not len(self.hashes):
+            return pa.repeat(False, len(addresses)), pa.nulls(len(addresses), pa.string())
         candidates = pa.array(map(self._candidates, addresses.to_pylist()), pa.list_(pa.large_string()))
         hashes, entries = _hashes(candidates.flatten()), np.full(len(addresses), -1)
         places = np.searchsorted(self.hashes, hashes).clip(max=len(self.hashes) - 1)
