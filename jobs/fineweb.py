@@ -47,10 +47,11 @@ def main() -> None:
     keep("Gopher repetition", "gopher_repetition = 'ok'")
     qt.dedup(table, where=keep("Gopher quality", "gopher_quality = 'ok'"), near=True, by=crawl, workers=workers)
     keep("deduplicated", "NOT is_dup")
-    qt.clean(table, where=(where := keep("C4", "c4 = 'ok'")), workers=workers)
-    cleaned = {"text_column": "clean_text", "workers": workers}
-    qt.quality(table, where=where, prefix="clean_", **cleaned)
-    qt.tokenize(table, given.tokenizer, where=(where := keep("FineWeb rules", "clean_fineweb = 'ok'")), **cleaned)
+    where = keep("C4", "c4 = 'ok'")
+    qt.clean(table, c4=True, where=where, workers=workers)
+    qt.quality(table, text_column="clean_text", prefix="clean_", where=where, workers=workers)
+    where = keep("FineWeb rules", "clean_fineweb = 'ok'")
+    qt.tokenize(table, given.tokenizer, where=where, workers=workers)  # which reads the cleaned text
     qt.derive(table, "keep", where, workers=workers)
     tokens = qt.sql(table, "SELECT sum(n_tokens) FROM corpus WHERE keep")[0][0].as_py()
     print(f"{tokens:,} tokens are left by: keep")

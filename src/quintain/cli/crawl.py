@@ -5,7 +5,6 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 import quintain
-from quintain import commands
 from quintain.cli import options as o
 from quintain.cli.output import closing, show, show_table
 from quintain.cli.reporting import Report, with_json
@@ -28,7 +27,7 @@ def blocklist(
     prefix: o.Prefix = "",
     **shared: Any,
 ) -> Report:
-    """Write each URL's domain, and flag the rows that a list blocks."""
+    """Write each URL's domain, and flag the rows that a list blocks. Lists add to those of earlier runs."""
     done = quintain.blocklist(table, *lists or (), url_column=url_column, prefix=prefix, **shared)
     yield done
     if not lists:
@@ -40,7 +39,7 @@ def blocklist(
         show_table(
             ["commonest entries", "documents"], ([r.name, f"{r.documents:,}"] for r in done.reasons[:_ENTRIES_SHOWN])
         )
-    show(f"To leave them out, filter with: {done.filter}")
+    show("Readers such as export and train leave them out.")
 
 
 @app.command()
@@ -78,22 +77,24 @@ def language(table: o.Table, **shared: Any) -> Report:
 
 @app.command()
 @with_json
-@o.from_text
+@o.including(o.row_filter, o.cluster)
 def clean(
     table: o.Table,
-    c4: Annotated[bool, Option(help="Remove the lines that C4's rules reject.")] = True,
+    c4: Annotated[bool | None, Option(help="Remove the lines that C4's rules reject; off at first.")] = None,
     repeated_lines: Annotated[
         int | None, Option(metavar="N", help="Remove the lines that N or more different documents have.")
     ] = None,
     repeated_spans: Annotated[
         int | None, Option(metavar="N", help="Cut passages of N words or more, such as 50, that occur earlier.")
     ] = None,
-    emails: Annotated[bool, Option(help="Replace email addresses.")] = True,
-    ips: Annotated[bool, Option(help="Replace public IP addresses.")] = True,
-    crlf: Annotated[bool | None, Option(help="Turn CRLF into LF; on, unless the column was made without.")] = None,
+    emails: Annotated[bool | None, Option(help="Replace email addresses; on at first.")] = None,
+    ips: Annotated[bool | None, Option(help="Replace public IP addresses; on at first.")] = None,
+    crlf: Annotated[bool | None, Option(help="Turn CRLF into LF; on at first.")] = None,
+    text_column: Annotated[str | None, Option(help="The column of text to read; text at first.")] = None,
+    prefix: o.Prefix = "",
     **shared: Any,
 ) -> Report:
-    """Write clean_text: the text without boilerplate lines and addresses."""
+    """Write clean_text: the text without emails and IP addresses. A later run keeps the options."""
     done = quintain.clean(**{key: value for key, value in locals().items() if key != "shared"}, **shared)
     yield done
     show(f"Cleaned {counted(done.rows, 'row')} {closing(done)}")
@@ -101,4 +102,4 @@ def clean(
         show(f"That left {counted(done.emptied, 'text')} empty.")
     rows = ([name, f"{count:,}", f"{documents:,}"] for name, (count, documents) in done.removed.items())
     show_table(["column", "sum", "documents"], rows)
-    show(f"Later commands read it with: {commands.flags(text_column=shared['prefix'] + 'clean_text')}")
+    show(f"The cleaned text is in {prefix}clean_text.")

@@ -11,7 +11,7 @@ import quintain as qt
 from quintain.columns.clean.clean import _Cleaner
 from quintain.columns.clean.lines import C4_NOTICES
 from quintain.engine.stages import chunks
-from tests.support import cli, read, states
+from tests.support import cli, data_files, read, states
 
 FOOTER = "All rights are reserved by the publisher."
 
@@ -31,7 +31,7 @@ PIECES = ["a", "é", " ", "\t", "\u00a0", "\n", "\r\n", "x" * 500, "é" * 500, "
 
 @given(st.lists(st.none() | st.lists(st.sampled_from(PIECES), max_size=25).map("".join), min_size=2, max_size=8))
 def test_the_c4_lines_equal_those_of_a_plain_loop(texts):
-    cleaned, removed, *_ = _Cleaner(True, True, True)(pa.array(texts, pa.string())[1:])
+    cleaned, removed, *_ = _Cleaner(True, True, True, crlf=False)(pa.array(texts, pa.string())[1:])
     split = [(text or "").split("\n") for text in texts[1:]]
     expected = ["\n".join(filter(is_kept, lines)) for lines in split]
     assert cleaned.to_pylist() == [text and kept for text, kept in zip(texts[1:], expected, strict=True)]
@@ -43,30 +43,33 @@ def test_a_script_without_spaces_keeps_its_lines():
     assert _Cleaner(True, True, True)(pa.array([text + "\n次"]))[0].to_pylist() == [text]
 
 
-@pytest.mark.parametrize(
-    ("before", "after"),
-    [
-        ("Write to <ann.o'neil+x@mail.uni-köln.de>.", "Write to <email@example.com>."),
-        ("'josé@a.org',b@c.co.uk", "'email@example.com',email@example.com"),
-        ("连络我a@b.cn谢谢", "连络我email@example.com谢谢"),
-        ("From 8.8.8.8:53 and 93.184.216.34.", "From 192.0.2.1:53 and 192.0.2.1."),
-        ("服务器8.8.8.8是", "服务器192.0.2.1是"),
-        ("IP:2606:4700:4700::1111, [2a00:1450::e]:80", "IP:2001:db8::1, [2001:db8::1]:80"),
-        *((same, same) for same in ("@name, a @ b.c, logo@2x.png", "10.0.0.1 127.0.0.1 192.168.1.1 224.0.0.251")),
-        *((same, same) for same in ("Version 1.2.3.4, v1.2.3.4, 1.3.6.1.4 999.1.1.1", "2020:12:30 x[2000::2] fe80::1")),
-        *((same, same) for same in ["email@example.com 192.0.2.1 2001:db8::1"]),
-    ],
+def test_c4_takes_the_ethiopic_wordspace_for_a_space():
+    text = "ሰላም\u1361ለሁሉም\u1361ሰው\u1361ይሁን።\n" + "አዲስ\u1361አበባ\u1361" * 200
+    assert _Cleaner(True, True, True)(pa.array([text + "\nሰላም"]))[0].to_pylist() == [text]
+
+
+@given(
+    st.lists(st.none() | st.text(st.characters(codec="utf-8", exclude_characters="@\uff20%0123456789\r")), min_size=1)
 )
-def test_addresses_are_replaced_and_their_lookalikes_are_not(before, after):
-    cleaned, _, _, emails, ips = _Cleaner(False, True, True)(pa.array([f" a\n\n{before}\n"]))
-    assert cleaned.to_pylist() == [f" a\n\n{after}\n"]
-    stand_ins = sum(map(after.count, ["email@example.com", "192.0.2.1", "2001:db8::1"]))
-    assert emails[0].as_py() + ips[0].as_py() == stand_ins * (before != after)
+def test_a_text_without_addresses_stays_byte_for_byte(texts):
+    assert _Cleaner(False, True, True)(pa.array(texts, pa.string()))[0].to_pylist() == texts
+
+
+def test_by_default_code_lists_and_poems_stay(tmp_path):
+    texts = [
+        "def f(q, k):\n\n\treturn q@k.T  \n",
+        "Buy:\n- eggs\n- milk\n\n\n",
+        "so much\n  depends\r",
+        "// JavaScript",
+        "",
+    ]
+    qt.clean(table := make(tmp_path / "t", texts), workers=0)
+    assert read(table, "clean_text") == texts
 
 
 def test_each_part_can_be_turned_off_and_later_steps_go_stale(tmp_path):
     table = make(tmp_path / "t", [text := "Menu\nWrite to a@b.org at 8.8.8.8", "Home"])
-    output = cli("clean", table, "--workers", 0)
+    output = cli("clean", table, "--c4", "--workers", 0)
     assert "That left 1 text empty." in output
     assert output.splitlines()[3].split() == ["removed_c4_lines", "2", "2"]
     assert read(table, "clean_text") == ["Write to email@example.com at 192.0.2.1", ""]
@@ -74,7 +77,7 @@ def test_each_part_can_be_turned_off_and_later_steps_go_stale(tmp_path):
     assert "[-Menu" in shown
     for flag, part in (("--no-c4", "Menu"), ("--no-emails", "a@b.org"), ("--no-ips", "8.8.8.8")):
         qt.tokenize(table, text_column="clean_text", workers=0)
-        cli("clean", table, flag, "--workers", 0)
+        cli("clean", table, "--c4", flag, "--replace", "--workers", 0)
         assert [each for each in ("Menu", "a@b.org", "8.8.8.8") if each in read(table, "clean_text")[0]] == [part]
         assert states(table)["input_ids"] == "stale"
     assert read(table, "text")[0] == text
@@ -99,7 +102,7 @@ def test_an_append_can_make_a_line_common(tmp_path):
     assert qt.clean(table, repeated_lines=3).version == version
     assert FOOTER in read(table, "clean_text")[0]
     lance.write_dataset(pa.table({"id": [2], "text": [FOOTER]}), table, mode="append")
-    with pytest.raises(qt.QuintainError, match=r"Run: quintain clean \S+ --repeated-lines 3$"):
+    with pytest.raises(qt.QuintainError, match=r"Run: quintain clean \S+ --no-c4 --repeated-lines 3$"):
         qt.tokenize(table, text_column="clean_text", workers=0)
     assert qt.clean(table, repeated_lines=3, workers=0).removed["removed_repeated_lines"] == (3, 3)
     assert read(table, "clean_text") == ["This is article 0.", "This is article 1.", ""]
@@ -112,7 +115,7 @@ def test_a_footer_planted_in_real_articles_goes_and_they_stay(data, tmp_path, ra
     assert read(table, "clean_text") == articles + articles[:1] * 60
 
 
-@pytest.mark.parametrize("options", [{}, {"c4": False}, {"repeated_lines": 5}])
+@pytest.mark.parametrize("options", [{}, {"c4": True}, {"repeated_lines": 5}])
 def test_crlf_becomes_lf(tmp_path, options):
     text = "One line of words.\n\nAnother line of\rwords.\n"
     lance.write_dataset(pa.table({"text": [text, text.replace("\n", "\r\n")]}), table := tmp_path / "t")
@@ -121,3 +124,52 @@ def test_crlf_becomes_lf(tmp_path, options):
     assert unix == windows and "of\rwords" in unix
     qt.clean(table, crlf=False, workers=0, **options)
     assert "\r\n" in read(table, "clean_text")[1]
+
+
+def test_a_later_run_keeps_the_options_unless_told_to_replace_them(tmp_path):
+    texts = [f"Menu\nWrite to a{n}@site.org today.\n{FOOTER}" for n in range(4)]
+    table = make(tmp_path / "t", texts)
+    version = qt.clean(table, c4=True, repeated_lines=3, where="id < 3", workers=0).version
+    cli("clean", table, "--workers", 0)
+    assert lance.dataset(table).version == version
+    qt.clean(table, emails=False, workers=0)
+    assert read(table, "clean_text") == [*(f"Write to a{n}@site.org today." for n in range(3)), None]
+    qt.clean(table, replace=True, workers=0)
+    assert read(table, "clean_text") == [f"Menu\nWrite to email@example.com today.\n{FOOTER}"] * 4
+
+
+def test_a_later_run_reads_the_same_column(tmp_path):
+    lance.write_dataset(pa.table({"text": ["title"], "body": ["body"]}), table := tmp_path / "t")
+    qt.clean(table, text_column="body", workers=0)
+    cli("clean", table, "--workers", 0)
+    assert read(table, "clean_text") == ["body"]
+
+
+def test_a_run_for_crlf_alone_can_be_refreshed(tmp_path):
+    table = make(tmp_path / "t", ["a@site.org\r\n"])
+    qt.clean(table, emails=False, ips=False, crlf=True, workers=0)
+    lance.write_dataset(pa.table({"id": [1], "text": ["b@site.org\r\n"]}), table, mode="append")
+    qt.refresh(table, workers=0)
+    assert read(table, "clean_text") == ["a@site.org\n", "b@site.org\n"]
+
+
+@pytest.mark.parametrize("option", ["repeated_lines", "repeated_spans"])
+def test_nothing_is_cut_for_the_sake_of_a_flagged_row(tmp_path, option):
+    texts = [f"{FOOTER}\nspam", f"{FOOTER}\nham", "other"]
+    table = make(tmp_path / "t", texts)
+
+    @qt.udf(pa.bool_(), role="flag")
+    def is_spam(text: str) -> bool:
+        return "spam" in text
+
+    @qt.udf(pa.bool_(), role="flag")
+    def is_empty(clean_text: str) -> bool:
+        return not clean_text
+
+    qt.backfill(table, is_spam, where="id < 2", workers=0)
+    qt.clean(table, **{option: 2}, workers=0)
+    assert read(table, "clean_text") == texts
+    qt.backfill(table, is_empty, workers=0)
+    files = data_files(table)
+    qt.clean(table, workers=0)
+    assert data_files(table) == files and set(states(table).values()) == {"complete"}

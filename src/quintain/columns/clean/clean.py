@@ -1,6 +1,7 @@
-"""`clean`: counts repeated lines if asked to, and writes each text without its boilerplate and addresses."""
+"""`clean`: writes each text without its personal addresses, and if asked to, without boilerplate and repeats."""
 
 import dataclasses
+import shlex
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from quintain import commands
 from quintain.columns.clean import pii
 from quintain.columns.clean.lines import Lines, line_hashes
+from quintain.columns.clean.options import Options
 from quintain.columns.clean.repeated_lines import CommonLines, load_common
 from quintain.columns.clean.repeated_spans import SPANS, RepeatedSpans, without_spans
 from quintain.engine.backfill.backfill import backfill
@@ -23,7 +24,9 @@ from quintain.engine.stages.spills import Spill
 from quintain.engine.udfs.udf import Udf, udf
 from quintain.errors import QuintainError, require_at_least
 from quintain.progress import say
-from quintain.table import filters
+from quintain.table import filters, wrong_values
+from quintain.table.corpus import Corpus
+from quintain.table.freshness import Freshness
 from quintain.table.provenance import ROW_ADDRESS
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
@@ -72,7 +75,7 @@ class _Cleaner:
             repeated = ~aside & (self._common.take(np.searchsorted(self._common, hashes), mode="clip") == hashes)
         kept, values = ~aside & ~repeated, lines.values
         if self._crlf:
-            values = pc.ascii_rtrim(values, "\r")
+            values = lines.without_carriage_returns()
         if self._emails:
             values, emails = pii.without_emails(values)
         if self._ips:
@@ -85,13 +88,13 @@ class _Cleaner:
 def clean(
     table: Location,
     *,
-    c4: bool = True,
+    c4: bool | None = None,
     repeated_lines: int | None = None,
     repeated_spans: int | None = None,
-    emails: bool = True,
-    ips: bool = True,
+    emails: bool | None = None,
+    ips: bool | None = None,
     crlf: bool | None = None,
-    text_column: str = "text",
+    text_column: str | None = None,
     prefix: str = "",
     where: str | None = None,
     replace: bool = False,
@@ -101,73 +104,120 @@ def clean(
 ) -> Cleaned:
     """Write `clean_text`, and columns that count what it lacks. The text itself is left alone.
 
+    An option that is not given stays as the last run had it, unless `replace` is set.
+
     Args:
         table: A Lance table's path or URI.
-        c4: Remove the lines that C4's rules set aside.
+        c4: Remove the lines that C4's rules set aside, which suit only prose from the web. Off at first.
         repeated_lines: Remove the lines that at least so many different documents have, such as menus and footers.
         repeated_spans: Cut the passages of at least so many words, such as 50, that occur earlier in the table.
-        emails, ips: Replace email addresses and public IP addresses. This is not full anonymisation.
-        crlf: Turn CRLF into LF. It is on by default, except to carry on a column that was made without it.
-        text_column: The column to read.
+        emails, ips: Replace email addresses and public IP addresses. On at first. This is not full anonymisation.
+        crlf: Turn CRLF into LF. On at first.
+        text_column: The column to read; "text" at first.
         prefix: Put before the new columns' names.
-        where: A SQL filter. Other rows stay null, and their lines are not counted.
-        replace: As in `backfill`.
+        where: A SQL filter. Other rows stay null, and are not searched for repeats. Nor are flagged rows.
+        replace: Forget the options of the last run. Otherwise as in `backfill`.
         workers: The most tasks to run at once; 0 runs them in this process.
         address: The Ray cluster to use.
         wait: The most seconds to wait for that cluster to have a worker.
     """
     began = time.monotonic()
     require_at_least(2, repeated_lines=repeated_lines, repeated_spans=repeated_spans)
-    parts = {"c4": bool(c4), "emails": bool(emails), "ips": bool(ips)}
-    if not any(parts.values()) and not (repeated_lines or repeated_spans or crlf):
-        raise QuintainError("Every part of clean is turned off, so there is nothing to do. Turn one on.")
     snapshot = Snapshot(table)
-    snapshot.require_text(text_column)
+    provenance = snapshot.provenance.get(f"{prefix}clean_text")
+    earlier = None if replace else Options.recorded_in(provenance)
+    given: dict[str, Any] = {"c4": c4, "emails": emails, "ips": ips, "crlf": crlf, "text_column": text_column}
+    given |= {"repeated_lines": repeated_lines, "repeated_spans": repeated_spans, "prefix": prefix}
+    options = (earlier or Options()).changed(**given)
+    if not options.does_more_than_crlf and not (options.crlf and (crlf or options == earlier)):
+        raise QuintainError("Every part of clean is turned off, so there is nothing to do. Turn one on.")
+    if where is None and provenance and provenance.where and options.counts_repeats:
+        # The filter says which rows are counted, so it stays with the options that count them.
+        where = None if repeated_lines or repeated_spans else provenance.where[-1]
+    if options != Options().changed(**given):
+        say(f"Keeping the options of the last run, unless --replace is given: {shlex.join(options.command[1:])}")
+    snapshot.require_text(options.text_column)
     where = filters.checked(snapshot, where)
-    outputs = {f"{prefix}clean_text": pa.string()} | {prefix + name: pa.int32() for name in _COUNTS}
-    outputs |= {f"{prefix}removed_span_chars": pa.int32()} if repeated_spans else {}
-    inputs = [text_column, *[ROW_ADDRESS] * bool(repeated_spans)]
-    off = [f"--no-{name}" for name, on in parts.items() if not on]
-    identity = {name: str(on) for name, on in parts.items()}
-    # Other rows would give other counts, so here a new filter cannot just add to the old.
-    identity |= {"repeated_lines": str(repeated_lines), "where": str(where)} if repeated_lines else {}
-    identity |= {"repeated_spans": str(repeated_spans), "where": str(where)} if repeated_spans else {}
-
-    def declared(lf_only: bool) -> Udf:
-        options = {
-            "repeated_lines": repeated_lines,
-            "repeated_spans": repeated_spans,
-            "text_column": text_column,
-            "prefix": prefix,
-        }
-        stated = {**identity, "crlf": "True"} if lf_only else identity
-        role = {f"{prefix}clean_text": "edited_text"}
-        cleaner = udf(outputs, name="clean", inputs=inputs, version=1, identity=stated, role=role)(_Cleaner)
-        command = commands.arguments("clean", *off, crlf=None if lf_only else False, **options)
-        return cleaner.bind(**parts, crlf=lf_only).for_command(command)
-
-    if crlf is None and has_results(snapshot, declared(False)) and not has_results(snapshot, declared(True)):
-        crlf = False
-        redo = commands.recorded(declared(True).command, snapshot.name, crlf=True, where=where)
-        say(f"Note: {prefix}clean_text was made with CRLF left in, and stays so. To redo it without, run: {redo}")
-    cleaner, hashes, udfs = declared(crlf is None or crlf), f"{prefix}line_hashes", []
-    if repeated_lines:
-        hashing = udf(pa.list_(pa.uint64()), name=hashes, inputs=[text_column], version=1, role="intermediate")
-        udfs.append(hashing(line_hashes).for_command(cleaner.command))
-
-    def find_repeats(scratch: Scratch, executor: Executor) -> dict[str, Any]:
-        found = CommonLines(hashes, where, repeated_lines).run(scratch, executor) if repeated_lines else {}
-        if repeated_spans:
-            found["spans"] = RepeatedSpans(text_column, where, repeated_spans).run(scratch, executor)
-        return found
-
-    if all_rows := (*[hashes] * bool(repeated_lines), *[text_column] * bool(repeated_spans)):
-        cleaner = dataclasses.replace(cleaner, whole_table=all_rows, prepare=find_repeats)
-    udfs.append(cleaner)
+    udfs = _udfs(snapshot, options, where)
     version = backfill(
         table, udfs, where=where, replace=replace, timeout=0, workers=workers, address=address, wait=wait
     ).version
-    return _summary(snapshot.at(version), cleaner.columns, where, began)
+    return _summary(snapshot.at(version), udfs[-1].columns, where, began)
+
+
+def _udfs(table: Snapshot, options: Options, where: str | None) -> list[Udf]:
+    """Returns the UDF that cleans, after the one that hashes the lines if that is needed."""
+    cleaner = _cleaner(options, where)
+    released = _as_released(table, cleaner, options.crlf)
+    if not options.counts_repeats:
+        return [released or cleaner]
+    # Flagged rows are not counted: a passage would be cut from every row that is read, for the sake of one that is not.
+    flags = () if released else _flags_before(table, cleaner.columns[0], where)
+    counted = Corpus(table, where, flags).where
+    text, hashes = options.text_column, f"{options.prefix}line_hashes"
+
+    def find_repeats(scratch: Scratch, executor: Executor) -> dict[str, Any]:
+        found = {}
+        if options.repeated_lines:
+            found = CommonLines(hashes, counted, options.repeated_lines).run(scratch, executor)
+        if options.repeated_spans:
+            found["spans"] = RepeatedSpans(text, counted, options.repeated_spans).run(scratch, executor)
+        return found
+
+    udfs, all_rows = [], []
+    if options.repeated_lines:
+        hashing = udf(pa.list_(pa.uint64()), name=hashes, inputs=[text], version=1, role="intermediate")
+        udfs.append(hashing(line_hashes).for_command(options.command))
+        all_rows.append(hashes)
+    if options.repeated_spans:
+        all_rows.append(text)
+    if flags:
+        made = {flag: table.provenance[flag] for flag in sorted(flags)}
+        stated = str([(flag, provenance.fingerprint, provenance.where) for flag, provenance in made.items()])
+        cleaner = dataclasses.replace(cleaner, identity={**options.identity(where), "flags": stated})
+        # A flag that covers only some of these rows cannot be an input: the others would then count as incomplete.
+        all_rows += [flag for flag in made if not made[flag].where or filters.repeats_one_of(where, made[flag].where)]
+    udfs.append(dataclasses.replace(released or cleaner, whole_table=tuple(all_rows), prepare=find_repeats))
+    return [dataclasses.replace(declared, reads_where=counted) for declared in udfs]
+
+
+def _flags_before(table: Snapshot, cleaned: str, where: str | None) -> tuple[str, ...]:
+    """Returns the flags that readers would apply, less those that are themselves made from the cleaned text."""
+    freshness = Freshness(table)
+    return tuple(
+        flag
+        for flag in Corpus.of(table, where).flags
+        if not any(cleaned in table.provenance[column].outputs for column in freshness.lineage([flag]))
+    )
+
+
+def _cleaner(options: Options, where: str | None) -> Udf:
+    cleaned = f"{options.prefix}clean_text"
+    outputs = {cleaned: pa.string()} | {options.prefix + name: pa.int32() for name in _COUNTS}
+    inputs = [options.text_column]
+    if options.repeated_spans:
+        outputs[f"{options.prefix}removed_span_chars"] = pa.int32()
+        inputs.append(ROW_ADDRESS)
+    declared = udf(
+        outputs, name="clean", inputs=inputs, version=2, identity=options.identity(where), role={cleaned: "edited_text"}
+    )(_Cleaner)
+    bound = declared.bind(c4=options.c4, emails=options.emails, ips=options.ips, crlf=options.crlf)
+    return bound.for_command(options.command)
+
+
+def _as_released(table: Snapshot, cleaner: Udf, crlf: bool) -> Udf | None:
+    """Returns the UDF under the fingerprint of version 1, if that began the column with the same options.
+
+    Version 2 tells addresses from code better. That is no reason to compute a column, and its tokens, again.
+    """
+    column, identity = cleaner.columns[0], dict(cleaner.identity or {})
+    provenance = table.provenance.get(column)
+    if provenance and wrong_values.may_have_crlf(provenance):
+        if not crlf or wrong_values.wrong_fragments(table, column):
+            return None
+        del identity["crlf"]  # which 0.1 did not know of
+    released = dataclasses.replace(cleaner, version="1", identity=identity)
+    return released if has_results(table, released) else None
 
 
 def _summary(table: Snapshot, columns: list[str], where: str | None, began: float) -> Cleaned:

@@ -10,14 +10,23 @@ from quintain.columns.buffers import text_buffers
 
 C4_NOTICES = ("terms of use", "privacy policy", "cookie policy", "uses cookies", "use of cookies", "use cookies")
 
-_SPACES = r"\s\x0b\x1c-\x1f\x85\pZ"
+# Ethiopic and runes have signs of their own between words.
+_WORD_DIVIDERS = "\u1361\u16eb"
+_SPACES = r"\s\x0b\x1c-\x1f\x85\pZ" + _WORD_DIVIDERS
 _THREE_WORDS = f"[^{_SPACES}][{_SPACES}]+[^{_SPACES}]+[{_SPACES}]+[^{_SPACES}]"
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]{3}"
+_UNSPACED = (
+    r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Bopomofo}\p{Yi}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+    r"\p{Tai_Le}\p{New_Tai_Lue}\p{Tai_Tham}\p{Tai_Viet}\p{Javanese}\p{Balinese}]{3}"
+)
 _LONGEST_WORD = 1000
 
 
 def _mask(values: pa.Array) -> np.ndarray:
     return values.to_numpy(zero_copy_only=False)
+
+
+def _with_plain_spaces(lines: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(lines, f"[{_WORD_DIVIDERS}]", " ")
 
 
 @dataclass(frozen=True)
@@ -44,12 +53,19 @@ class Lines:
         """Marks the lines that C4's rules remove. The rules on words skip scripts that are written without spaces."""
         odd = ~_mask(pc.match_substring_regex(self.values, _THREE_WORDS))
         long = np.flatnonzero(_mask(pc.binary_length(self.values)) > _LONGEST_WORD)
-        words = pc.utf8_split_whitespace(self.values.take(long))
+        words = pc.utf8_split_whitespace(_with_plain_spaces(self.values.take(long)))
         odd[long[_mask(pc.list_parent_indices(words))[_mask(pc.utf8_length(words.values)) > _LONGEST_WORD]]] = True
         odd[odd] = ~_mask(pc.match_substring_regex(self.values.filter(odd), _UNSPACED))
         return odd | _mask(
             pc.match_substring_regex(self.values, "|".join(["javascript", *C4_NOTICES]), ignore_case=True)
         )
+
+    def without_carriage_returns(self) -> pa.Array:
+        """Returns the lines without the CR of each CRLF. No line feed follows a text's last line, so that one stays."""
+        trimmed, lasts = pc.ascii_rtrim(self.values, "\r"), self.offsets[1:] - 1
+        is_last = np.zeros(len(self.values), bool)
+        is_last[lasts] = _mask(pc.ends_with(self.values, "\r"))[lasts]
+        return pc.if_else(is_last, self.values, trimmed) if is_last.any() else trimmed
 
     def running(self, amounts: np.ndarray) -> np.ndarray:
         """Gives the cumulative sum of the lines' amounts at the start of each text, followed by the total."""
