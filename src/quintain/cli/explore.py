@@ -16,6 +16,16 @@ from quintain.progress import counted
 
 app = Typer()
 
+_RUN_FILES = ("run.json", "metrics.jsonl", "tokenizer.json", "checkpoints", "tensorboard")
+
+
+def _require_no_input(out: Path | None, table: str, run: str | None = None) -> None:
+    from quintain.table.outputs import require_no_input
+    from quintain.table.snapshot import Snapshot
+
+    if out:
+        require_no_input(out, Snapshot(table), *([f"{run}/{name}" for name in _RUN_FILES] if run else []))
+
 
 @app.command()
 def sql(
@@ -28,6 +38,7 @@ def sql(
     """Run a SQL query over the table."""
     from quintain.explore.sql import run_query
 
+    _require_no_input(out, table)
     format, reader = results.result_format(format, out), run_query(table, query, o.version(version))
     if out:
         with replacing(out) as file:
@@ -93,6 +104,7 @@ def report(
     """Write one HTML file about the corpus, to send to others."""
     from quintain.explore.report.page import report
 
+    _require_no_input(out, table, run)
     with replacing(out) as file:
         file.write(report(table, where=where, run=run, version=o.version(version)).encode())
     show(f"Wrote {out}.")
@@ -121,6 +133,7 @@ def packing(
 
     if out and (out.suffix.lower() != ".png" or not out.parent.is_dir()):
         raise QuintainError(f"Cannot draw to {out}. Name a .png file in a local folder that exists.")
+    _require_no_input(out, table)
     trials = try_packings(**options)
     if out:
         with replacing(out) as file:

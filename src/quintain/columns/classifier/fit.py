@@ -16,6 +16,7 @@ from quintain.columns.classifier.examples import Examples, hold_out, read_exampl
 from quintain.columns.classifier.linear import LinearModel
 from quintain.errors import QuintainError, require_at_least
 from quintain.table import filters
+from quintain.table.outputs import require_no_input
 from quintain.table.rows import take_rows
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location, Store, absolute
@@ -68,7 +69,7 @@ def fit_classifier(
     began, snapshot = time.monotonic(), Snapshot(table)
     require_at_least(0, max_rows=max_rows, seed=seed)
     snapshot.require_text(text_column)
-    store, file = _place(out)
+    store, file = _place(out, snapshot)
     examples = read_examples(snapshot, label, text_column, filters.checked(snapshot, where), max_rows, seed)
     held = hold_out(examples, _HELD_OUT, seed)
     if any(len(np.unique(examples.labels[side])) < 2 for side in (held, ~held)):
@@ -85,13 +86,15 @@ def fit_classifier(
     return Fitted(absolute(out), model.kind, len(held), int(held.sum()), *measured, words, time.monotonic() - began)
 
 
-def _place(out: Location) -> tuple[Store, str]:
+def _place(out: Location, table: Snapshot) -> tuple[Store, str]:
     folder, _, file = absolute(out).rpartition("/")
     if os.path.isdir(absolute(out)):
         raise QuintainError(f"{out} is a folder. Name a file for the model, such as quality.safetensors.")
     size = (store := Store(folder or "/")).size(file)
     if size and not LinearModel.begins(store.session.read_range(file, 0, min(size, 64))):
         raise QuintainError(f"{out} exists, and is no model from fit-classifier. Name another file.")
+    if not size:  # an earlier model may be fitted again, also after `classify` has used it
+        require_no_input(out, table)
     return store, file
 
 

@@ -1,0 +1,68 @@
+"""The guard that keeps a command's output, such as the file of `-o`, off the command's own inputs."""
+
+import glob
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from quintain.errors import QuintainError
+from quintain.table.parent import Parent
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Location, absolute
+
+_LEDGER = "quintain:sources"
+
+
+def require_no_input(out: Location, table: Snapshot | None, *others: Location) -> None:
+    """Refuses an output that lies in the table, or that would replace a file which the table or the command reads.
+
+    `others` are the command's further inputs: files, folders or globs.
+    """
+    target = _plain(out)
+    if table is not None:
+        parent = Parent.of(table)
+        for folder in [table.uri, *([parent.uri] if parent else [])]:
+            if _lies_in(target, _plain(folder)):
+                raise QuintainError(f"Cannot write {out}: that is in the table {folder}. Name a place outside it.")
+    if "://" not in target and not os.path.exists(target):
+        return
+    for place in others:
+        if _is_among(target, _plain(place)):
+            raise QuintainError(f"Cannot write {out}: this command reads it. Name another place.")
+    for place, use in _inputs_of(table) if table is not None else ():
+        if not os.path.isdir(target) and _is_among(target, _plain(place)):
+            raise QuintainError(f"Cannot write {out}: {use}. Name another file, or remove that one first.")
+
+
+def _inputs_of(table: Snapshot) -> Iterator[tuple[str, str]]:
+    """Yields the places outside the table that its rows and columns come from, each with its use."""
+    ledger = table.dataset.schema_metadata.get(_LEDGER)
+    for source in ((ledger and table.store.read_json(ledger)) or {}).get("files", ()):
+        yield source, f"{table.name} was ingested from it"
+    for column, provenance in table.provenance.items():
+        # A column from an earlier release watches nothing, but its command has the paths of its lists and models.
+        words = [word.partition("=")[2] if word.startswith("--") else word for word in provenance.command]
+        for place in [*provenance.watched, *words, provenance.file or ""]:
+            if place.startswith("/") or "://" in place:
+                yield place, f'column "{column}" is made from it'
+
+
+def _plain(location: Location) -> str:
+    return absolute(os.fspath(location).removeprefix("file://"))
+
+
+def _is_among(target: str, place: str) -> bool:
+    matches = glob.glob(place, recursive=True) if "://" not in place and not os.path.exists(place) else [place]
+    return any(_lies_in(target, match) for match in matches)
+
+
+def _lies_in(target: str, place: str) -> bool:
+    """Whether the target is this file or folder, or lies below it, under any spelling or through any link."""
+    if "://" in target or "://" in place:
+        return target == place or target.startswith(f"{place}/")
+    if not os.path.exists(place):
+        return False
+    # If the target is itself a link, both where it lies and where it points count.
+    spellings = Path(os.path.realpath(target)), Path(os.path.realpath(os.path.dirname(target)))
+    candidates = {path for spelling in spellings for path in (spelling, *spelling.parents)}
+    return any(os.path.exists(path) and os.path.samefile(path, place) for path in candidates)
