@@ -33,7 +33,7 @@ def test_a_window_sees_only_its_filter_and_goes_stale_when_rows_change(table):
     arguments = ["derive", table, "place", "row_number() OVER (ORDER BY n DESC)", "--workers", 0, "--where"]
     cli(*arguments, "n < 3")
     assert read(table, "place")[:4] == [3, 2, 1, None]
-    cli(*arguments, "n > 1")
+    cli(*arguments, "n > 1", "--replace")
     assert read(table, "place")[:4] == [None, None, 38, 37]
     for change, first in ((lambda: append(table, 40, 42), 40), (lambda: lance.dataset(table).delete("n = 30"), 39)):
         change()

@@ -66,6 +66,15 @@ def test_after_an_append_refresh_computes_the_new_rows_as_before(expected):
         assert values == [*(row[column] for row in expected["rows"]["corpus.lance"]), values[0]], column
 
 
+def test_deriving_again_corrects_the_values_that_a_nan_made_wrong(expected):
+    assert (read(scenario.RATED, "place")[0], read(scenario.RATED, "is_good")[0]) == (1, True)
+    scenario.rank_ratings()
+    assert (read(scenario.RATED, "place")[0], read(scenario.RATED, "is_good")[0]) == (31, None)
+    corrected = files_in_use(scenario.RATED)
+    scenario.rank_ratings()
+    assert files_in_use(scenario.RATED) == corrected
+
+
 def test_the_recipe_names_every_step(expected):
     recipe = qt.recipe(TABLE)
     compile(recipe, "recipe.py", "exec")

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from quintain.columns.windows import Windows
 from quintain.engine.backfill.backfill import Backfilled, backfill
@@ -51,6 +52,25 @@ def _as_filter(table: Snapshot, expression: str, columns: list[str], where: str 
     return own and filters.all_of([filters.checked(table, where), own])
 
 
+def _nan_history(table: Snapshot, name: str, expression: str, differences: list[str], where: str | None) -> str:
+    """Returns "corrected" if the column once had values in which a NaN passed or came first, and otherwise "guarded".
+
+    Only the former needs a fingerprint of its own, so an older column that never met a NaN stays current.
+    """
+    details = table.details(name)
+    if details.get("expression", "").strip() != expression.strip():
+        return "guarded"
+    if "nan" in details:
+        return details["nan"]
+    differs = " OR ".join(differences)
+    columns = filters.mentioned(differs, table.schema.names)
+    try:
+        parts = expressions.Expression(differs, columns, pa.bool_()).evaluate(table, filters.checked(table, where))
+        return "corrected" if any(pc.any(found).as_py() for _, found in parts) else "guarded"
+    except QuintainError:  # a part of the expression that fails outside its CASE
+        return "corrected"
+
+
 def derive(
     table: Location,
     name: str,
@@ -69,6 +89,7 @@ def derive(
         name: The name of the new column.
         expression: As in a `SELECT` of `sql`, without subqueries. Aggregates need a window, such as
             `percent_rank() OVER (PARTITION BY source ORDER BY score)`, which sees only the rows under `where`.
+            NaN counts as null in comparisons and windows, and both rank last.
         where, replace, workers, address, wait: As in `backfill`.
     """
     snapshot = Snapshot(table)
@@ -88,6 +109,11 @@ def derive(
     as_filter = _as_filter(snapshot, expression, columns, where) if kind == pa.bool_() and not has_windows else None
     if has_windows:  # other rows would give other values, so here a new filter cannot just add to the old
         identity["where"] = str(where := filters.checked(snapshot, where))
+    guarded = expressions.without_nans(snapshot, expression)
+    if guarded.differences:
+        details["nan"] = _nan_history(snapshot, name, expression, guarded.differences, where)
+        if details["nan"] == "corrected":
+            identity["nan"] = "corrected"
     declared = udf(
         {name: kind},
         name="derive",
@@ -97,14 +123,14 @@ def derive(
         details=details | ({"is_filter": True} if as_filter else {}),
     )
     command = ("derive", name, f" {expression}" if expression.startswith("-") else expression)
-    computed = f"(\n{expression}\n) IS TRUE" if as_filter else expression
+    computed = f"(\n{guarded.text}\n) IS TRUE" if as_filter else guarded.text
     values = dataclasses.replace(
         declared(Expression).bind(expression=computed, columns=columns, kind=kind),
         command=command,
         reads_where=as_filter,
     )
     if has_windows:
-        windows = Windows.of(expression, [each for each in columns if not snapshot.field(each).type.num_fields])
+        windows = Windows.of(guarded.text, [column for column in columns if not snapshot.field(column).type.num_fields])
         values = dataclasses.replace(values, function=WindowExpression).bind(expression=windows.expression)
         values = dataclasses.replace(
             Groups(values, where, False, None, windows.keys).as_lookup(), whole_table=tuple(columns)

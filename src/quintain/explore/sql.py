@@ -11,7 +11,7 @@ from quintain.table.store import Location
 
 def run_query(table: Location, query: str, version: int | str | None) -> pa.RecordBatchReader:
     snapshot = Snapshot(table, version)
-    reader, freshness = queries.run(snapshot, query), Freshness(snapshot)
+    reader, freshness = queries.run_without_nans(snapshot, query), Freshness(snapshot)
     queries.require_number_order(snapshot, query)
     for column in snapshot.provenance:
         if (column in reader.schema.names or filters.mentioned(query, [column])) and freshness.gaps(column):

@@ -10,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from quintain.errors import QuintainError, cause
-from quintain.table import filters, queries
+from quintain.table import filters, nans, queries
 from quintain.table.freshness import Freshness
 from quintain.table.provenance import ROW_ADDRESS
 from quintain.table.snapshot import Snapshot
+from quintain.table.sql_text import Sql
 
 # Each row's number among those that an `Evaluator` is given. An expression may read it.
 ORDER = "_rowoffset"
@@ -35,6 +36,20 @@ def operators(table: Snapshot, expression: str) -> list[str]:
 def type_of(table: Snapshot, expression: str) -> pa.DataType:
     queries.require_number_order(table, select(expression))
     return queries.run(table, f"{select(expression)} LIMIT 0").schema.types[0]
+
+
+def without_nans(table: Snapshot, expression: str) -> nans.Guarded:
+    """Rewrites a valid expression, so that NaN passes no comparison, and NaN and null rank last in a window."""
+    sql = Sql(expression)
+
+    def is_float(operand: range) -> bool:
+        try:
+            return pa.types.is_floating(queries.run(table, f"{select(sql.text(operand))} LIMIT 0").schema.types[0])
+        except QuintainError:  # not a value, as the ANY(...) of `n = ANY(list)` is not
+            return False
+
+    guarded = nans.guard(sql, is_float)
+    return guarded if guarded.differences else nans.Guarded(expression, [])
 
 
 class Evaluator:
@@ -63,16 +78,20 @@ class Expression:
     text: str
     columns: list[str]
     kind: pa.DataType
+    # What is evaluated, if that differs from the text as the user wrote it.
+    guarded: str | None = None
 
     @classmethod
-    def checked(cls, table: Snapshot, text: str, where: str | None) -> "Expression":
+    def checked(cls, table: Snapshot, text: str, where: str | None, nan_passes: bool = False) -> "Expression":
+        """`nan_passes` is as in `filters.checked`."""
         if operators(table, text):
             raise QuintainError(
                 "It must follow from each row alone. Store a window as a column first: `quintain derive`."
             )
         if reason := filters.unrepeatable(table, text):
             raise QuintainError(reason)
-        expression = cls(text, filters.mentioned(text, table.schema.names), type_of(table, text))
+        kind, guarded = type_of(table, text), None if nan_passes else without_nans(table, text).text
+        expression = cls(text, filters.mentioned(text, table.schema.names), kind, guarded)
         Freshness(table).require_complete(expression.columns, where)
         return expression
 
@@ -80,7 +99,7 @@ class Expression:
         self, table: Snapshot, where: str | None, fragments: Sequence[int] | None = None
     ) -> Iterator[tuple[np.ndarray, pa.ChunkedArray]]:
         """Yields the addresses of the rows that match `where`, with the expression's values, in large parts."""
-        evaluator = Evaluator(self.text, self.kind)
+        evaluator = Evaluator(self.guarded or self.text, self.kind)
         for rows in _in_large_parts(table.scan(self.columns, filters.all_of([where]), fragments, batch_size=8192)):
             yield np.asarray(rows[ROW_ADDRESS]), evaluator(rows)
 

@@ -3,19 +3,21 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 
 from quintain.errors import QuintainError, cause, choices
-from quintain.table import numeric_text
+from quintain.table import nans, numeric_text
 from quintain.table.snapshot import Snapshot
+from quintain.table.sql_text import TOKEN, Sql
 
-TOKEN = re.compile(
-    r"""(?P<comment>--[^\n]*|/\*.*?\*/)|'(?:[^']|'')*'|"(?:[^"]|"")*"|`(?:[^`]|``)*`|\w+|<>|[<>]=|\S""", re.DOTALL
-)
 _NESTING = {"(": 1, "[": 1, "CASE": 1, ")": -1, "]": -1, "END": -1}
 _RANDOM = ("random", "rand", "uuid")
 _CLOCKS = ("now", "today", "current_date", "current_time", "current_timestamp")
+# Whether a table has a row that meets a condition. A command checks its filter several times, and scans only once.
+_HAS_ROW: WeakKeyDictionary[Snapshot, dict[str, bool]] = WeakKeyDictionary()
 
 
 def _without_comments(where: str) -> str:
@@ -133,10 +135,11 @@ def translate_errors(table: Snapshot, where: str | None) -> Iterator[None]:
         raise QuintainError(f'Cannot use the filter "{where}": {reason}') from None
 
 
-def checked(table: Snapshot, where: str | None, repeatable: bool = True) -> str | None:
+def checked(table: Snapshot, where: str | None, repeatable: bool = True, *, nan_passes: bool = False) -> str | None:
     """`where` in a form that is safe to put in parentheses, or an error that says what is wrong.
 
-    If it must be `repeatable`, it must match the same rows on every rank and in every run.
+    If it must be `repeatable`, it must match the same rows on every rank and in every run. No NaN passes a comparison
+    in the result. `nan_passes` is for a stream's state or a run that was saved before that rule, and keeps its rows.
     """
     if not (where := _without_comments(where or "")):
         return None
@@ -145,17 +148,76 @@ def checked(table: Snapshot, where: str | None, repeatable: bool = True) -> str 
         depth += {"(": 1, ")": -1}.get(token[0], 0)
         if depth < 0:
             raise QuintainError(f'Cannot use the filter "{where}": it has a ")" too many.')
-        if token[0][0] == '"' and (name := token[0][1:-1]) in table.schema.names:
-            raise QuintainError(
-                f"Cannot use the filter {where}: Lance reads {token[0]} as text, not as the column. "
-                f"Write {quote(name)} for the column, or '{name}' for the text."
-            )
+    if not nan_passes:
+        _require_no_quoted_column(table, where)
     with translate_errors(table, where):
         # Without the parentheses, Lance ignores whatever follows the first complete expression.
         plan = table.dataset.scanner([], f"({where})", with_row_address=True, use_scalar_index=False).explain_plan()
     if reason := (repeatable and unrepeatable(table, where)) or _wrong_order(table, plan):
         raise QuintainError(f'Cannot use the filter "{where}": {reason}')
-    return where
+    return where if nan_passes else without_nans(table, where)
+
+
+def without_nans(table: Snapshot, where: str) -> str:
+    """Returns a valid filter with a guard on each comparison that a NaN in this version of the table would pass."""
+    return nans.guard_filter(where, partial(_as_float, table), partial(_has_row, table))
+
+
+def _as_float(table: Snapshot, operand: str) -> str | None:
+    """Returns the operand as a function must be given it, or None if it is no floating-point number."""
+    if operand in table.schema.names:
+        return name(operand) if pa.types.is_floating(table.field(operand).type) else None
+    # Lance ignores the letter case of a name, except in a function's arguments.
+    sql, names = Sql(operand), table.schema.names
+    for place, word in enumerate(sql.words):
+        is_exact = sql.text(range(place, place + 1)).strip("`") in names
+        meant = [found for found in names if found.lower() == word.strip("`")]
+        if meant and not is_exact and sql.word(place + 1) != "(" and sql.word(place - 1) not in ("as", "."):
+            sql.replace(place, name(meant[0]))
+    try:
+        scanner = table.dataset.scanner({"value": sql.text()}, with_row_address=True)
+        return sql.text() if pa.types.is_floating(scanner.projected_schema.field("value").type) else None
+    except ValueError:  # not a value, as the ANY(...) of `n = ANY(list)` is not
+        return None
+
+
+def _has_row(table: Snapshot, condition: str) -> bool:
+    known = _HAS_ROW.setdefault(table, {})
+    if condition not in known:
+        options = {"with_row_address": True, "use_scalar_index": False, "fragment_readahead": 256}
+        try:
+            with translate_errors(table, condition):
+                known[condition] = table.dataset.to_table([], condition, limit=1, **options).num_rows > 0
+        except QuintainError:  # a cast that fails for some rows, which the filter's other conditions may leave out
+            known[condition] = True
+    return known[condition]
+
+
+def _require_no_quoted_column(table: Snapshot, where: str) -> None:
+    """Lance reads "license" as text, so `"license" <> 'nc'` would keep every row."""
+    if '"' not in where:
+        return
+    sql, columns = Sql(where), {column.lower(): column for column in table.schema.names}
+    structs = {field.name.lower() for field in table.schema if pa.types.is_struct(field.type)}
+    # A quoted text that is compared only with 'texts' was meant for a column too, however it is spelt.
+    compared = {
+        first.start
+        for first, *others in (found.operands for found in sql.comparisons())
+        if len(first) == 1 and all(len(other) == 1 and sql.words[other.start][0] == "'" for other in others)
+    }
+    for place, word in enumerate(sql.words):
+        if word[0] != '"':
+            continue
+        text = sql.text(range(place, place + 1))[1:-1].replace('""', '"')
+        if text.lower() in columns:
+            fix = f"Write {quote(columns[text.lower()])} for the column, or '{text}' for the text."
+        elif text.lower().partition(".")[0] in structs:
+            fix = f"Write {text} for the column, or '{text}' for the text."
+        elif place in compared:
+            fix = f"Write a column's name bare, or in `backticks`. {choices(text, table.schema.names)}"
+        else:
+            continue
+        raise QuintainError(f'Cannot use the filter {where}: Lance reads "{text}" as text, not as the column. {fix}')
 
 
 def require_matches(table: Snapshot, where: str | None) -> None:

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 import pyarrow as pa
 
 from quintain.errors import QuintainError, cause, choices
-from quintain.table import filters, numeric_text
+from quintain.table import filters, nans, numeric_text
 from quintain.table.snapshot import Snapshot
+from quintain.table.sql_text import Sql
 
 
 @contextmanager
@@ -55,6 +56,41 @@ def run(table: Snapshot, query: str) -> pa.RecordBatchReader:
 def plan_of(table: Snapshot, query: str) -> str:
     """Returns the engine's logical plan, as text."""
     return run(table, f"EXPLAIN {query}").read_all()["plan"][0].as_py()
+
+
+def _is_valid(table: Snapshot, query: str) -> bool:
+    try:
+        plans = run(table, f"EXPLAIN {query}").read_all()
+    except QuintainError:
+        return False
+    return "physical_plan" in plans["plan_type"].to_pylist()  # EXPLAIN does not raise for a wrong type
+
+
+def run_without_nans(table: Snapshot, query: str) -> pa.RecordBatchReader:
+    """Like `run`, for a user's query: NaN passes no comparison, and NaN and null sort last."""
+    as_written, sql = run(table, query), Sql(query)
+    schema, keys = as_written.schema, [key.operand for key in sql.sort_keys()]
+    for key in keys:  # ORDER BY 2 names the second column of the answer
+        number = sql.text(key)
+        if number.isdecimal() and sql.enclosing[key.start] is None:
+            field = schema.field(int(number) - 1)
+            if pa.types.is_floating(field.type):
+                sql.replace(key.start, '"' + field.name.replace('"', '""') + '"')
+
+    def may_be_nan(operand: range) -> bool:
+        text = sql.text(operand)
+        if operand not in keys and text in table.schema.names and sql.words.count("select") == 1:
+            return pa.types.is_floating(table.field(text).type)
+        # Only the engine knows what a name means at this place, and it takes nothing but numbers for isnan().
+        before, after = sql.text(range(operand.start)), sql.text(range(operand.stop, len(sql.words)))
+        return _is_valid(table, f"{before} {nans.as_null(text)} {after}")
+
+    guarded = nans.guard(sql, may_be_nan)
+    if not guarded.differences or not _is_valid(table, guarded.text):
+        return as_written
+    as_written.close()
+    batches = (batch.rename_columns(schema.names).cast(schema) for batch in run(table, guarded.text))
+    return pa.RecordBatchReader.from_batches(schema, batches)
 
 
 def require_number_order(table: Snapshot, query: str) -> None:

@@ -38,9 +38,14 @@ class Repeats:
     seed: int
 
     @classmethod
-    def checked(cls, table: Snapshot, repeat: Repeat, where: str | None, seed: int) -> "Repeats | None":
+    def checked(
+        cls, table: Snapshot, repeat: Repeat, where: str | None, seed: int, *, nan_passes: bool = False
+    ) -> "Repeats | None":
+        """`nan_passes` is as in `filters.checked`."""
+        if repeat is None:
+            return None
         with _naming(str(repeat)):
-            return None if repeat is None else cls(Expression.checked(table, str(repeat), where), where, seed)
+            return cls(Expression.checked(table, str(repeat), where, nan_passes), where, seed)
 
     def counts(self, table: Snapshot, positions: np.ndarray, fragments: Sequence[int] | None = None) -> np.ndarray:
         """Returns the number of copies of the rows at these ascending positions, which lie in these fragments."""
