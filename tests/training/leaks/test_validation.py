@@ -201,3 +201,16 @@ def test_the_index_finds_the_pairs_that_comparing_all_does():
     assert np.array_equal(np.unique(Search(Index.of(known), 64, 1000).pairs(others), axis=0), expected)
     assert sorted(Search(Index.of(known), 64, 1).pairs(others)[:, 0]) == sorted(set(expected[:, 0]))
     assert list(Search(Index.of(known), 64, None).pairs(others)[:, 1]) == sorted(set(expected[:, 1]))
+
+
+def test_conversations_are_compared_without_the_system_message_that_they_share(tmp_path, tokenizer):
+    def messages(page, end):
+        turns = {"system": words(-1, 100), "user": words(page, 10), "assistant": words(page + 500, 10) + end}
+        return [{"role": role, "content": content} for role, content in turns.items()]
+
+    rows = [{"page": page, "messages": messages(page, end)} for end in ("", " Again!") for page in range(100)]
+    lance.write_dataset(pa.Table.from_pylist([{"id": n} | row for n, row in enumerate(rows)]), table := tmp_path / "t")
+    qt.tokenize(table, tokenizer, chat=True, chat_template="chatml", workers=0)
+    qt.train(table, tmp_path / "run", **QUICK | {"seq_len": 512, "batch_size": 1})
+    trained, validated = sides(tmp_path / "run")
+    assert len(validated) > 10 and trained == set(map(str, range(100))) - validated
