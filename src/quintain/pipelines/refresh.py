@@ -19,7 +19,7 @@ from quintain.engine.udfs.loading import load_udfs
 from quintain.engine.udfs.udf import Udf
 from quintain.errors import QuintainError
 from quintain.progress import listed, say
-from quintain.table import corpus, filters, remedies, watched
+from quintain.table import corpus, filters, indices, remedies, watched
 from quintain.table.freshness import Freshness, IncompleteColumnError
 from quintain.table.snapshot import Snapshot
 from quintain.table.steps import Call, Step, inputs_first, steps_of
@@ -85,6 +85,8 @@ def refresh(
             snapshot = snapshot.at(None)
         if dry_run or snapshot.version != before:
             passes.append([column for step in steps for column in step.columns])
+    if not dry_run:
+        snapshot = indices.repair(snapshot).at(None)
     if complaints := _complaints(snapshot, problems):
         done = f"{'would be' if dry_run else 'are'} up to date now: {listed([c for each in passes for c in each])}"
         raise QuintainError("\n".join([*complaints, f"These {done}."] if passes else complaints))

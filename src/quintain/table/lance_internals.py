@@ -1,8 +1,9 @@
 """Every use of Lance's private API. Its public one cannot build a schema whose fields have chosen ids."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import lance
 import pyarrow as pa
 from lance import fragment
 from lance.lance import LanceSchema
@@ -23,6 +24,45 @@ def with_plain_paths(metadata: fragment.FragmentMetadata) -> fragment.FragmentMe
     for file in metadata.files:
         file.__class__ = DataFile
     return metadata
+
+
+class _Fragment(fragment.LanceFragment):
+    def scanner(self, **options: Any) -> Any:
+        return super().scanner(**options | {"use_scalar_index": False})
+
+    def count_rows(self, filter: Any = None) -> int:
+        if filter is None:
+            return super().count_rows()
+        return self.scanner(columns=[], filter=filter, with_row_id=True).count_rows()
+
+
+class _Dataset(lance.LanceDataset):
+    ignored_indices: Sequence[str] = ()
+
+    def scanner(self, *arguments: Any, **options: Any) -> Any:
+        return super().scanner(*arguments, **options | {"ignored_scalar_indices": list(self.ignored_indices)})
+
+    def count_rows(self, filter: Any = None, **options: Any) -> int:
+        if filter is None:
+            return super().count_rows(**options)
+        return self.scanner(columns=[], filter=filter, with_row_id=True).count_rows()
+
+    def get_fragment(self, fragment_id: int) -> Any:
+        if (found := super().get_fragment(fragment_id)) is not None:
+            found.__class__ = _Fragment
+        return found
+
+    def get_fragments(self, *arguments: Any, **options: Any) -> Any:
+        for each in (found := super().get_fragments(*arguments, **options)):
+            each.__class__ = _Fragment
+        return found
+
+
+def ignore_indices(dataset: Any, names: Sequence[str]) -> None:
+    """Has every filter on a dataset do without these indices. Lance's default options miss counts and fragments."""
+    if names:
+        dataset.__class__ = _Dataset
+        dataset.ignored_indices = names
 
 
 def field_ids(field: Any) -> Iterator[int]:

@@ -14,8 +14,8 @@ from lance.fragment import FragmentMetadata
 from quintain import commands
 from quintain.errors import QuintainError, cause, choices
 from quintain.table.arrow_types import TEXT, is_list
-from quintain.table.lance_internals import field_ids, with_plain_paths
-from quintain.table.provenance import ROW_ADDRESS, ColumnFile, Provenance, digest
+from quintain.table.lance_internals import field_ids, ignore_indices, with_plain_paths
+from quintain.table.provenance import METADATA_KEY, ROW_ADDRESS, ColumnFile, Provenance, digest
 from quintain.table.retries import Conflict, with_retries
 from quintain.table.store import Location, Store, absolute, in_threads, translate_storage_errors
 
@@ -42,6 +42,9 @@ class Snapshot:
         self.is_pinned = version is not None
         self.schema: pa.Schema = self.dataset.schema
         self._paths: dict[int, dict[int, str]] = {}
+        # Release 0.2 left indices of computed columns outdated, and nothing shows that once Lance has added to one.
+        scalar = [index for index, _ in self.computed_indices if not re.search("Inverted|Vector", index.type_url)]
+        ignore_indices(self.dataset, [index.name for index in scalar])
 
     def _open(self, version: int | str | None, options: dict[str, Any]) -> lance.LanceDataset:
         try:
@@ -83,6 +86,22 @@ class Snapshot:
     def provenance(self) -> dict[str, Provenance]:
         """Of the columns that Quintain made."""
         return {field.name: provenance for field in self.schema if (provenance := Provenance.of(field))}
+
+    @property
+    def computed_indices(self) -> list[tuple[Any, str]]:
+        """Lance's descriptions of the indices on columns that Quintain made, each with its column."""
+        computed = [field.name for field in self.schema if METADATA_KEY in (field.metadata or {})]
+        return self.indices(computed)
+
+    def indices(self, columns: Sequence[str]) -> list[tuple[Any, str]]:
+        """Lance's descriptions of the indices on these columns, each with its column."""
+        found = with_retries(self.uri, self.dataset.describe_indices) if columns else []
+        return [
+            (index, column)
+            for index in found
+            for column in columns
+            if not set(self.field_ids.get(column, ())).isdisjoint(index.fields)
+        ]
 
     @cached_property
     def field_ids(self) -> dict[str, list[int]]:

@@ -4,17 +4,20 @@ from dataclasses import replace
 
 from quintain.engine.backfill.identify import watched_after_run
 from quintain.engine.backfill.plan import Plan
-from quintain.engine.backfill.targets import Target, require_free_names
+from quintain.engine.backfill.targets import Target, columns_of, require_free_names
+from quintain.table import indices
 from quintain.table.provenance import Provenance
 from quintain.table.revision import Revision, storage_version
 
 
 def commit(plan: Plan, targets: list[Target]) -> int | None:
-    """Commits `plan.done` and returns the new version, or None if another writer came first."""
+    """Commits `plan.done` and returns the new version, or None if the table has changed, so plan again."""
     table = plan.table
     require_free_names(table, [target.udf for target in targets])
     revision = Revision(table.uri, table, storage_version(table))
-    changed = []
+    # The columns that keep their fields, each with the fragments that get new files, and those that are made anew.
+    rewritten: dict[str, list[int]] = {}
+    replaced: list[str] = []
     for target, done in zip(targets, plan.done, strict=True):
         kept = [
             computation.prior
@@ -31,15 +34,21 @@ def commit(plan: Plan, targets: list[Target]) -> int | None:
             provenance = replace(provenance, role=target.udf.roles.get(output.name))
             if previous and not fresh and _statement(previous, target) == _statement(provenance, target):
                 continue
-            changed.append(output.name)
             has_values = output.name in table.schema.names and table.field(output.name).type == output.type
             if previous or (target.udf.keeps_without and has_values):
                 revision.restamp(provenance.stamp(output))
+                rewritten[output.name] = list(fresh)
             else:
                 revision.new_column(provenance.stamp(output))
+                replaced.append(output.name)
             for id, result in fresh.items():
                 revision.attach(revision.fragment(id), result.files[place], result.sizes[place], [output.name])
-    return revision.commit(f"quintain: compute {', '.join(changed)}") if changed else table.version
+    changed = [column for column in columns_of(targets) if column in rewritten or column in replaced]
+    if not changed:
+        return table.version
+    if indices.set_aside(table, rewritten, replaced):
+        return None
+    return revision.commit(f"quintain: compute {', '.join(changed)}")
 
 
 def _statement(provenance: Provenance, target: Target) -> tuple[object, ...]:

@@ -6,6 +6,7 @@ from itertools import compress
 
 from quintain.engine.backfill import preview, results, reuse
 from quintain.engine.backfill.commit import commit
+from quintain.engine.backfill.failed_runs import require_some_success
 from quintain.engine.backfill.groups import Groups
 from quintain.engine.backfill.plan import Plan, Work, make_plan
 from quintain.engine.backfill.results import SpanResult
@@ -18,6 +19,7 @@ from quintain.engine.executors.resources import Resources
 from quintain.engine.stages import saved_calls, scratch
 from quintain.errors import QuintainError
 from quintain.progress import counted, listed, say
+from quintain.table import indices
 from quintain.table.fragment_size import scale_of
 from quintain.table.freshness import Freshness
 from quintain.table.layout import BACKFILL_CHECKPOINTS
@@ -67,8 +69,10 @@ class Driver:
                 self._compute(plan, [self._prepared(plan.table, target) for target in targets], known)
                 # A long run gives Lance's clean-up, or anyone else, time to remove uncommitted files.
                 known = list(compress(known, in_threads(lambda each: each.checkpoint.is_intact(table.store), known)))
-            elif (version := commit(plan, targets)) is not None:
-                break
+            else:
+                require_some_success(plan, targets, known)
+                if (version := commit(plan, targets)) is not None:
+                    break
             latest = plan.table.latest()
             _require_same_inputs(table, latest, targets)
             plan = make_plan(latest, targets, known, retry=False)
@@ -84,7 +88,7 @@ class Driver:
             say(f"Others kept writing to {table.name}, and {left} are still to do. Run the same command again.")
         for target, done in zip(targets, plan.done, strict=True):
             self.failed[target.udf.columns[0]] = sum(prior.failed for prior in done.values())
-        return after
+        return indices.repair(after, columns_of(targets))
 
     def _prepared(self, table: Snapshot, target: Target) -> Target:
         """Runs the stages that a UDF needs before it can compute any row, and binds their results to it."""

@@ -31,6 +31,8 @@ class UdfResult:
     nonce: str
     sizes: list[int]
     failed: int
+    # The rows with inputs that it computed without an error. Checkpoints of formats 1 and 2 do not say.
+    succeeded: int | None = None
 
     @property
     def files(self) -> list[str]:

@@ -16,7 +16,7 @@ from quintain.engine.backfill.plan import Computation
 from quintain.engine.backfill.results import UdfResult
 from quintain.engine.backfill.spans import Span
 from quintain.engine.backfill.targets import Target
-from quintain.engine.calls.caller import describe_failure, for_all_rows, nulls
+from quintain.engine.calls.caller import called_rows, describe_failure, for_all_rows, nulls
 from quintain.engine.calls.values import BatchResult, RowFailed
 from quintain.engine.stages.saved_calls import SavedCalls
 from quintain.table import filters
@@ -39,6 +39,7 @@ class UdfFiles:
             for name, schema in zip(self.names, self._schemas, strict=True)
         ]
         self.failures: list[dict[str, Any]] = []
+        self.succeeded = 0
 
     def write(self, place: int, values: pa.Array) -> None:
         self._writers[place].write(pa.RecordBatch.from_arrays([values], schema=self._schemas[place]))
@@ -48,7 +49,8 @@ class UdfFiles:
         if self.failures:
             results.save_failures(self._store, self._nonce, self.failures)
         udf, fingerprint = self._target.udf, self._target.provenance.fingerprint
-        return UdfResult(udf.name, fingerprint, udf.columns, self._key, self._nonce, sizes, len(self.failures))
+        failed = len(self.failures)
+        return UdfResult(udf.name, fingerprint, udf.columns, self._key, self._nonce, sizes, failed, self.succeeded)
 
 
 class SpanPass:
@@ -177,6 +179,9 @@ class SpanPass:
                 result = self._results(place, offsets[rows], inputs) if len(rows) else BatchResult(nulls(udf, 0))
             except RowFailed as error:
                 raise self._failure(target, error, self._name(offsets[rows], error.row)) from error.__cause__
+            succeeded = called_rows(udf, inputs)
+            succeeded[list(result.errors)] = False
+            self.outputs[place].succeeded += int(succeeded.sum())
             failed = offsets[rows[sorted(result.errors)]]
             self.outputs[place].failures += [
                 {"offset": int(offset), "id": id, "error": result.errors[row]}

@@ -81,6 +81,7 @@ class BackfillStage(Stage[Span]):
             fingerprint = self.targets[computation.target].provenance.fingerprint
             for part in span.parts:
                 result = next(each for each in part.results if each.fingerprint == fingerprint)
+                output.succeeded += 1 if result.succeeded is None else result.succeeded
                 if result.failed:
                     output.failures += results.load_failures(self.store, result.nonce)
                 for place, file in enumerate(result.files):

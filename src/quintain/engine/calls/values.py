@@ -4,8 +4,9 @@ Arrow's own conversion is too kind: it cuts 1.5 down to 1, splits a text into a 
 drops a dict's misspelt keys. So the kind of value is compared with the declared type first.
 """
 
+import math
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -119,7 +120,7 @@ def _convert(values: Any, declared: pa.DataType) -> pa.Array:
         values = pa.array(values) if from_pandas else _from_numpy(np.asarray(values))
     if isinstance(values, pa.Array):
         _require_kind(values.type, declared)
-        return values if values.type == declared else values.cast(declared)
+        return values if values.type == declared else _without_overflow(values, values.cast(declared))
     if types.is_nested(declared) or not _are_plain(values):
         values = [_untensor(value) for value in values]
     if not types.is_nested(declared):  # Arrow's inference stops at the first text or bytes
@@ -127,7 +128,33 @@ def _convert(values: Any, declared: pa.DataType) -> pa.Array:
             _require_kind(pa.infer_type([example]), declared)
     elif not any(map(types.is_map, nested_types(declared))):  # a map's pairs have no one type to infer
         _require_kind(pa.infer_type(values), declared)
-    return pa.array(values, declared)
+    return _without_overflow(values, pa.array(values, declared))
+
+
+def _without_overflow(values: Any, converted: pa.Array) -> pa.Array:
+    """Refuses a conversion in which Arrow has made a finite number infinite, as it does with 1e39 for a float32."""
+    is_narrow = any(kind in (pa.float16(), pa.float32()) for kind in nested_types(converted.type))
+    if is_narrow and (infinite := _count_infinite(converted)) and infinite > _count_infinite(values):
+        raise OverflowError("a number is too large for that type")
+    return converted
+
+
+def _count_infinite(value: Any) -> int:
+    if isinstance(value, pa.Array):
+        if types.is_floating(value.type):
+            return int(np.isinf(value.drop_null().to_numpy()).sum())
+        if types.is_struct(value.type):
+            return sum(map(_count_infinite, value.flatten()))
+        if is_list(value.type):
+            return _count_infinite(value.flatten())
+        has_floats = any(map(types.is_floating, nested_types(value.type)))
+        return _count_infinite(value.to_pylist()) if has_floats else 0
+    value = _untensor(value)
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, Collection) and not isinstance(value, str | bytes):
+        return sum(map(_count_infinite, value))
+    return isinstance(value, float) and math.isinf(value)
 
 
 def _are_plain(values: Any) -> bool:

@@ -24,6 +24,7 @@ from quintain.engine.stages import scratch
 from quintain.engine.stages.stage import Output, Stage
 from quintain.errors import QuintainError
 from quintain.progress import counted, say
+from quintain.table import indices
 from quintain.table.fragment_size import FRAGMENT_BYTES, FRAGMENT_ROWS, scale_of, stored_bytes
 from quintain.table.freshness import Freshness, save_proofs
 from quintain.table.provenance import ROW_ADDRESS, ColumnFile, digest
@@ -85,6 +86,7 @@ def _compact(before: Snapshot, executor: Executor) -> Compacted:
             f"The backfill of {', '.join(columns)} is running or interrupted, and compacting would waste its "
             f"checkpoints. Finish it, or give it up with: {giving_up}"
         )
+    before = indices.repair(before)  # the new fragments would hide that an index is outdated
     freshness, after = Freshness(before), before
     if groups := _plan(freshness):
         folder = scratch.Scratch(before, ROW_ADDRESS, "compact", before.schema.names).open("compact")

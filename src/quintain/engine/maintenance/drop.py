@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from quintain.engine.backfill import results
 from quintain.engine.stages import saved_calls, scratch
 from quintain.errors import QuintainError
-from quintain.table import filters
+from quintain.table import filters, indices
 from quintain.table.freshness import Freshness
 from quintain.table.retries import with_restarts
 from quintain.table.snapshot import Snapshot
@@ -53,5 +53,6 @@ def _drop(snapshot: Snapshot, columns: Sequence[str], unfinished_only: bool) -> 
     snapshot.store.delete_all(each.checkpoint.path for each in pending)
     snapshot.store.delete_all(path for paths in scratch_files.values() for path in paths)
     if stored:
+        indices.forget(snapshot, stored)
         snapshot.dataset.drop_columns([filters.quote(column) for column in stored])
     return snapshot.dataset.version

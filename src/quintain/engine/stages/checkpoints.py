@@ -12,7 +12,7 @@ from quintain.errors import require_format
 from quintain.table.provenance import ColumnFile
 from quintain.table.store import Store, in_threads
 
-FORMAT = 2
+FORMAT = 3
 
 # The size of each file, by its path.
 Files = dict[str, int]

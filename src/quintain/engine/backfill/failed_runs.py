@@ -1,0 +1,49 @@
+"""Tells a run in which everything failed, such as one with a wrong key, from a run that met a few bad rows."""
+
+from quintain import private
+from quintain.engine.backfill import results
+from quintain.engine.backfill.plan import Plan, Prior
+from quintain.engine.backfill.results import SpanResult
+from quintain.engine.backfill.targets import Target
+from quintain.engine.stages import saved_calls
+from quintain.errors import QuintainError
+from quintain.progress import counted
+from quintain.table import filters
+from quintain.table.provenance import ColumnFile
+from quintain.table.snapshot import Snapshot
+
+# If a column has values, fewer new rows than this may all fail and still only be bad rows.
+_MANY_ROWS = 10
+
+
+def require_some_success(plan: Plan, targets: list[Target], known: list[SpanResult]) -> None:
+    """Refuses to commit a UDF's results if it failed on every row. Rows that had failed before do not count."""
+    table = plan.table
+    for target, done in zip(targets, plan.done, strict=True):
+        fingerprint = target.provenance.fingerprint
+        own = [result for span in known for result in span.results if result.fingerprint == fingerprint]
+        failing = [prior for prior in done.values() if prior.failed]
+        if not failing or any(result.succeeded != 0 for result in own) or not _is_all_failure(table, target, done):
+            continue
+        error = results.load_failures(table.store, failing[0].nonce)[0]["error"]
+        # Nothing in these is worth keeping, and they would pass for an interrupted backfill.
+        spans = [span for span in known if all(result.fingerprint == fingerprint for result in span.results)]
+        saved = [path for path in table.store.list(saved_calls.folder_of(target.udf.columns[0])) if fingerprint in path]
+        table.store.delete_all([*(span.checkpoint.path for span in spans), *saved])
+        name = target.udf.command[0] if target.udf.built_in else f"The UDF {target.udf.name}"
+        raise QuintainError(
+            f"{name} failed on every row that it tried, so nothing was written. The first of "
+            f"{counted(sum(prior.failed for prior in failing), 'failure')}:\n{private.scrub(error)}\n"
+            "Fix that, and run the same command again."
+        )
+
+
+def _is_all_failure(table: Snapshot, target: Target, done: dict[int, Prior]) -> bool:
+    """Whether a run without any success leaves the column without values, or has failed on many new rows."""
+    column = target.udf.columns[0]
+    if (previous := target.previous(table, column)) is None:
+        return True
+    files = [ColumnFile.parse(table.identity(fragment, column)) for fragment in table.fragments]
+    before = sum(previous.failed.get(file.nonce, 0) for file in files if file)
+    now = sum(prior.failed for prior in done.values())
+    return now - before >= _MANY_ROWS or now >= table.dataset.count_rows(filters.any_of(target.provenance.where))
