@@ -70,7 +70,7 @@ def refresh(
                 say(f"A run would check whether the files behind {listed(step.columns)} have changed.")
                 continue
             try:
-                _run_under(step.where, snapshot, {step: call}, timeout, cluster)
+                _run_under(step.provenance.covered, snapshot, {step: call}, timeout, cluster)
             except QuintainError as error:
                 problems |= dict.fromkeys(step.columns, f"Its files cannot be checked. {error}")
             snapshot = snapshot.at(None)

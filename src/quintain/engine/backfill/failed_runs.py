@@ -5,7 +5,7 @@ from quintain.engine.backfill import results
 from quintain.engine.backfill.plan import Plan, Prior
 from quintain.engine.backfill.results import SpanResult
 from quintain.engine.backfill.targets import Target
-from quintain.engine.stages import saved_calls
+from quintain.engine.stages import saved_calls, scratch
 from quintain.errors import QuintainError
 from quintain.progress import counted
 from quintain.table import filters
@@ -29,7 +29,8 @@ def require_some_success(plan: Plan, targets: list[Target], known: list[SpanResu
         # Nothing in these is worth keeping, and they would pass for an interrupted backfill.
         spans = [span for span in known if all(result.fingerprint == fingerprint for result in span.results)]
         saved = [path for path in table.store.list(saved_calls.folder_of(target.udf.columns[0])) if fingerprint in path]
-        table.store.delete_all([*(span.checkpoint.path for span in spans), *saved])
+        groups = table.store.list(scratch.folder_of(target.udf.columns[0]))
+        table.store.delete_all([*(span.checkpoint.path for span in spans), *saved, *groups])
         name = target.udf.command[0] if target.udf.built_in else f"The UDF {target.udf.name}"
         raise QuintainError(
             f"{name} failed on every row that it tried, so nothing was written. The first of "

@@ -22,7 +22,8 @@ def scrub_in_place(error: BaseException | None, udf: Udf | None) -> None:
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
-        error.args = tuple(scrubbed(part, udf) if type(part) is str else part for part in error.args)
+        if any(type(part) is str and scrubbed(part, udf) != part for part in error.args):
+            error.args = tuple(scrubbed(part, udf) if type(part) is str else part for part in error.args)
         error = error.__cause__ or error.__context__
 
 
