@@ -21,7 +21,10 @@ def export(
     out: Annotated[str, Option("--out", "-o", metavar="DIR", help="A new or empty folder: a path or s3://...")],
     format: Annotated[str, Option(help="parquet, jsonl or megatron.")] = "parquet",
     where: o.Where = None,
-    columns: Annotated[str | None, Option(help='The columns to write, such as "id,clean_text AS text".')] = None,
+    keep_flagged: o.KeepFlagged = False,
+    columns: Annotated[
+        str | None, Option(help='The columns to write as they are, such as "id,clean_text AS text".')
+    ] = None,
     shard_size: Annotated[str, Option(help="A number of rows, or a size before compression.")] = "256MB",
     shuffle: Annotated[bool, Option("--shuffle", help="Write the rows in a random order.")] = False,
     seed: Annotated[int, Option(help="For --shuffle, --repeat and --mix.")] = 0,
@@ -30,10 +33,11 @@ def export(
     tokens: Annotated[float | None, Option(help="The size of a mixture, such as 2e9.")] = None,
     eos_id: Annotated[int | None, Option(help="For Megatron, if the column records no end-of-text token.")] = None,
     card: Annotated[bool, Option("--card", help="Name the dataset card README.md, for the Hub.")] = False,
+    recipe: Annotated[bool, Option("--recipe", help="Add the job that rebuilds the table, with its paths.")] = False,
     version: o.Version = None,
     **shared: Any,
 ) -> Report:
-    """Write rows as Parquet, JSON Lines or Megatron files."""
+    """Write the corpus as Parquet, JSON Lines or Megatron files."""
     given = {
         **locals(),
         "columns": o.names(columns),
@@ -54,6 +58,9 @@ def child_table(
     ] = ...,  # type: ignore[assignment]
     columns: Annotated[str, Option(help="The parent's columns to copy, with commas between.", show_default=False)] = "",
     where: Annotated[str | None, Option(help="A SQL filter. Only these rows have children.")] = None,
+    keep_flagged: o.KeepFlagged = False,
+    text_column: Annotated[str | None, Option(help="The column to read, if not the text or its last edit.")] = None,
+    replace: o.Replace = False,
 ) -> dict[str, Any]:
     return {**locals(), "columns": o.names(columns)}
 
@@ -81,10 +88,9 @@ def chunk(
     tokens: Annotated[int, Option(help="The most tokens in a chunk.")] = 512,
     overlap: Annotated[int, Option(help="About how many tokens of a chunk's end begin the next one too.")] = 0,
     tokenizer: o.Tokenizer = "gpt2",
-    text_column: o.TextColumn = "text",
     **shared: Any,
 ) -> Report:
     """Cut each text into chunks at paragraph or sentence ends, in a child table."""
-    done = quintain.chunk(table, tokens=tokens, overlap=overlap, tokenizer=tokenizer, text_column=text_column, **shared)
+    done = quintain.chunk(table, tokens=tokens, overlap=overlap, tokenizer=tokenizer, **shared)
     yield done
     show_expanded(done, shared["out"])

@@ -68,8 +68,21 @@ def recipe(table: Location, *, version: int | str | None = None) -> str:
         table: A Lance table's path or URI.
         version: A version or a tag to describe; the latest by default.
     """
-    snapshot = Snapshot(table, version)
-    lines = [*(_child(snapshot, parent) if (parent := Parent.of(snapshot)) else _rows(snapshot)), ""]
+    return _job(Snapshot(table, version), names_deleted_rows=True)
+
+
+def recipe_for_others(table: Snapshot) -> str:
+    """Returns the job for an export, which does not say which rows were deleted: some may have been taken down."""
+    return _job(table, names_deleted_rows=False)
+
+
+def _job(snapshot: Snapshot, names_deleted_rows: bool) -> str:
+    parent, deleted = Parent.of(snapshot), _deleted_ids(snapshot)
+    lines = list(_child(parent) if parent else _rows(snapshot, len(deleted)))
+    if deleted and (parent or ledger.load(snapshot)):
+        withheld = f"{_UNKNOWN}{len(deleted):,} rows were deleted. `quintain recipe` on the table lists them."
+        lines.append(_call("delete", _TABLE, ids=deleted) if names_deleted_rows else withheld)
+    lines.append("")
     lines += _columns(snapshot)
     if made := [f"    {each.columns[0]!r}: {each.provenance.fingerprint!r}," for each in steps_of(snapshot)]:
         lines += ["", "FINGERPRINTS = {", *made, "}", _CHECK]
@@ -94,7 +107,7 @@ def _reading(uri: str, entry: ledger.Entry) -> dict[str, Any]:
     }
 
 
-def _rows(table: Snapshot) -> Iterator[str]:
+def _rows(table: Snapshot, deleted: int) -> Iterator[str]:
     entries = ledger.load(table)
     if not entries:
         yield f"{_UNKNOWN}another tool wrote the rows. The steps below need a table that has them."
@@ -110,9 +123,7 @@ def _rows(table: Snapshot) -> Iterator[str]:
             yield f"{_UNKNOWN}some rows came from data in memory, or from a URI with a secret in it."
         if files:
             yield _call("ingest", _TABLE, *files, **options | {"limit": options["limit"] and options["limit"][0]})
-    if deleted := _deleted_ids(table):
-        yield _call("delete", _TABLE, ids=deleted)
-    if (expected := sum(each.rows for each in entries.values()) - len(deleted)) != (rows := table.dataset.count_rows()):
+    if (expected := sum(each.rows for each in entries.values()) - deleted) != (rows := table.dataset.count_rows()):
         yield f"{_UNKNOWN}the table has {rows:,} rows, and this gives {expected:,}. The rest is not recorded."
     for name in filter(Freshness(table).is_merged, table.schema.names):
         yield f"{_UNKNOWN}another tool added the column {name!r}."
@@ -129,14 +140,12 @@ def _deleted_ids(table: Snapshot) -> list[str]:
     return ids.to_pylist()
 
 
-def _child(table: Snapshot, parent: Parent) -> Iterator[str]:
+def _child(parent: Parent) -> Iterator[str]:
     yield f"# For the parent, print the recipe of {parent.uri!r}."
     if parent.remedy.startswith("quintain ") and (call := Call.parse(shlex.split(parent.remedy)[1:])):
         yield _call(call.function, *call.operands, **call.options | {"out": _TABLE})
     else:
         yield f"{_UNKNOWN}a program made the rows, with {parent.remedy!r}."
-    if deleted := _deleted_ids(table):
-        yield _call("delete", _TABLE, ids=deleted)
 
 
 def _columns(table: Snapshot) -> list[str]:

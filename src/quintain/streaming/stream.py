@@ -18,7 +18,6 @@ from quintain.streaming.passes import Passes, ResumePoint
 from quintain.streaming.planning.order import ORDERS, default_lanes
 from quintain.streaming.planning.packed_source import (
     NoDocumentsError,
-    PackedSource,
     PackingOptions,
     default_order,
     open_source,
@@ -30,7 +29,7 @@ from quintain.streaming.reading.images import add_images
 from quintain.streaming.sharding import Job
 from quintain.streaming.state import read_state, write_state
 from quintain.streaming.token_column import TokenColumn, find_token_column, require_one_vocabulary
-from quintain.table.corpus import TOKENS, Corpus, text_behind, token_column
+from quintain.table.corpus import TOKENS, Corpus, token_column
 from quintain.table.freshness import IncompleteColumnError
 from quintain.table.provenance import digest
 from quintain.table.repeats import Repeat
@@ -167,8 +166,10 @@ class Stream(IterableDataset[Batch]):
     def _find(self, tables: list[Snapshot], as_recorded: bool) -> list[TokenColumn]:
         columns = []
         for source, table in zip(self._sources, tables, strict=True):
-            wheres = [self._where, source.where] if as_recorded else [self._corpus(source, table).where]
-            columns.append(find_token_column(table, source.column or self._column or TOKENS, *wheres))
+            corpus = (
+                Corpus.as_recorded(table, self._where, source.where) if as_recorded else self._corpus(source, table)
+            )
+            columns.append(find_token_column(table, source.column or self._column or TOKENS, corpus.where))
         require_one_vocabulary(columns)
         return columns
 
@@ -192,7 +193,8 @@ class Stream(IterableDataset[Batch]):
             raise
         if not self._rank:
             for corpus, packed in zip(corpora, schedule.sources, strict=True):
-                say(_describe(corpus, packed))
+                text = text_behind(corpus.table, packed.column.name)
+                say(corpus.describe(text, packed.left_out(corpus), packed.counts.matched))
         return schedule
 
     def _plan(self, columns: list[TokenColumn], order: int) -> Schedule:
@@ -342,12 +344,6 @@ class Stream(IterableDataset[Batch]):
             if (columns := self._find(tables, as_recorded)) not in tried:
                 tried.append(columns)
                 yield columns
-
-
-def _describe(corpus: Corpus, packed: PackedSource) -> str:
-    left_out = packed.left_out(corpus)
-    without_tokens = corpus.table.dataset.count_rows() - sum(left_out.values()) - packed.counts.matched
-    return corpus.describe(text_behind(corpus.table, packed.column.name), {**left_out, "null tokens": without_tokens})
 
 
 class Use(NamedTuple):

@@ -50,7 +50,7 @@ def _collated(batch: Batch, collator: Callable[..., Any]) -> dict[str, Any]:
     if getattr(collated.get("input_ids"), "shape", None) != batch["input_ids"].shape:
         raise QuintainError(
             "A Stream's rows are already packed and padded, so data_collator must return input_ids as a tensor of "
-            f"the same shape, {tuple(batch['input_ids'].shape)}. Leave data_collator out, or have it change only values."
+            f"the same shape, {tuple(batch['input_ids'].shape)}. Have it change only values, or leave it out."
         )
     # A collator that makes its own labels cannot tell padding, or a conversation's prompts, from targets.
     labels = torch.as_tensor(collated.get("labels", batch["labels"]))
@@ -66,7 +66,7 @@ def _attention_within_documents(doc_ids: torch.Tensor, model: Any) -> dict[str, 
         return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": longest, "max_length_k": longest}
     window = getattr(config, "sliding_window", None)
     if config._attn_implementation == "flex_attention" or (window and window < doc_ids.shape[1]):
-        # A mask of ours would take the place of the model's own, which it builds from `position_ids` if it has no cache.
+        # A mask of ours would replace the model's own, which it builds from `position_ids` if it has no cache.
         return {"use_cache": False}
     return {"attention_mask": document_mask(doc_ids, model.dtype)}
 

@@ -40,3 +40,7 @@ def without_extensions(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_large_list(kind):
         return pa.large_list(fields[0])
     return pa.list_(fields[0], getattr(kind, "list_size", -1)) if is_list(kind) else kind
+
+
+def is_token_list(kind: pa.DataType) -> bool:
+    return is_list(kind) and pa.types.is_integer(kind.value_type)

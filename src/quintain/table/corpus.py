@@ -43,6 +43,11 @@ class Corpus:
         flags = [] if keep_flagged else [flag for flag in roles.with_role(table, "flag") if flag not in named]
         return cls(table, asked, tuple(flags))
 
+    @classmethod
+    def as_recorded(cls, table: Snapshot, *wheres: str | None) -> "Corpus":
+        """Returns the rows that these filters alone choose, for a saved state or an export that began with those."""
+        return cls.of(table, *wheres, keep_flagged=True)
+
     @property
     def where(self) -> str | None:
         """The filter for the corpus's rows: the user's own, and a condition for each flag."""
@@ -93,10 +98,14 @@ class Corpus:
                     remaining &= ~marked
         return counts
 
-    def describe(self, text: str | None = None, left_out: dict[str, int] | None = None) -> str:
+    def describe(
+        self, text: str | None = None, left_out: dict[str, int] | None = None, rows_with_tokens: int | None = None
+    ) -> str:
         """Says in one line what is read, and what is left out and why. `text` names the column of the text."""
         left_out = self.left_out() if left_out is None else left_out
         total = self.table.dataset.count_rows()
+        if rows_with_tokens is not None:
+            left_out = {**left_out, "having no tokens": total - sum(left_out.values()) - rows_with_tokens}
         line = f"Reading {total - sum(left_out.values()):,} of {counted(total, 'row')} of {self.table.name}"
         if text:
             line += f", with the text in {text}"
@@ -144,8 +153,11 @@ def last_edit(table: Snapshot, column: str, option: str) -> str:
     return edits[0] if edits else column
 
 
-def token_column(table: Snapshot, named: str | None = None) -> str:
-    """Returns the column with the corpus's tokens, and refuses tokens of a text that has been edited since."""
+def token_column(table: Snapshot, named: str | None = None, by_user: bool = True) -> str:
+    """Returns the column with the corpus's tokens, and refuses tokens of a text that has been edited since.
+
+    Tokens that `tokenize` did not make, and that the user has named, are taken on trust.
+    """
     column = named or TOKENS
     table.require_tokens(column)
     provenance, edits, freshness = table.provenance.get(column), roles.last_edits(table, TEXT), Freshness(table)
@@ -163,7 +175,7 @@ def token_column(table: Snapshot, named: str | None = None) -> str:
             f"{unedited} To read the unedited text, run `quintain tokenize` again with --text-column "
             f'{provenance.reads[0]}. Otherwise read the column "edited_input_ids", after: {fresh}'
         )
-    if not named and not (provenance and provenance.built_in):
+    if not (named and by_user) and not (provenance and provenance.built_in):
         raise IncompleteColumnError(
             f"{unedited} Drop it and run `quintain tokenize`, or name it as the column to read all the same."
         )
@@ -191,7 +203,7 @@ def parent_state(child: Snapshot) -> Literal["current", "behind", "unknown"] | N
 
 def _has_changed(parent: Snapshot, record: Parent) -> bool:
     """Whether the parent has gained an edit of the text that the child read, or a flag on the rows that it read."""
-    if record.text and (roles.last_edits(parent, TEXT) or [TEXT]).count(record.text) == 0:
+    if record.text and record.text not in (roles.last_edits(parent, TEXT) or [TEXT]):
         return True
     flags = Corpus.of(parent, record.where, keep_flagged=record.keep_flagged).flags
     if any(map(Freshness(parent).gaps, flags)):
@@ -206,4 +218,6 @@ def parent_remedy(child: Snapshot) -> str:
     assert record is not None
     parent = Snapshot(record.uri)
     earlier = [parent_remedy(parent)] if parent_state(parent) == "behind" else []
+    if any(map(Freshness(parent).gaps, [*record.reads, *roles.with_role(parent, "flag")])):
+        earlier.append(commands.shell("refresh", parent.uri))
     return commands.in_order([*earlier, record.remedy])

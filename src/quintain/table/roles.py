@@ -5,7 +5,7 @@ from collections.abc import Callable
 import pyarrow as pa
 
 from quintain.errors import QuintainError, require_choice
-from quintain.table.arrow_types import TEXT, is_list, is_number
+from quintain.table.arrow_types import TEXT, is_number, is_token_list
 from quintain.table.provenance import Provenance
 from quintain.table.snapshot import Snapshot
 
@@ -14,7 +14,7 @@ _TYPES: dict[str, tuple[str, Callable[[pa.DataType], bool]]] = {
     "flag": ("booleans", pa.types.is_boolean),
     "verdict": ("text", lambda kind: kind in TEXT),
     "duplicate_of": ("ids", lambda kind: True),
-    "tokens": ("lists of integers", lambda kind: is_list(kind) and pa.types.is_integer(kind.value_type)),
+    "tokens": ("lists of integers", is_token_list),
     "token_count": ("integers", pa.types.is_integer),
     "length": ("integers", pa.types.is_integer),
     "edited_text": ("text", lambda kind: kind in TEXT),

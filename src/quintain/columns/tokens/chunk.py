@@ -12,6 +12,7 @@ from quintain.columns.tokens.tokenizer import Tokenizer
 from quintain.engine.expand.expand import Expanded, expand
 from quintain.engine.udfs.udf import udf
 from quintain.errors import QuintainError, require_at_least
+from quintain.table import corpus
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
@@ -80,9 +81,11 @@ def chunk(
     tokens: int = 512,
     overlap: int = 0,
     tokenizer: Location = "gpt2",
-    text_column: str = "text",
+    text_column: str | None = None,
     columns: Sequence[str] = (),
     where: str | None = None,
+    keep_flagged: bool = False,
+    replace: bool = False,
     workers: int | None = None,
     address: str | None = None,
     wait: float = 600,
@@ -95,20 +98,31 @@ def chunk(
         tokens: The most tokens in a chunk.
         overlap: About how many tokens from the end of a chunk begin the next one too.
         tokenizer: As in `tokenize`.
-        text_column: The column to read.
-        columns, where, workers, address, wait: As in `expand`.
+        text_column, columns, where, keep_flagged, replace, workers, address, wait: As in `expand`.
     """
     require_at_least(_FEWEST_TOKENS, tokens=tokens)
     if not 0 <= overlap <= tokens // 2:
         raise QuintainError(f"overlap must be from 0 to half of the {tokens} tokens, not {overlap}.")
-    Snapshot(table).require_text(text_column)
+    snapshot = Snapshot(table)
+    snapshot.require_text(corpus.text_column(snapshot, text_column))
     found, sizes = find_tokenizer(str(tokenizer)), {"tokens": tokens, "overlap": overlap}
     outputs = {"text": pa.string(), "char_start": pa.int32(), "char_end": pa.int32()}
     declared = udf(
-        outputs, name="chunk", inputs=[text_column], version=1, identity={"tokenizer": found.digest, **sizes}
+        outputs, name="chunk", inputs=[corpus.TEXT], version=1, identity={"tokenizer": found.digest, **sizes}
     )
-    command = commands.arguments("chunk", **sizes, tokenizer=found.name, text_column=text_column)
+    command = commands.arguments("chunk", **sizes, tokenizer=found.name)
     chunker = declared(Chunker).bind(tokenizer=found, **sizes).for_command(command)
     return expand(
-        table, chunker, out, columns=columns, where=where, timeout=0, workers=workers, address=address, wait=wait
+        table,
+        chunker,
+        out,
+        columns=columns,
+        where=where,
+        keep_flagged=keep_flagged,
+        text_column=text_column,
+        replace=replace,
+        timeout=0,
+        workers=workers,
+        address=address,
+        wait=wait,
     )

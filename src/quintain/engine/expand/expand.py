@@ -1,5 +1,6 @@
 """`expand`: checks a UDF that yields rows against the parent and the child, and updates the child."""
 
+import dataclasses
 import os
 import time
 from collections.abc import Sequence
@@ -14,9 +15,10 @@ from quintain.engine.udfs.fingerprint import differences, ingredients
 from quintain.engine.udfs.loading import load_udfs
 from quintain.engine.udfs.udf import Udf
 from quintain.errors import QuintainError, require_at_least
-from quintain.progress import say
+from quintain.progress import counted, say
 from quintain.table import filters, readers
-from quintain.table.freshness import Freshness
+from quintain.table.corpus import TEXT, Corpus
+from quintain.table.corpus import text_column as text_of_corpus
 from quintain.table.parent import Parent
 from quintain.table.provenance import digest
 from quintain.table.retries import with_restarts
@@ -43,6 +45,9 @@ def expand(
     *,
     columns: Sequence[str] = (),
     where: str | None = None,
+    keep_flagged: bool = False,
+    text_column: str | None = None,
+    replace: bool = False,
     timeout: float = 600,
     workers: int | None = None,
     address: str | None = None,
@@ -50,7 +55,8 @@ def expand(
 ) -> Expanded:
     """Write the rows that a UDF yields to a child table, each with an `id` and a `parent_id`.
 
-    Run again, it adds the children of new parents, replaces those of changed ones, and removes those of deleted ones.
+    It reads the parent's corpus. Run again, it adds the children of new parents, replaces those of changed ones, and
+    removes those of parents that were deleted or flagged.
 
     Args:
         table: The parent table's path or URI. Its rows and columns are only read.
@@ -58,6 +64,9 @@ def expand(
         out: The child table, which is made if need be.
         columns: The parent's columns to copy to each child.
         where: A SQL filter. Only these rows have children.
+        keep_flagged: Also read the rows that a flag, such as `is_dup`, marks.
+        text_column: What the UDF gets as `text`. By default it is the last edit of the text, such as `clean_text`.
+        replace: Allow a narrower `where` to remove the children that an earlier run made.
         timeout, workers, address, wait: As in `backfill`.
     """
     began = time.monotonic()
@@ -69,19 +78,29 @@ def expand(
         raise QuintainError("Name one UDF that yields a value for each child, as in FILE.py:NAME.")
     generator, copied = generators[0], [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
     copied.sort(key=lambda name: parent.schema.get_field_index(parent.field(name).name))
-    where, schema = filters.checked(parent, where), _child_schema(parent, generator, copied)
-    mentioned = filters.mentioned(where, parent.schema.names)
-    reads = [parent.field(name).name for name in dict.fromkeys(["id", *generator.inputs, *copied, *mentioned])]
-    Freshness(parent).require_complete(reads, where)
-    parts = ingredients(generator) | {"columns": digest([(each.name, str(each.type)) for each in schema])}
-    remedy = _remedy(generator, parent.uri, uri, columns=copied or None, where=where)
-    record = Parent(parent.uri, generator.name, parts, reads, schema.names, where, remedy, {})
+    corpus, schema = Corpus.of(parent, where, keep_flagged=keep_flagged), _child_schema(parent, generator, copied)
+    text = text_of_corpus(parent, text_column) if TEXT in generator.inputs else None
+    if text_column and not text:
+        raise QuintainError(f'The UDF {generator.name} has no input "text", so leave out --text-column.')
+    inputs = tuple(text if text and name == TEXT else name for name in generator.inputs)
+    generator = dataclasses.replace(generator, inputs=inputs)
+    mentioned = filters.mentioned(corpus.where, parent.schema.names)
+    reads = [parent.field(name).name for name in dict.fromkeys(["id", *inputs, *copied, *mentioned])]
+    corpus.require_current([*inputs, *copied])
+    parts = ingredients(generator) | {"columns": digest([(field.name, str(field.type)) for field in schema])}
+    options = {"columns": copied or None, "where": corpus.asked, "keep_flagged": keep_flagged or None}
+    remedy = _remedy(generator, parent.uri, uri, text_column, **options)
+    followed = None if text_column else text
+    record = Parent(
+        parent.uri, generator.name, parts, reads, schema.names, corpus.where, remedy, {}, keep_flagged, followed
+    )
+    say(corpus.describe(text))
     executor = Executor(workers, address, wait=wait, written=(uri,), read=(parent.uri,))
     update = Update(
         parent, generator, uri, schema, record, executor, timeout if workers != 0 or generator.is_async else None
     )
     readers.register(parent.store, "child", uri)
-    version = with_restarts(uri, lambda: update.run(*_open_child(out, parent, record)))
+    version = with_restarts(uri, lambda: update.run(*_open_child(out, corpus, record, replace)))
     rows = Snapshot(out, version).dataset.count_rows()
     return Expanded(version, rows, update.expanded, update.added, update.removed, time.monotonic() - began)
 
@@ -99,10 +118,12 @@ def _child_schema(parent: Snapshot, udf: Udf, copied: list[str]) -> pa.Schema:
     return schema
 
 
-def _open_child(out: Location, parent: Snapshot, record: Parent) -> tuple[Snapshot | None, Parent | None]:
+def _open_child(out: Location, corpus: Corpus, record: Parent, replace: bool) -> tuple[Snapshot | None, Parent | None]:
     """Returns the child and its record of its parent, or refuses a place that holds something else."""
+    parent = corpus.table
     if (child := open_if_there(out)) is None:
-        filters.require_matches(parent, record.where)
+        if record.where:
+            corpus.require_rows()
         place = absolute(out)
         if os.path.isfile(place) or (
             os.path.isdir(place) and set(os.listdir(place)) - {"data", "_quintain", "_transactions", "_versions"}
@@ -121,7 +142,9 @@ def _open_child(out: Location, parent: Snapshot, record: Parent) -> tuple[Snapsh
     for name in set(record.writes).intersection(before.writes).difference(child.schema.names):
         raise QuintainError(f'{child.name} has lost its column "{name}", so it cannot be updated. Give -o a new path.')
     if record.where != before.where:
-        filters.require_matches(parent, record.where)
+        filters.require_matches(parent, corpus.asked)
+        if not replace:
+            _require_no_loss(child, before, corpus)
     if before.ingredients != record.ingredients:
         why = (
             differences(before.ingredients, record.ingredients)
@@ -132,8 +155,21 @@ def _open_child(out: Location, parent: Snapshot, record: Parent) -> tuple[Snapsh
     return child, before
 
 
-def _remedy(udf: Udf, parent: str, child: str, **options: object) -> str:
+def _require_no_loss(child: Snapshot, before: Parent, corpus: Corpus) -> None:
+    """Refuses a filter of the user's that leaves out parents whose children an earlier run has made."""
+    parent = corpus.table
+    if not corpus.asked or not set(before.reads) <= set(parent.schema.names):
+        return
+    if lost := parent.dataset.count_rows(filters.all_of([before.where, f"({corpus.asked}) IS NOT TRUE"])):
+        raise QuintainError(
+            f"This filter would remove the children of {counted(lost, 'row')} from {child.name}, with all their "
+            f"columns. To allow that, pass --replace. To keep them, run: {before.remedy}"
+        )
+
+
+def _remedy(udf: Udf, parent: str, child: str, text_column: str | None, **options: object) -> str:
     if not udf.command:
-        return commands.python_call("expand", parent, udf.expression, out=child, **options)
+        return commands.python_call("expand", parent, udf.expression, out=child, text_column=text_column, **options)
     command = udf.command if udf.built_in else ("expand", *udf.command[1:])
-    return commands.recorded(command, parent, out=child, **options)
+    named = ("--text-column", text_column) if text_column else ()
+    return commands.recorded((*command, *named), parent, out=child, **options)

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from quintain.columns.chat.conversations import Conversations, find_conversations, place_images
+from quintain.columns.clean import pii
 from quintain.errors import QuintainError
 from quintain.streaming.reading.decoding import bytes_of, upright
 from quintain.table import filters, queries, roles
@@ -43,8 +45,19 @@ def _quote(table: Snapshot, text: str, where: str, count: int) -> list[tuple[Any
     if not len(positions := table.positions(where)):
         return []
     chosen = np.unique(positions[(2 * np.arange(count) + 1) * len(positions) // (2 * count)])
-    columns = [name for name in dict.fromkeys(["id", text]) if name in table.schema.names]
-    return [(row.get("id"), _excerpt(row[text])) for row in table.dataset.take(chosen.tolist(), columns).to_pylist()]
+    columns = [name for name in ["id", text, *roles.edits_of(table, text)] if name in table.schema.names]
+    rows = table.dataset.take(chosen.tolist(), list(dict.fromkeys(columns))).to_pylist()
+    return [(row.get("id"), _excerpt(_as_edited(table, text, row))) for row in rows]
+
+
+def _as_edited(table: Snapshot, text: str, row: dict[str, Any]) -> Any:
+    """Returns the last edit of a row's text. A row that the edit has not reached is quoted without its addresses."""
+    edits = roles.edits_of(table, text)
+    edited = [row[edit] for edit in edits if row[edit] is not None]
+    if edited or not edits or row[text] is None:
+        return edited[-1] if edited else row[text]
+    without_emails, _ = pii.without_emails(pa.array([row[text]], pa.large_string()))
+    return pii.without_ips(without_emails)[0][0].as_py()
 
 
 def commonest(table: Snapshot, column: str, where: str, count: int) -> list[tuple[Any, int]]:
@@ -110,7 +123,8 @@ def illustrated(table: Snapshot) -> list[Illustrated]:
     try:
         layout: Conversations | None = find_conversations(table, "text")
     except QuintainError:
-        layout = Conversations((("text",),), None, None, images) if "text" in names else None
+        caption = next(iter(roles.last_edits(table, "text")), "text")
+        layout = Conversations(((caption,),), None, None, images) if caption in names else None
     total, found = table.dataset.count_rows(), []
     columns = [name for name in ("id", images, *(layout.columns if layout else ())) if name in names]
     for start in np.unique(np.arange(_ILLUSTRATED) * total // _ILLUSTRATED)[:total].tolist():

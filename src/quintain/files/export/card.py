@@ -32,7 +32,7 @@ def dataset_card(plan: dict[str, Any], rows: int, recipes: list[str]) -> str:
         _as_code("\n".join(plan["columns"])),
         "## How the rows were chosen",
         _as_code("\n".join(options)),
-        "## How the table was made",
-        *(part for recipe in recipes for part in ("This job is also a file in this folder:", _as_code(recipe))),
     ]
+    for recipe in recipes:
+        sections += ["## How the table was made", "This job is also a file in this folder:", _as_code(recipe)]
     return "\n\n".join(sections) + "\n"

@@ -7,53 +7,81 @@ import pyarrow as pa
 
 from quintain.errors import QuintainError
 from quintain.files.export.shards import Framing
-from quintain.progress import say
 from quintain.table import roles
-from quintain.table.freshness import Freshness, IncompleteColumnError
+from quintain.table.arrow_types import is_token_list
+from quintain.table.corpus import TEXT, TOKENS, Corpus, last_edit, text_behind, token_column
+from quintain.table.freshness import IncompleteColumnError
 from quintain.table.snapshot import Snapshot
 
+# Maps each name in the files to its column in the table.
+Names = dict[str, str]
 _RENAMED = re.compile(r"(.+?)\s+AS\s+(\S.*)", re.IGNORECASE)
 
 
-def default_columns(tables: list[Snapshot]) -> list[str]:
-    """Returns the columns that all tables have, less intermediate ones such as the hashes that `dedup` matches by."""
-    shared = [name for name in tables[0].schema.names if all(name in each.schema.names for each in tables)]
-    return [name for name in shared if roles.of(tables[0], name) != "intermediate"]
+def default_names(tables: list[Snapshot]) -> list[Names]:
+    """Chooses the columns that all tables have. A text that has been edited is written as its last edit."""
+    shared = [name for name in tables[0].schema.names if all(_is_written(table, name) for table in tables)]
+    return [{name: last_edit(table, name, '--columns, as in "id,EDIT AS text"') for name in shared} for table in tables]
 
 
-def renamed(table: Snapshot, columns: Sequence[str]) -> dict[str, str]:
-    """Maps each name in the files to its column in the table. `clean_text AS text` gives a column another name."""
-    found: dict[str, str] = {}
-    for each in columns:
-        match = None if each in table.schema.names else _RENAMED.fullmatch(each)
-        column, name = match.groups() if match else (each, each)
+def _is_written(table: Snapshot, name: str) -> bool:
+    """Leaves out hashes, the paths of the sources, and the pages that a text was extracted from."""
+    if name not in table.schema.names or name == "source_file" or (name == "html" and TEXT in table.schema.names):
+        return False
+    return roles.of(table, name) not in ("intermediate", "edited_text")
+
+
+def renamed(table: Snapshot, columns: Sequence[str]) -> Names:
+    """Reads the columns that the user named. `title AS heading` gives a column another name."""
+    found: Names = {}
+    for entry in columns:
+        match = None if entry in table.schema.names else _RENAMED.fullmatch(entry)
+        column, name = match.groups() if match else (entry, entry)
         if found.setdefault(name, column) != column:
             raise QuintainError(f'Both "{found[name]}" and "{column}" would be written as "{name}". Leave one out.')
     return found
 
 
-def schema_of(table: Snapshot, columns: dict[str, str], where: str | None) -> pa.Schema:
-    """Checks the columns, and returns their schema without the provenance, which holds only in the table."""
-    for column in columns.values():
-        table.field(column)
-    Freshness(table).require_complete([], where)
+def tokens_among(table: Snapshot, names: Names) -> list[str]:
+    """Returns the written columns that hold token ids."""
+    columns = [column for column in dict.fromkeys(names.values()) if column in table.schema.names]
+    has_tokens = [column for column in columns if roles.of(table, column) == "tokens" or column.endswith(TOKENS)]
+    return [column for column in has_tokens if is_token_list(table.field(column).type)]
+
+
+def text_among(table: Snapshot, names: Names) -> str | None:
+    """Names the text that is written, itself or as tokens. If there are several, it is the least edited."""
+    read = [*names.values(), *(text_behind(table, column) for column in tokens_among(table, names))]
+    return next((column for column in [TEXT, *roles.edits_of(table, TEXT)] if column in read), None)
+
+
+def weighing_column(table: Snapshot, names: Names, chosen: str | None) -> str:
+    """Returns the tokens by which a mixture measures a source: those that it writes, if it writes any."""
+    written = tokens_among(table, names)
+    if not written or (chosen or TOKENS) in written:
+        return chosen or TOKENS
+    if len(written) > 1:
+        raise QuintainError(f"The mixture could be weighed by {' or by '.join(written)}. Name just one in --columns.")
+    return written[0]
+
+
+def require_current(corpus: Corpus, names: Names, are_named: bool) -> None:
+    for column in names.values():
+        corpus.table.field(column)
+    corpus.require_current()
     try:
-        Freshness(table).require_complete(columns.values(), where)
+        for column in tokens_among(corpus.table, names):
+            token_column(corpus.table, column, are_named)
+        corpus.require_current(names.values())
     except IncompleteColumnError as error:
         raise IncompleteColumnError(f"Fix this column, or leave it out with --columns. {error}") from None
+
+
+def schema_of(table: Snapshot, names: Names) -> pa.Schema:
+    """Returns the files' schema, without the provenance, which holds only in the table."""
     # A scan gives the bytes of a blob column, and so has another type for it than the table.
-    read = table.dataset.scanner(list(set(columns.values())), blob_handling="all_binary").projected_schema
-    return pa.schema(read.field(column).remove_metadata().with_name(name) for name, column in columns.items())
-
-
-def note_raw_text(table: Snapshot, columns: dict[str, str]) -> None:
-    """Warns when the files will hold a text of which the table has a cleaned version."""
-    for edited in (name for name in table.provenance if roles.of(table, name) == "edited_text"):
-        if (raw := roles.source_text(table, edited)) in columns.values():
-            say(
-                f'Note: "{raw}" is the text before cleaning, with any emails and other personal data still in it. '
-                f'To write only the cleaned text, add: --columns "id,{edited} AS {raw}"'
-            )
+    read = table.dataset.scanner(list(set(names.values())), blob_handling="all_binary").projected_schema
+    return pa.schema(read.field(column).remove_metadata().with_name(name) for name, column in names.items())
 
 
 def framing_of(table: Snapshot, columns: Sequence[str], eos_id: int | None) -> Framing:

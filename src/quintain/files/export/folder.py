@@ -8,11 +8,13 @@ from typing import Any
 
 from quintain.engine.stages.checkpoints import Checkpoint
 from quintain.errors import QuintainError, require_format
+from quintain.files.export.public import public_options, public_plan
 from quintain.table.layout import TEMPORARY_FILE
 from quintain.table.provenance import digest
 from quintain.table.store import Location, Store, absolute, in_threads
 
-FORMAT = 1
+# In format 1 the filter alone chose the rows. In format 2 the corpus does, and the manifest has nothing private.
+FORMAT = 2
 # Arrow, Spark and their like pass over names that start with an underscore.
 MANIFEST, WORK = "_manifest.json", "_quintain"
 _PLAN = f"{WORK}/plan.json"
@@ -39,7 +41,7 @@ def _is_temporary(path: str) -> bool:
 
 def _identify(plan: dict[str, Any]) -> str:
     """Hashes a plan. Two exports that write the same shards get the same hash, wherever their table lies."""
-    return digest(plan["asked"], plan["columns"], plan["rows_a_shard"], plan["data"])
+    return digest(public_options(plan["asked"]), plan["columns"], plan["rows_a_shard"], plan["data"])
 
 
 class Folder:
@@ -53,7 +55,9 @@ class Folder:
         self._paths = top if top and not {MANIFEST, WORK} & set(top) else self._store.list()
         self._manifest = self._record(MANIFEST)
         # What an earlier run set out to write, if there was one.
-        self.plan: dict[str, Any] | None = (self._manifest or self._record(_PLAN) or {}).get("export")
+        earlier = self._manifest or self._record(_PLAN) or {}
+        self.plan: dict[str, Any] | None = earlier.get("export")
+        self.format: int = earlier.get("format", FORMAT)
         if self.plan is None and (
             others := [path for path in self._paths if not _is_temporary(path) and not path.startswith(_CLAIM)]
         ):
@@ -88,7 +92,7 @@ class Folder:
 
     def begin(self, plan: dict[str, Any]) -> None:
         self._claim(plan)
-        self._store.write_json(_PLAN, {"format": FORMAT, "export": plan})
+        self._store.write_json(_PLAN, {"format": self.format, "export": plan})
         if self._manifest:  # it has lost a shard, so it is no longer complete
             in_threads(lambda each: each.save(self._store), self._checkpoints())
             self._store.delete(MANIFEST)
@@ -104,6 +108,8 @@ class Folder:
         self._store.write(own, b"")
         # The claims first: an export that ends writes its manifest before it removes its claim.
         rivals = [path for path in self._store.list(WORK) if path.startswith(_CLAIM) and path != own]
+        if self.plan and self.format == 1:  # whose own claim hashed its options as they were typed
+            rivals = []
         ended = self._store.read_json(MANIFEST)
         if rivals or (ended and _identify(ended["export"]) != _identify(plan)):
             self._store.delete(own)
@@ -111,14 +117,18 @@ class Folder:
 
     def end(self, plan: dict[str, Any], shards: list[Shard], tokens: int | None, documents: dict[str, str]) -> None:
         """`documents` are the texts of further files, by their names."""
-        # A finished export stays as it is, unless its card is now wanted for the Hub.
-        for name in (documents.keys() & {"README.md"} if self._manifest else documents.keys()) - set(
-            self._store.list()
-        ):
+        # A finished export stays as it is, but for a card for the Hub or a recipe that is wanted only now.
+        present = {*self._store.list(), *(["_README.md"] if self._manifest else [])}
+        for name in documents.keys() - present:
             self._store.write(name, documents[name].encode())
         counts = {"rows": sum(shard.rows for shard in shards), "tokens": tokens}
         if not self._manifest:
-            manifest = {"format": FORMAT, "export": plan, **counts, "shards": list(map(asdict, shards))}
+            manifest = {
+                "format": self.format,
+                "export": public_plan(plan),
+                **counts,
+                "shards": list(map(asdict, shards)),
+            }
             self._store.write(MANIFEST, json.dumps(manifest, indent=1).encode())
         self._store.delete_all(
             [path for path in self._store.list() if path.startswith(f"{WORK}/") or _is_temporary(path)]

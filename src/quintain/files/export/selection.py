@@ -17,7 +17,7 @@ import pyarrow as pa
 from quintain.errors import QuintainError, require_at_least
 from quintain.table import filters, roles
 from quintain.table.provenance import ROW_ADDRESS
-from quintain.table.repeats import Repeat, Repeats, none_left, place_copies
+from quintain.table.repeats import Repeats, none_left, place_copies
 from quintain.table.retries import with_retries
 from quintain.table.rows import take_rows
 from quintain.table.snapshot import Snapshot
@@ -51,22 +51,20 @@ class Rows:
 
 
 class Selection:
-    def __init__(self, table: Snapshot, where: str | None, tokens: str | None, repeat: Repeat, seed: int) -> None:
+    def __init__(self, table: Snapshot, where: str | None, tokens: str | None, repeats: Repeats | None) -> None:
         """Counts the rows to write. With `tokens`, it leaves out those that are null in that column."""
         counts = tokens and roles.of(table, tokens) == "tokens" and roles.sibling(table, tokens, "token_count")
         length = tokens and (filters.quote(counts) if counts else f"array_length({filters.quote(tokens)})")
         self._columns: Any = {"length": length} if length else []
         self._where = filters.all_of([where, tokens and f"{filters.quote(counts or tokens)} IS NOT NULL"])
-        self._repeats = Repeats.checked(table, repeat, where, seed)
+        self._repeats = repeats
         self.fragments = np.array([each.id for each in table.fragments], np.int64)
         with filters.translate_errors(table, where):
             self._count(table)
         if not self.rows:
-            raise QuintainError(
-                f'The filter "{where}" matches no row. Loosen it.' if where else f"{table.name} has no rows."
-            )
-        if not self.copies.any():
-            raise none_left(repeat, table.name)
+            raise QuintainError(f'Column "{tokens}" is null in all the rows to write. Choose other rows or tokens.')
+        if repeats and not self.copies.any():
+            raise none_left(repeats.expression.text, table.name)
 
     def _count(self, table: Snapshot) -> None:
         rows, copies = np.zeros((2, self.fragments.max(initial=0) + 1), np.int64)

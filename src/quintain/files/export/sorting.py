@@ -34,6 +34,8 @@ _KEY = "key"
 class SortedSource:
     uri: str
     version: int
+    # The table's name for each column of the export.
+    columns: list[str]
     selection: Selection
     order: Order
     # The rows that it gives, and their mean size in memory.
@@ -50,8 +52,8 @@ class _Task(NamedTuple):
     passes: range
 
 
-def _tasks(number: int, source: SortedSource, table: Snapshot, columns: list[str]) -> Iterator[_Task]:
-    selection, ids = source.selection, {id for column in columns for id in table.field_ids[column]}
+def _tasks(number: int, source: SortedSource, table: Snapshot) -> Iterator[_Task]:
+    selection, ids = source.selection, {id for column in source.columns for id in table.field_ids[column]}
     stored = [
         sum(file.file_size_bytes or 0 for file in each.files if ids.intersection(file.fields))
         / (each.physical_rows or 1)
@@ -74,7 +76,6 @@ class _Reading:
 
     sources: list[SortedSource]
     tasks: list[_Task]
-    columns: list[str]
     schema: pa.Schema
     partitions: int
     tables: dict[int, Snapshot] = field(default_factory=dict)
@@ -90,16 +91,16 @@ class _Reading:
         rows = source.selection.between(table, task.start, task.stop)
         indices, keys, shares = source.order.keys(rows, task.passes)
         wanted, places = np.unique(indices, return_inverse=True)
-        found = self._read(table, rows.addresses[wanted], len(wanted) * _SPARSE < len(rows.addresses))
+        found = self._read(table, source.columns, rows.addresses[wanted], len(wanted) * _SPARSE < len(rows.addresses))
         found = found if np.array_equal(indices, wanted) else found.take(places)
-        found = found.rename_columns(list(map(str, range(len(self.columns))))).append_column(_KEY, [keys])
+        found = found.rename_columns(list(map(str, range(len(self.schema))))).append_column(_KEY, [keys])
         return found, np.minimum((shares * self.partitions).astype(np.int64), self.partitions - 1)
 
-    def _read(self, table: Snapshot, addresses: np.ndarray, is_sparse: bool) -> pa.Table:
-        read = list(set(self.columns))
+    def _read(self, table: Snapshot, columns: list[str], addresses: np.ndarray, is_sparse: bool) -> pa.Table:
+        read = list(set(columns))
         is_taken = is_sparse and len(addresses)
         parts = take_rows(table, addresses, read).to_batches() if is_taken else read_addresses(table, addresses, read)
-        batches = [pa.record_batch([part[column] for column in self.columns], self.schema) for part in parts]
+        batches = [pa.record_batch([part[column] for column in columns], self.schema) for part in parts]
         return pa.Table.from_batches(batches, self.schema)
 
 
@@ -124,15 +125,13 @@ class Sorted:
 def sort_rows(
     tables: list[Snapshot],
     sources: list[SortedSource],
-    columns: list[str],
     schema: pa.Schema,
     out: str,
     executor: Executor,
 ) -> Sorted:
-    """`columns` has the tables' name for each column of `schema`."""
-    tasks = [task for at, source in enumerate(sources) for task in _tasks(at, source, tables[at], columns)]
+    tasks = [task for at, source in enumerate(sources) for task in _tasks(at, source, tables[at])]
     work = sum(each.rows * max(each.row_bytes / _TASK_BYTES, 1 / _TASK_ROWS) for each in sources)
-    reading = _Reading(sources, tasks, columns, schema, math.ceil(work))
+    reading = _Reading(sources, tasks, schema, math.ceil(work))
     folder = f"{WORK}/shuffle-{digest(str(tasks), reading.partitions)}"
     shuffle = Shuffle(tables[0], Chunks.of(tables[0]), folder, executor, "export", out)
     spills = shuffle.run("shuffling", reading, len(tasks), reading.partitions)
