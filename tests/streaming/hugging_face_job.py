@@ -31,7 +31,9 @@ def train(table, out, right=True, stop_after=None, **changes):
     arguments = transformers.TrainingArguments(str(out), use_cpu=True, disable_tqdm=True, **options | changes)
     ranks = {} if right else {"rank": arguments.process_index, "world_size": arguments.world_size}
     stream = qt.Stream(table, seq_len=8, batch_size=4, eos_id=0, **ranks)
-    trainer = Logging(transformers.GPT2LMHeadModel(config), arguments, lambda batches: batches[0], stream)
+    trainer = Logging(
+        transformers.GPT2LMHeadModel(config), arguments, None if right else lambda batches: batches[0], stream
+    )
     trainer.train(any(Path(out).glob("checkpoint-*")))
 
 

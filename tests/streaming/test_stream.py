@@ -126,6 +126,7 @@ def test_without_shuffling_tokens_come_in_the_tables_order(tokens):
 
 def test_a_loaded_state_serves_one_pass_and_a_stream_pickles(tokens):
     stream = qt.Stream(tokens, seq_len=16, eos_id=EOS)
+    stream.set_epoch(0)
     whole = steps_of(stream)
     stream.load_state_dict(stream.state_dict(step=4))
     assert steps_of(pickle.loads(pickle.dumps(stream))) == steps_of(stream) == whole[4:]
@@ -234,4 +235,5 @@ assert "ray" not in sys.modules
 """
     command = [sys.executable, "-c", code, tokens, illustrated_table(tmp_path / "images", 40)]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0
+    assert [line.split()[0] for line in done.stderr.splitlines()] == ["Reading", "Reading"]

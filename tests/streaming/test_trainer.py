@@ -6,7 +6,11 @@ import sys
 import uuid
 from pathlib import Path
 
+import lance
+import pyarrow as pa
 import pytest
+import torch
+import transformers
 from torch.utils.data import DataLoader
 
 import quintain as qt
@@ -42,6 +46,53 @@ def test_trainer_reads_each_epoch_anew_and_resumes_on_the_same_version(tmp_path)
         assert logged(out) == [each for each in whole if each[0] >= step]
     with pytest.raises(qt.QuintainError, match="gradient_accumulation_steps"):
         hugging_face_job.train(table, out, gradient_accumulation_steps=1)
+
+
+def trainer_of(model, stream, out, collator=None):
+    return qt.StreamTrainer(model, transformers.TrainingArguments(str(out), use_cpu=True), collator, stream)
+
+
+def tiny(config, **options):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50_300}
+    return transformers.AutoModelForCausalLM.from_config(config(**sizes, **options)).eval()
+
+
+def test_a_collator_gets_the_rows_and_cannot_make_targets_of_padding(tmp_path):
+    def collator(rows):
+        ids = torch.tensor([row["input_ids"] for row in rows]) + 1
+        return {"input_ids": ids, "labels": ids}
+
+    def stream():
+        return qt.Stream(table, seq_len=32, batch_size=4, eos_id=EOS, packing="pad")
+
+    table, model = token_table(tmp_path / "t", LENGTHS), tiny(transformers.GPT2Config)
+    plain, collated = (
+        next(iter(stream())),
+        next(iter(trainer_of(model, stream(), tmp_path, collator).get_train_dataloader())),
+    )
+    assert torch.equal(collated["input_ids"], plain["input_ids"] + 1)
+    assert torch.equal(collated["labels"], torch.where(plain["labels"] == -100, -100, plain["labels"] + 1))
+    with pytest.raises(qt.QuintainError, match="data_collator must return"):
+        next(iter(trainer_of(model, stream(), tmp_path, lambda rows: rows[0]).get_train_dataloader()))
+
+
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [
+        (transformers.GPT2Config, {}),
+        (transformers.MistralConfig, {"num_key_value_heads": 2, "intermediate_size": 16, "sliding_window": 30}),
+    ],
+)
+def test_packed_conversations_do_not_attend_to_each_other(tmp_path, config, options):
+    turns = [[{"role": "user", "content": f"Say {n}."}, {"role": "assistant", "content": f"{n}!"}] for n in range(8)]
+    lance.write_dataset(pa.table({"messages": turns}), table := tmp_path / "chats")
+    qt.tokenize(table, chat=True, workers=0)
+    model, doc_ids = tiny(config, **options), next(iter(qt.Stream(table, seq_len=64, batch_size=1)))["doc_ids"][0]
+    inputs = next(iter(trainer_of(model, qt.Stream(table, seq_len=64, batch_size=1), tmp_path).get_train_dataloader()))
+    second = doc_ids == 1
+    assert second.any()
+    alone = model(input_ids=inputs["input_ids"][:, second]).logits
+    torch.testing.assert_close(model(**inputs).logits[:, second], alone)
 
 
 def on_two_processes(*arguments):

@@ -29,7 +29,7 @@ from quintain.streaming.reading.images import add_images
 from quintain.streaming.sharding import Job
 from quintain.streaming.state import read_state, write_state
 from quintain.streaming.token_column import TokenColumn, find_token_column, require_one_vocabulary
-from quintain.table.corpus import TOKENS, Corpus, token_column
+from quintain.table.corpus import TOKENS, Corpus, text_behind, token_column
 from quintain.table.freshness import IncompleteColumnError
 from quintain.table.provenance import digest
 from quintain.table.repeats import Repeat

@@ -172,23 +172,6 @@ def _exchange(row: dict[str, Any], layout: tuple[str, ...]) -> list[Message]:
     ]
 
 
-def misread_by_first_release(stored: Any) -> bool:
-    """Whether Quintain 0.1 misread this conversation: it took roles literally, and ignored weights and aliases."""
-    try:
-        turns = _stored_turns([] if stored is None else stored)
-    except QuintainError:
-        return False
-    return any(map(_was_misread, turns))
-
-
-def _was_misread(turn: dict[str, Any]) -> bool:
-    if not isinstance(role := turn.get("role"), str):
-        return "human" in turn
-    if "content" not in turn and turn.keys() & {"value", "text"}:
-        return True
-    return _ROLES.get(role.strip().lower(), role) != role or has_no_weight(turn) or "function_call" in turn
-
-
 def has_no_weight(message: Message) -> bool:
     """Whether the message is excluded from the loss. Ingest stores weights as text if their types are mixed."""
     return str(message.get("weight")).lower() in ("0", "0.0", "false")

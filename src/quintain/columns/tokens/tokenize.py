@@ -8,23 +8,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from quintain import commands
-from quintain.columns.chat.conversations import find_conversations, layouts_in, misread_by_first_release
+from quintain.columns.chat.conversations import find_conversations, layouts_in
 from quintain.columns.tokens.encoder import Encoder
 from quintain.columns.tokens.loading import find_tokenizer, with_special_tokens
 from quintain.columns.tokens.tokenizer import Tokenizer, stored_path
 from quintain.engine.backfill.backfill import Backfilled, backfill
 from quintain.engine.backfill.targets import has_results
 from quintain.engine.udfs.udf import Udf, udf
-from quintain.errors import QuintainError, require_at_least, require_format
+from quintain.errors import QuintainError, require_at_least
 from quintain.progress import counted, say
 from quintain.table import corpus, filters, roles
+from quintain.table.freshness import Freshness
 from quintain.table.provenance import digest
-from quintain.table.snapshot import Snapshot, deletions
+from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
+from quintain.table.wrong_values import misread_by_first_release
 
 # Where ids often repeat, as in indented code, Lance would choose run lengths, at twice the size of bit packing.
 _STORED_IDS = pa.list_(pa.field("item", pa.int32(), metadata={"lance-encoding:rle-threshold": "0"}))
-_CHECKED = "_quintain/checked_conversations.json"
 
 
 def tokenize(
@@ -186,19 +187,7 @@ def _chat_encoding(table: Snapshot, name: str, named: str, prefix: str, chosen: 
     released = dataclasses.replace(encoder, version="1", nullable=(False, True)[: len(inputs)])
     if len(stored.columns) > 1 or not has_results(table, released):
         return encoder
-    return encoder if _has_misread_rows(table, stored.columns[0]) else released
-
-
-def _has_misread_rows(table: Snapshot, column: str) -> bool:
-    """Whether version 1 would misread any conversation. Fragments that pass are recorded, and never read again."""
-    record = table.store.read_json(_CHECKED) or {"format": 1, "fragments": []}
-    require_format(record, 1, _CHECKED)
-    keys = {digest(table.identity(each, column), deletions(each)): each.id for each in table.fragments}
-    if not (unchecked := keys.keys() - record["fragments"]):
-        return False
-    fragments = [table.dataset.get_fragment(keys[key]) for key in unchecked]
-    batches = table.dataset.to_batches([column], batch_size=2048, fragments=fragments)
-    if any(misread_by_first_release(each) for batch in batches for each in batch[0].to_pylist()):
-        return True
-    table.store.write_json(_CHECKED, {**record, "fragments": sorted({*record["fragments"], *keys})})
-    return False
+    to_compute = list(Freshness(table).gaps(encoder.columns[0])) if encoder.columns[0] in table.provenance else None
+    batches = table.scan(stored.columns, None, to_compute) if to_compute != [] else []
+    is_misread = any(misread_by_first_release(turns) for batch in batches for turns in batch[0].to_pylist())
+    return encoder if is_misread else released

@@ -8,7 +8,7 @@ from quintain.table import filters
 from quintain.table.provenance import digest
 
 # The texts that a filter compares with these columns are the paths of sources, or the names of rows that it leaves out.
-_PRIVATE_COLUMNS = ("source_file", "id", "parent_id", "url")
+_PRIVATE_COLUMNS = ("source_file", "id", "parent_id")
 _HIDDEN = "'hidden-"
 
 
