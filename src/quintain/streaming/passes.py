@@ -60,13 +60,15 @@ class Passes:
             self._shared[_STATES_LOADED] = self._states_loaded
             self._shared[_IS_IN_WORKERS] = False
 
-    def begin(self, epoch: int | None) -> None:
-        """Records that a pass begins this epoch, or with None that it carries on from a state."""
+    def require_latest_state(self) -> None:
         if self._states_loaded != int(self._shared[_STATES_LOADED]):
             raise QuintainError(
                 "A state was loaded into the stream after its DataLoader had started persistent workers, which do not "
                 "see it. Load the state before the first pass, or make a new DataLoader."
             )
+
+    def begin(self, epoch: int | None) -> None:
+        """Records that a pass begins this epoch, or with None that it carries on from a state."""
         self._shared[_IS_IN_WORKERS] = get_worker_info() is not None
         self._shared[_WORKERS_EPOCH] = _NONE if epoch is None else epoch
 

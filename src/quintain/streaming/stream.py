@@ -127,7 +127,7 @@ class Stream(IterableDataset[Batch]):
         self._columns, order = self._find(tables, self._as_recorded), int(order or default_order(tables, shuffle))
         self._is_pinned = [table.is_pinned for table in tables]
         is_chat = any(column.is_chat for column in self._columns)
-        self._isolate = is_chat if isolate_documents is None else isolate_documents
+        self._isolate = isolate_documents
         packing = packing or ("balanced" if is_chat else "concat")
         shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
         max_images = None if max_images is None else int(max_images)
@@ -138,8 +138,8 @@ class Stream(IterableDataset[Batch]):
         self._first = Position(0, int(epoch), 0, default_lanes(self._batch_size, shuffle))
         # Where the latest pass began, where it is, and where the next begins if not at the beginning.
         self._start = self._position = self._beginning
+        self._chosen_epoch = self._first.epoch
         self._resume_point: ResumePoint | None = None
-        self._stats: dict[Position, Stats] = {}
         # A state may still be loaded that names an earlier, complete version. If none is, the first use raises.
         with suppress(*[IncompleteColumnError] if None in versions else []):
             self._schedule = self._check_and_plan(tables)
@@ -155,8 +155,10 @@ class Stream(IterableDataset[Batch]):
     def set_epoch(self, epoch: int) -> None:
         """Start later passes this many epochs after the stream's first. A loaded state still serves the next pass."""
         require_at_least(0, epoch=epoch)
-        is_same = self._first.epoch + epoch == self._passes.next_epoch == self._start.epoch
-        self._passes.choose(self._first.epoch + epoch)
+        self._chosen_epoch = self._first.epoch + epoch
+        is_same = self._chosen_epoch == self._passes.next_epoch == self._start.epoch
+        self._passes.choose(self._chosen_epoch)
+        vars(self).pop("stats", None)
         if not is_same and not (self._resume_point and self._resume_point.use()):
             self._start = self._position = self._beginning
 
@@ -220,12 +222,11 @@ class Stream(IterableDataset[Batch]):
             table.is_pinned = is_pinned
         return self._check_and_plan(tables)
 
-    @property
+    @cached_property
     def stats(self) -> Stats:
-        """Padding, cuts, drops and repeats of the next pass, worked out without reading a token."""
-        if (beginning := self._beginning) not in self._stats:
-            self._stats = {beginning: measure(self._schedule, beginning, len(self))}
-        return self._stats[beginning]
+        """Padding, cuts, drops and repeats of the first pass, or that of `set_epoch`. It reads no token."""
+        beginning = replace(self._first, epoch=self._chosen_epoch)
+        return measure(self._schedule, beginning, self._steps_left(beginning))
 
     @property
     def vocab_size(self) -> int | None:
@@ -254,6 +255,7 @@ class Stream(IterableDataset[Batch]):
         return self._pass(self._start, self._steps_left(self._start))
 
     def _pass(self, start: Position, count: int) -> Iterator[Batch]:
+        self._passes.require_latest_state()
         # A DataLoader takes from its workers in turn, so with n workers each yields every nth step.
         worker = get_worker_info()
         mine = range(worker.id, count, worker.num_workers) if worker else range(count)
@@ -322,7 +324,8 @@ class Stream(IterableDataset[Batch]):
                 "that it was saved with."
             )
         self._columns, self._schedule = columns, schedule
-        self._options, self._stats = replace(self._options, order=order), {}
+        self._options = replace(self._options, order=order)
+        vars(self).pop("stats", None)
         self._start = self._position = position
         self._resume_point = ResumePoint(position)
         self._passes.note_loaded_state()

@@ -125,7 +125,8 @@ class StreamTrainer(transformers.Trainer):
         inputs = {key: value for key, value in collated.items() if key not in unused}
         if "position_ids" in batch and "doc_ids" in unused:  # a model that takes `doc_ids` keeps them apart itself
             inputs.pop("attention_mask", None)
-            inputs |= _attention_within_documents(batch["doc_ids"], self.accelerator.unwrap_model(self.model))
+            documents = (batch["position_ids"] == 0).cumsum(1)
+            inputs |= _attention_within_documents(documents, self.accelerator.unwrap_model(self.model))
         return inputs
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:

@@ -185,7 +185,7 @@ def token_column(table: Snapshot, named: str | None = None, by_user: bool = True
 def text_behind(table: Snapshot, tokens: str) -> str | None:
     """Names the text that these tokens were made from, if the table records that."""
     provenance = table.provenance.get(tokens)
-    return provenance.reads[0] if provenance else None
+    return provenance.reads[0] if provenance and not provenance.details.get("chat") else None
 
 
 def parent_state(child: Snapshot) -> Literal["current", "behind", "unknown"] | None:

@@ -87,15 +87,13 @@ def test_a_state_knows_its_repeat_and_a_stale_column_is_refused(table):
         len(qt.Stream(table, repeat="coalesce(times, 1)"))
 
 
-def test_a_reader_says_once_how_many_flagged_rows_it_lets_through(table, capsys, tmp_path):
+def test_only_the_first_rank_says_what_is_read(table, capsys):
     append(table, 0, 3)
     qt.dedup(table, workers=0)
     qt.tokenize(table, workers=0)
-    qt.Stream(table, where="NOT is_dup")
     qt.Stream(table, rank=1, world_size=2)
-    assert "flagged" not in capsys.readouterr().err
-    for _ in range(2):
-        qt.Stream(table, where="n > 0")
-    qt.export(table, tmp_path / "out", workers=0)
-    said = capsys.readouterr().err
-    assert said.count("2 rows flagged in is_dup") == said.count("3 rows flagged in is_dup") == 1
+    assert "Reading" not in capsys.readouterr().err
+    qt.Stream(table, where="n > 0", repeat=2, rank=0, world_size=2)
+    assert capsys.readouterr().err == (
+        f"Reading 39 of 43 rows of {table}, with the text in text. Left out: 2 by the filter, 2 by is_dup.\n"
+    )

@@ -87,7 +87,8 @@ def test_a_large_table_gets_order_2_and_a_state_keeps_its_order(tokens, monkeypa
 
 
 def test_loader_workers_and_a_pickled_stream_give_the_same_steps(tokens):
-    expected = steps_of(stream := qt.Stream(tokens, packing="best_fit", **ARGUMENTS))
+    (stream := qt.Stream(tokens, packing="best_fit", **ARGUMENTS)).set_epoch(0)
+    expected = steps_of(stream)
     assert steps_of(pickle.loads(pickle.dumps(stream))) == expected
     assert steps_of(DataLoader(stream, batch_size=None, num_workers=2, multiprocessing_context="spawn")) == expected
 
@@ -111,12 +112,13 @@ def test_mistakes_are_named_by_the_first_stream_and_by_later_ones(tokens):
         qt.Stream(tokens, too_long="error", **ARGUMENTS)
 
 
-def test_flagged_rows_are_noted(tmp_path, capsys):
+def test_the_rows_left_out_are_counted_also_from_a_stored_plan(tmp_path, capsys):
     lance.write_dataset(pa.table({"id": [1, 2], "text": ["a", "a"]}), table := tmp_path / "t")
     qt.dedup(table, workers=0)
     qt.tokenize(table, workers=0)
-    qt.Stream(table, order=2)
-    assert "1 row flagged in is_dup will be read" in capsys.readouterr().err
+    for _ in range(2):
+        qt.Stream(table, order=2)
+        assert "Left out: 1 by is_dup." in capsys.readouterr().err
 
 
 def test_a_table_that_cannot_be_written_to_streams_the_same(tokens, s3, tmp_path, monkeypatch, capsys):

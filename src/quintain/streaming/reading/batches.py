@@ -38,16 +38,25 @@ class LoadedBatch:
 
 
 def load_batches(
-    tables: Tables, schedule: Schedule, start: Position, wanted: range, rank: int, rows: int, isolate: bool
+    tables: Tables, schedule: Schedule, start: Position, wanted: range, rank: int, rows: int, isolate: bool | None
 ) -> Generator[LoadedBatch, None, None]:
-    """Yields the `wanted` steps, counted from `start`, for a rank that has `rows` rows of each."""
+    """Yields the `wanted` steps, counted from `start`, for a rank that has `rows` rows of each.
+
+    If `isolate` is None, the documents are isolated in the rows that hold conversations.
+    """
+    has_conversations = any(source.column.is_chat for source in schedule.sources)
     steps_per_chunk = max(1, _CHUNK_TOKENS // (rows * schedule.options.seq_len))
     ahead, behind = itertools.tee(schedule.walk(start, wanted, steps_per_chunk))
     mine = ([spans.of_rank(rank, rows, schedule.batch_size) for spans in steps.spans] for steps in ahead)
     with closing(read(tables, ([spans for spans in chunk if len(spans.rows)] for chunk in mine))) as chunks:
         for steps, filled in zip(behind, chunks, strict=True):
             widths = steps.widths.tolist()
-            arrays = _label(*_pad(filled, len(widths) * rows, max(widths), schedule.sources[0].eos_id), isolate)
+            isolated = None
+            if isolate or (isolate is None and has_conversations):
+                isolated = np.ones(len(widths) * rows, bool)
+                for spans, _ in filled:
+                    isolated[spans.rows] = isolate or spans.source.column.is_chat
+            arrays = _label(*_pad(filled, len(widths) * rows, max(widths), schedule.sources[0].eos_id), isolated)
             with_images: list[list[WithImages]] = [[] for _ in widths]
             for document in sorted(_documents_with_images(filled), key=lambda each: each.row):
                 with_images[document.row // rows].append(document._replace(row=document.row % rows))
@@ -79,7 +88,8 @@ def _padded_rows(spans: BlockSpans, tokens: np.ndarray, padding: np.ndarray) -> 
     return tokens.reshape(len(sizes), -1), np.repeat(doc_ids, lengths).reshape(len(sizes), -1)
 
 
-def _label(tokens: np.ndarray, doc_ids: np.ndarray, isolate: bool) -> dict[str, np.ndarray]:
+def _label(tokens: np.ndarray, doc_ids: np.ndarray, isolated: np.ndarray | None) -> dict[str, np.ndarray]:
+    """`isolated` marks the rows whose documents are kept apart. Without it, there are no `position_ids`."""
     ids = tokens.astype(np.int64)
     labels = ids.copy()
     if tokens.min() < 0:
@@ -87,8 +97,8 @@ def _label(tokens: np.ndarray, doc_ids: np.ndarray, isolate: bool) -> dict[str, 
         np.invert(ids, out=ids, where=not_target)
         labels[not_target] = NO_TARGET
     batch = {"input_ids": ids, "labels": labels, "doc_ids": doc_ids}
-    if isolate:
-        first = np.diff(doc_ids, prepend=-2) != 0
+    if isolated is not None:
+        first = (np.diff(doc_ids, prepend=-2) != 0) & isolated[:, None]
         columns = np.arange(ids.shape[1])
         batch["position_ids"] = columns - np.maximum.accumulate(np.where(first, columns, 0), axis=1)
         labels[first] = NO_TARGET
