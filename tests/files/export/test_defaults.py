@@ -19,7 +19,7 @@ def crawl(tmp_path):
     rows = {"id": ["kept", "taken-down"], "html": [b"<p>ann@mail.org</p>"] * 2, "text": ["To ann@mail.org", "Gone"]}
     pq.write_table(pa.table(rows), folder / "pages.parquet")
     qt.ingest(table := folder / "t.lance", folder / "pages.parquet", **HERE)
-    qt.delete(table, ids=["taken-down"], purge=True, **HERE)
+    qt.delete(table, ids=["taken-down"], purge=True, yes=True, **HERE)
     qt.clean(table, **HERE)
     return table
 
