@@ -13,6 +13,15 @@ from tests.releases.archives import as_json, files_in_use, unpacked
 from tests.releases.scenario_0_1 import CHATS, HERE, HOME, TABLE
 from tests.support import cli, data_files, read, states
 
+# That release's `clean` left CRLF in, so its columns are wrong, and so are the tokens of its text.
+_CLEANED = ("clean_text", "removed_c4_lines", "removed_repeated_lines", "replaced_emails", "replaced_ips")
+WITH_CRLF = {*_CLEANED, *(f"unique_{name}" for name in _CLEANED), "clean_input_ids", "clean_n_tokens"}
+
+
+def correct_crlf():
+    for name in ("clean", "repeated lines", "tokenize clean"):
+        scenario.COLUMNS[name]()
+
 
 @pytest.fixture
 def expected():
@@ -22,15 +31,26 @@ def expected():
 
 def test_the_table_opens_with_the_same_rows_and_states(expected):
     assert as_json(lance.dataset(TABLE).to_table().to_pylist()) == expected["rows"]
-    assert set(states(TABLE).values()) == {"complete"}
     for now, then in zip(qt.status(TABLE)["columns"], expected["status"]["columns"], strict=True):
-        assert {key: now[key] for key in then} == then
+        if now["name"] in WITH_CRLF:
+            assert now["state"] == "stale"
+        else:
+            assert {key: now[key] for key in then} == then
     assert "d8" in cli("show", TABLE, "d8")
     cli("report", TABLE, "-o", HOME / "report.html", "--run", HOME / "run")
     assert "d17" in (HOME / "report.html").read_text()
 
 
+def test_running_clean_again_corrects_its_columns_and_no_others(expected):
+    before = lance.dataset(TABLE).to_table()
+    correct_crlf()
+    assert read(TABLE, "clean_text") == [text.replace("\r\n", "\n") for text in before["clean_text"].to_pylist()]
+    others = [name for name in before.column_names if name not in WITH_CRLF]
+    assert lance.dataset(TABLE).to_table(others) == before.select(others)
+
+
 def test_running_every_step_again_computes_nothing(expected):
+    correct_crlf()
     tables = TABLE, CHATS, HOME / "prepared.lance"
     before = list(map(files_in_use, tables))
     for name, step in scenario.COLUMNS.items():
@@ -43,6 +63,7 @@ def test_running_every_step_again_computes_nothing(expected):
 def test_after_an_append_only_the_new_rows_are_computed_and_as_before(expected):
     steps = {name: step for name, step in scenario.COLUMNS.items() if name != "embed"}
     cli("drop", TABLE, "embedding")
+    correct_crlf()
     old = lance.dataset(TABLE).to_table()
     qt.ingest(TABLE, scenario.save("new.jsonl", [{"id": "new", "n": 50, "text": scenario.text(0)}]), **HERE)
     qt.ingest(CHATS, scenario.save("new chats.jsonl", scenario.conversations(0, 1)), **HERE)

@@ -36,10 +36,19 @@ def test_every_table_opens_with_the_same_rows_and_states(expected):
     assert "d17" in (HOME / "report.html").read_text()
 
 
-def test_running_every_step_again_computes_nothing(expected):
+def test_running_dedup_again_replaces_only_the_survivor_that_is_blocked(expected):
+    before = read(TABLE, "dup_of")
+    scenario.column_steps(TABLE)["dedup"]()
+    assert read(TABLE, "is_blocked")[17] and before[17:20] == [None, "d17", "d17"]
+    assert read(TABLE, "dup_of") == [*before[:17], "d18", None, "d18", *before[20:]]
+
+
+def test_running_every_other_step_again_computes_nothing(expected):
     tables = [HOME / name for name in expected["rows"]]
     before = list(map(files_in_use, tables))
-    for name, step in (scenario.column_steps(TABLE) | scenario.other_steps(HOME)).items():
+    steps = scenario.column_steps(TABLE) | scenario.other_steps(HOME)
+    del steps["dedup"]
+    for name, step in steps.items():
         step()
         assert list(map(files_in_use, tables)) == before, name
     scenario.ingest_all(HOME)

@@ -8,8 +8,16 @@ import pytest
 from tests.releases.archives import FOLDER
 from tests.releases.surface import surface
 
-# Defaults that have changed, and still do what they did wherever that was right.
-NEW_DEFAULTS = {(name, "True"): "None" for name in ("quotes", "--quotes", "--no-quotes")}
+# Defaults that are None now. Each does what it did wherever that was right, or has its upgrade step in the changelog.
+NOW_NONE = {
+    **dict.fromkeys(("quotes", "c4", "emails", "ips"), "True"),
+    "text_column": "'text'",
+    "column": "'input_ids'",
+    "isolate_documents": "False",
+    "rank": "0",
+    "world_size": "1",
+    "max_chars": "16000",
+}
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.tar.xz")), ids=lambda path: path.name)
@@ -21,7 +29,8 @@ def test_every_released_name_argument_and_flag_is_still_there(path):
         assert now["results"][name][: len(fields)] == fields
     for call, arguments in then["arguments"].items():
         for name, argument in arguments.items():
-            default = NEW_DEFAULTS.get((name, argument["default"]), argument["default"])
-            assert now["arguments"][call][name] == {**argument, "default": default}, (call, name)
-        added = [each for name, each in now["arguments"][call].items() if name not in arguments]
-        assert "required" not in [each["default"] for each in added], call
+            old_default = NOW_NONE.get(name.removeprefix("--").removeprefix("no-").replace("-", "_"))
+            allowed = [argument, *([argument | {"default": "None"}] if argument["default"] == old_default else [])]
+            assert now["arguments"][call][name] in allowed, (call, name)
+        added = [argument for name, argument in now["arguments"][call].items() if name not in arguments]
+        assert "required" not in [argument["default"] for argument in added], call

@@ -54,7 +54,7 @@ CONDITIONS = [
 
 def test_a_filter_treats_nan_like_null(twins):
     table = Snapshot(twins[0])
-    for where in [*CONDITIONS, "Score > 0.5", "Rating.value > 0.5", "`SMALL` * 2 > 1", "`end` - 1 > 0"]:
+    for where in [*CONDITIONS, "Score > 0.5", "Rating.value > 0.5", "SMALL * 2 > 1", "`end` - 1 > 0"]:
         checked = filters.checked(table, where)
         assert matching(twins[0], checked) == matching(twins[1], where), where
         assert filters.checked(table, checked) == checked
