@@ -144,6 +144,7 @@ def test_a_list_that_is_gone_goes_on_blocking_also_new_rows(tmp_path, lists):
 def test_a_changed_list_counts_as_it_is_now(tmp_path, lists):
     qt.blocklist(table := sites(tmp_path / "t", "a", "b", "c"), lists[0], workers=0)
     lists[0].write_text("c.com\n")
+    assert states(table)["is_blocked"] == "stale"
     qt.blocklist(table, lists[1], workers=0)
     assert read(table, "is_blocked") == [False, True, True]
     for each_list in lists:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from quintain import commands
+from quintain import commands, private
 from quintain.columns.flagged import Flagged, tally
 from quintain.columns.web import list_copies
 from quintain.columns.web.lists import Blocklist, files_at
@@ -17,12 +17,13 @@ from quintain.errors import QuintainError
 from quintain.progress import counted, say
 from quintain.table import filters
 from quintain.table.arrow_types import TEXT
+from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot
 from quintain.table.steps import Call
 from quintain.table.store import Location, absolute
 from quintain.table.urls import domain_of
 
-# In the flag's details: the name of the table's copy of each list, by the list's place.
+# In the flag's details: the name of the table's copy of each list, by a hash of the list's place.
 _COPIES = "copies"
 
 
@@ -84,7 +85,9 @@ def _flags_with_lists(table: Snapshot, given: list[str], url_column: str, prefix
     flag = f"{prefix}is_blocked"
     provenance = table.provenance.get(flag)
     call = Call.parse(provenance.command) if provenance and provenance.udf == "blocklist" else None
-    earlier: list[str] = call.operands if call and not replace else []
+    by_key = {_key(place): place for place in given}
+    recorded = [by_key.get(_key(place), place) for place in call.operands] if call else []
+    earlier = [] if replace else recorded
     if call and earlier and (read := call.options.get("url_column", "url")) != url_column:
         raise QuintainError(
             f'Column "{flag}" flags the URLs in "{read}", and this run reads "{url_column}". To add lists, pass '
@@ -93,9 +96,9 @@ def _flags_with_lists(table: Snapshot, given: list[str], url_column: str, prefix
     # The order decides only how an entry of several lists is spelt. It is fixed, so that no value changes with it.
     places = earlier if set(given) <= set(earlier) else sorted({*earlier, *given})
     copies = table.details(flag).get(_COPIES, {})
-    found = {place: _read(table, place, copies.get(place), place in given) for place in places}
+    found = {place: _read(table, place, copies.get(_key(place)), place in given) for place in places}
     lists = {place: entries for place, entries in found.items() if entries is not None}
-    new = [place for place in lists if not (call and place in call.operands)]
+    new = [place for place in lists if place not in recorded]
     if new and not any(len(lists[place].hashes) for place in new):
         raise QuintainError(f"There is no domain and no URL in {', '.join(new)}. Give a file with one in each line.")
     entries = Blocklist.union(list(lists.values()))
@@ -106,7 +109,7 @@ def _flags_with_lists(table: Snapshot, given: list[str], url_column: str, prefix
         version=1,
         identity={"lists": entries.digest},
         role={flag: "flag"},
-        details={_COPIES: {place: part.digest for place, part in lists.items()}},
+        details={_COPIES: {_key(place): part.digest for place, part in lists.items()}},
     )(_flags)
     command = commands.arguments("blocklist", *lists, url_column=url_column, prefix=prefix)
     flags = declared.bind(entries=entries).for_command(command).watching(list(lists))
@@ -121,6 +124,11 @@ def _flags_with_lists(table: Snapshot, given: list[str], url_column: str, prefix
         list_copies.save(table.store, part)
     say(f"Blocking {len(entries.hashes):,} different entries, from {counted(len(lists), 'list')}.")
     return flags
+
+
+def _key(place: str) -> str:
+    """Names a place as the recorded command has it, which is without any secret."""
+    return digest(private.scrub_argument(place))
 
 
 def _read(table: Snapshot, place: str, copy: str | None, is_given: bool) -> Blocklist | None:
