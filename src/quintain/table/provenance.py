@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from quintain import commands, private
 from quintain.errors import require_format
+from quintain.table.old_releases import upgraded_command
 
 FORMAT = 1
 METADATA_KEY = b"quintain:provenance"
@@ -102,6 +103,7 @@ class Provenance:
         require_format(record, FORMAT, f'The provenance of column "{column.name}"')
         del record["format"]
         record |= {name: column.metadata[key].decode() for name, key in _LATER_KEYS.items() if key in column.metadata}
+        record["command"] = upgraded_command(record["command"])
         if "role" not in record and is_built_in(record["command"]):
             roles = next((each for udf, each in _FIRST_RELEASE_ROLES.items() if record["udf"].endswith(udf)), [])
             record["role"] = dict(zip(record["outputs"], roles, strict=False)).get(column.name)

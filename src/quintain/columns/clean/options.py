@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from quintain import commands
-from quintain.table.old_releases import upgraded_command
 from quintain.table.provenance import Provenance
 from quintain.table.steps import Call
 
@@ -24,7 +23,7 @@ class Options:
     @classmethod
     def recorded_in(cls, provenance: Provenance | None) -> "Options | None":
         """Returns the options that a column was made with, or None unless `clean` made it."""
-        call = Call.parse(upgraded_command(provenance.command)) if provenance else None
+        call = Call.parse(provenance.command) if provenance else None
         return cls().changed(**call.options) if call and call.function == "clean" else None
 
     def changed(self, **given: Any) -> "Options":

@@ -1,0 +1,128 @@
+"""What 0.1 got wrong is stale, and what it got right is current. Its columns are made here, under its own records."""
+
+import dataclasses
+import random
+
+import lance
+import pyarrow as pa
+import pytest
+
+import quintain as qt
+from quintain.columns.hashes.signatures import sign
+from quintain.table.provenance import ROW_ADDRESS
+from quintain.table.snapshot import Snapshot
+from quintain.table.wrong_values import VERDICTS, misread_by_first_release, wrong_fragments
+from tests.support import data_files, read, states
+
+COUNTS = ("removed_c4_lines", "removed_repeated_lines", "replaced_emails", "replaced_ips")
+
+
+def append(table, texts):
+    first = lance.dataset(table).count_rows() if table.exists() else 0
+    rows = pa.table({"id": range(first, first + len(texts)), "text": texts})
+    lance.write_dataset(rows, table, mode="append" if first else "create", max_rows_per_file=2)
+    return table
+
+
+def clean_as_released(table, *flags, **identity):
+    """The texts must be such that the release left them as they are."""
+    outputs = {"clean_text": pa.string()} | dict.fromkeys(COUNTS, pa.int32())
+    identity = {"c4": "True", "emails": "True", "ips": "True", **identity}
+
+    @qt.udf(outputs, name="clean", inputs=["text"], version=1, identity=identity, role={"clean_text": "edited_text"})
+    def clean(texts: pa.Array) -> tuple[pa.Array, ...]:
+        return texts, *[pa.repeat(pa.scalar(0, pa.int32()), len(texts))] * 4
+
+    qt.backfill(table, clean.for_command(("clean", *flags)), workers=0)
+
+
+@pytest.mark.parametrize("update", [qt.clean, qt.refresh])
+def test_crlf_that_was_left_in_is_stale_until_it_is_cleaned(tmp_path, update):
+    table = append(tmp_path / "t", ["a b c", "d e f", "a b c\r\nd e f"])
+    clean_as_released(table)
+    snapshot = Snapshot(table)
+    assert wrong_fragments(snapshot, "clean_text") == {1} and (table / VERDICTS).exists()
+    assert wrong_fragments(snapshot.at(snapshot.version), "clean_text") == set()
+    with pytest.raises(qt.QuintainError, match="stale"):
+        qt.tokenize(table, workers=0)
+    update(append(table, ["Menu\ng h i"]), workers=0)
+    assert read(table, "clean_text") == ["a b c", "d e f", "a b c\nd e f", "g h i"]
+    assert set(states(table).values()) == {"complete"}
+
+
+@pytest.mark.parametrize("identity", [{}, {"crlf": "True"}], ids=["0.1", "0.2"])
+@pytest.mark.parametrize("update", [qt.clean, qt.refresh])
+def test_a_right_column_carries_on_with_the_c4_rules_that_it_was_made_with(tmp_path, update, identity):
+    table = append(tmp_path / "t", ["a b c", "d e f"])
+    clean_as_released(table, **identity)
+    assert "qt.clean(TABLE, c4=True)" in qt.recipe(table)
+    fingerprint, files = Snapshot(table).provenance["clean_text"].fingerprint, data_files(table)
+    update(table, workers=0)
+    assert data_files(table) == files
+    update(append(table, ["Menu\r\ng h i\r\nj k l"]), workers=0)
+    assert read(table, "clean_text") == ["a b c", "d e f", "g h i\nj k l"]
+    assert Snapshot(table).provenance["clean_text"].fingerprint == fingerprint
+    assert set(states(table).values()) == {"complete"}
+
+
+def test_crlf_that_was_left_in_by_choice_is_current(tmp_path):
+    table = append(tmp_path / "t", ["a b c\r\nd e f"])
+    clean_as_released(table, "--no-crlf")
+    files = data_files(table)
+    qt.clean(table, workers=0)
+    assert data_files(table) == files and set(states(table).values()) == {"complete"}
+
+
+def flag_the_second_row_as_released(table, prepared=False):
+    @qt.udf(pa.list_(pa.uint32(), 128), name="minhash", inputs=["text"], version=1)
+    def minhash(texts: pa.Array) -> pa.Array:
+        return sign(texts)
+
+    @qt.udf({"is_dup": pa.bool_(), "dup_of": pa.int64()}, name="dedup", inputs=[ROW_ADDRESS], version=1)
+    def dedup(addresses: pa.Array) -> tuple[pa.Array, pa.Array]:
+        return pa.array([False, True]), pa.array([None, 0])
+
+    qt.backfill(table, minhash.for_command(("dedup", "--near")), workers=0)
+    if prepared:
+        qt.quality(table, workers=0)
+    flags = dataclasses.replace(dedup, whole_table=("minhash", "id"), command=("dedup", "--near"))
+    qt.backfill(table, flags, workers=0)
+
+
+@pytest.mark.parametrize(
+    ("texts", "state"),
+    [
+        (["item number 107020", "item number 133888"], "stale"),  # whose signatures are equal
+        (["Hello, wörld", "hello WÖRLD!"], "complete"),
+        (["你好世界", "你好世界。"], "complete"),
+        (["a b c d e f g h i", "a b c d e f g h j"], "complete"),
+    ],
+)
+def test_duplicates_are_stale_only_if_one_matched_by_chance(tmp_path, texts, state):
+    flag_the_second_row_as_released(table := append(tmp_path / "t", texts))
+    assert states(table)["is_dup"] == state
+
+
+@pytest.mark.parametrize(("prepared", "state"), [(True, "stale"), (False, "complete")])
+def test_duplicates_are_stale_if_prepare_kept_the_copy_that_fails_the_rules(tmp_path, prepared, state):
+    chance = random.Random(0)
+    words = ["the", "and", "with", "that", *(f"word{first}{second}" for first in "abcdefghi" for second in "abcdefghi")]
+    text = "\n".join(" ".join(chance.choices(words, k=14)) + "." for _ in range(20))
+    flag_the_second_row_as_released(table := append(tmp_path / "t", [text + " {", text]), prepared)
+    qt.quality(table, workers=0)
+    assert states(table)["is_dup"] == state
+
+
+@pytest.mark.parametrize(
+    ("turn", "misread"),
+    [
+        ({"role": "assistant", "content": "Hi", "weight": None}, False),
+        ({"from": "gpt", "value": "Hi"}, False),
+        ({"role": "gpt", "content": "Hi"}, True),
+        ({"role": "Assistant", "content": "Hi"}, True),
+        ({"role": "assistant", "content": "Hi", "weight": 0}, True),
+        ({"role": "assistant", "content": None, "value": "Hi"}, True),
+    ],
+)
+def test_a_conversation_was_misread_if_it_has_an_alias_or_a_weight(turn, misread):
+    assert misread_by_first_release([turn]) is misread
