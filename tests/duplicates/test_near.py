@@ -94,10 +94,10 @@ def test_the_best_row_survives_among_those_that_compete(tmp_path):
     assert near(table, keep="score desc, n_chars ASC, `id` DESC")[1] in (2, 3)
     assert near(table, keep="score") == [None, 0, 0, 0, 0]
     assert near(table, by="crawl") == [None, None, None, 0, 1]
-    assert near(table, where="id > 1") == [None, None, None, 2, 2]
+    assert near(table, where="id > 1", replace=True) == [None, None, None, 2, 2]
     assert read(table, "is_dup") == [None, None, False, True, True]
-    assert near(table, where="id > 2") == [None, None, None, None, 3]
-    qt.dedup(table, by=["crawl"], keep="score DESC", workers=0)
+    assert near(table, where="id > 2", replace=True) == [None, None, None, None, 3]
+    qt.dedup(table, by=["crawl"], keep="score DESC", replace=True, workers=0)
     assert read(table, "dup_of") == [None] * 5
 
 

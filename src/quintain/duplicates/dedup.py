@@ -128,10 +128,10 @@ def with_earlier_options(asked: Rules, earlier: Rules | None, has_threshold: boo
 
 
 def should_choose_again(table: Snapshot, flag: str) -> bool:
-    """Whether `dedup` made this column, and would now keep other rows though the column's inputs are the same."""
+    """Whether `dedup` made this column, and would now keep other rows though the column is current."""
     if (rules := Rules.recorded(table, flag)) is None or flag != f"{rules.prefix}is_dup":
         return False
-    if Freshness(table).lost_inputs(flag) or f"{rules.prefix}dup_of" not in table.provenance:
+    if Freshness(table).gaps(flag) or f"{rules.prefix}dup_of" not in table.provenance:
         return False
     return _is_outdone(table, plan_dedup(table, rules, None))
 

@@ -192,9 +192,10 @@ def test_a_set_whose_file_is_gone_still_counts_for_new_rows(two_sets):
 
 
 def test_a_changed_file_counts_by_its_new_contents(two_sets):
-    table, first, second = two_sets
+    table, first, _ = two_sets
     jsonl(first, {"q": "Some other question that no document of this table has ever asked of anyone."})
-    qt.decontaminate(table, second, format="tsv", encoding="cp1252", workers=0)
+    assert set(states(table).values()) == {"stale"}
+    qt.refresh(table, workers=0)
     assert read(table, "is_contaminated") == [False, True, False]
 
 

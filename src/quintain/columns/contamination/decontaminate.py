@@ -94,7 +94,7 @@ def decontaminate(
     flag, by, where = f"{prefix}is_contaminated", f"{prefix}contaminated_by", filters.checked(snapshot, where)
     sets = EvalSets(snapshot, None if replace else snapshot.provenance.get(flag) or snapshot.provenance.get(by))
     sets.add(specs, reading)
-    flags = _flags(sets, specs, text, text_column, prefix)
+    flags = _flags(sets, text, text_column, prefix)
     executor = Executor(workers, address, wait=wait, written=(snapshot.uri,), read=(snapshot.uri,))
     keep_right_flags(snapshot, flags, where, executor)
     snapshot = snapshot.at(
@@ -113,7 +113,7 @@ def decontaminate(
     return Flagged(snapshot.version, rows, flagged, reasons, clean, time.monotonic() - began)
 
 
-def _flags(sets: EvalSets, named: list[str], text: TextInput, text_column: str, prefix: str) -> Udf:
+def _flags(sets: EvalSets, text: TextInput, text_column: str, prefix: str) -> Udf:
     from quintain.columns.contamination.index import index_examples
 
     files = sets.files()
@@ -124,10 +124,11 @@ def _flags(sets: EvalSets, named: list[str], text: TextInput, text_column: str, 
         for ngram in sorted({file.ngram for file in files})
     ]
     findable = [number for index in indices for number in index.findable.tolist()]
-    added = {file for eval_set in sets.sets if eval_set.place in named for file in eval_set.files.values()}
+    added = {file for eval_set in sets.named for file in eval_set.files.values()}
     if not any(examples[number][0].digest in added for number in findable):
+        places = listed([eval_set.place for eval_set in sets.named])
         raise QuintainError(
-            f"No example in {', '.join(named)} has enough words to be told from chance, so nothing could match. "
+            f"No example in {places} has enough words to be told from chance, so nothing could match. "
             "Check --eval-column, or lower --ngram."
         )
     short, labels = len(examples) - len(findable), list(dict.fromkeys(file.label for file in files))
@@ -145,4 +146,4 @@ def _flags(sets: EvalSets, named: list[str], text: TextInput, text_column: str, 
     )
     names = pa.array([f"{file.label}:{example.name}" for file, example in examples], pa.string())
     flags = declare(Matcher).bind(names=names, indices=indices, text=text)
-    return flags.for_command(command).watching(list(dict.fromkeys(sets.found)))
+    return flags.for_command(command).watching([eval_set.place for eval_set in sets.sets])

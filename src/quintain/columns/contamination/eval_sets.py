@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from quintain import commands
+from quintain import commands, private
 from quintain.columns.contamination.examples import Example, read_examples
 from quintain.errors import QuintainError, choices, require_format
 from quintain.files.inputs.listing import find_files
@@ -55,7 +55,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class EvalSet:
-    # A file, a folder or a glob.
+    # A file, a folder or a glob, without any secret that it was written with.
     place: str
     reading: Reading
     # For every file that was ever found there, the digest of its latest examples.
@@ -76,8 +76,8 @@ class EvalSets:
     def __init__(self, table: Snapshot, earlier: Provenance | None) -> None:
         self._table = table
         self.sets = self._recorded(earlier) if earlier and earlier.udf == "decontaminate" else []
-        # The places that were found in this run, and the examples that were read there, by digest.
-        self.found: list[str] = []
+        # The sets that this run names, and the examples that it has read, by digest.
+        self.named: list[EvalSet] = []
         self._examples: dict[str, list[Example]] = {}
 
     def _recorded(self, provenance: Provenance) -> list[EvalSet]:
@@ -93,13 +93,14 @@ class EvalSets:
 
     def add(self, places: Sequence[str], reading: Reading) -> None:
         """Adds these sets, and reads every set whose files are still there."""
+        given = {private.scrub_argument(place): place for place in places}
         earlier = [(eval_set.place, eval_set.reading) for eval_set in self.sets]
-        self.sets += [EvalSet(place, reading) for place in dict.fromkeys(places) if (place, reading) not in earlier]
+        self.sets += [EvalSet(place, reading) for place in given if (place, reading) not in earlier]
         seen: list[str] = []
         for number, eval_set in enumerate(self.sets):
-            is_named = eval_set.place in places and eval_set.reading == reading
+            is_named = eval_set.place in given and eval_set.reading == reading
             try:
-                self.sets[number], columns = self._read(eval_set, is_named)
+                self.sets[number], columns = self._read(eval_set, given.get(eval_set.place))
             except QuintainError as error:
                 if is_named:
                     raise
@@ -107,41 +108,42 @@ class EvalSets:
                     f"The column was also made from {eval_set.place}, which cannot be read now. Bring that back, or "
                     f"pass --replace to use only the sets that you name. {error}"
                 ) from None
-            seen += columns if is_named else []
+            if is_named:
+                self.named.append(self.sets[number])
+                seen += columns
         for name in reading.eval_columns:
             if name.lower() not in seen:
                 raise QuintainError(f'No evaluation file has the column "{name}". {choices(name, dict.fromkeys(seen))}')
 
-    def _read(self, eval_set: EvalSet, is_named: bool) -> tuple[EvalSet, list[str]]:
+    def _read(self, eval_set: EvalSet, as_typed: str | None) -> tuple[EvalSet, list[str]]:
         """Returns the set with the examples that its files have now, and the names of their columns."""
         place, reading = eval_set.place, eval_set.reading
         try:
-            if not is_named and "://" in place and not place.startswith(("s3://", "hf://")):
+            if not as_typed and "://" in place and not place.startswith(("s3://", "hf://")):
                 raise QuintainError("A place of this kind is read only if the command names it.")
-            found = find_files([place], reading.format, self._table.uri)
+            found = find_files([as_typed or place], reading.format, self._table.uri)
         except QuintainError:
             if not eval_set.files:
                 raise
             say(f"Note: {place} cannot be read here, so the examples that it had last time are used.")
             return eval_set, [name.lower() for name in reading.eval_columns]
-        self.found.append(place)
         files, seen = dict(eval_set.files), []
         for file in found:
             examples, columns = read_examples(file, reading.eval_columns, reading.options)
-            files[file.uri] = digest(_as_rows(examples))
-            self._examples[files[file.uri]] = examples
+            name = digest(_as_rows(examples))
+            files[private.scrub_argument(file.uri)], self._examples[name] = name, examples
             seen += columns
         return dataclasses.replace(eval_set, files=files), seen
 
     def files(self) -> list[EvalFile]:
-        """Lists the files in an order that does not depend on that of the runs. Copies of a file count once."""
+        """Lists the files by their labels. Copies of a file count once, and namesakes are told apart by their folders."""
         paths: dict[EvalFile, str] = {}
+        labels: dict[str, str] = {}
         for eval_set in self.sets:
             folder = os.path.commonpath([f"/{uri.rpartition('/')[0]}" for uri in eval_set.files] or ["/"])
             for uri, examples in eval_set.files.items():
-                label = os.path.relpath(f"/{uri}", folder)
-                same = [file for file, path in paths.items() if path == uri and file.digest == examples]
-                paths.setdefault(EvalFile(same[0].label if same else label, examples, eval_set.reading.ngram), uri)
+                label = labels.setdefault(uri, os.path.relpath(f"/{uri}", folder))
+                paths.setdefault(EvalFile(label, examples, eval_set.reading.ngram), uri)
         namesakes = Counter(label for label, _ in {(file.label, uri) for file, uri in paths.items()})
         return sorted(
             dataclasses.replace(file, label="/".join(uri.split("/")[-2 - file.label.count("/") :]))
