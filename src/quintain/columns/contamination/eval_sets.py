@@ -136,7 +136,7 @@ class EvalSets:
         return dataclasses.replace(eval_set, files=files), seen
 
     def files(self) -> list[EvalFile]:
-        """Lists the files by their labels. Copies of a file count once, and namesakes are told apart by their folders."""
+        """Lists the files by label. Copies of a file count once, and namesakes are told apart by their folders."""
         paths: dict[EvalFile, str] = {}
         labels: dict[str, str] = {}
         for eval_set in self.sets:
