@@ -14,6 +14,7 @@ from quintain.columns.tokens.tokenizer import Tokenizer, stored_path
 from quintain.duplicates.dedup import plan_dedup
 from quintain.duplicates.rules import Rules
 from quintain.engine.backfill.backfill import backfill
+from quintain.engine.backfill.commit import start_watching
 from quintain.engine.backfill.targets import is_unchanged
 from quintain.engine.udfs.loading import load_udfs
 from quintain.engine.udfs.udf import Udf
@@ -65,15 +66,14 @@ def refresh(
     passes: list[list[str]] = []
     problems: dict[str, str] = {}
     for step in steps_of(snapshot):
-        if call := _comparison(snapshot, step):
-            if dry_run:
-                say(f"A run would check whether the files behind {listed(step.columns)} have changed.")
-                continue
+        call = _comparison(snapshot, step)
+        if call and dry_run:
+            say(f"A run would check whether the files behind {listed(step.columns)} have changed.")
+        elif call:
             try:
-                _run_under(step.provenance.covered, snapshot, {step: call}, timeout, cluster)
+                snapshot = _compare(snapshot, step, call, cluster)
             except QuintainError as error:
                 problems |= dict.fromkeys(step.columns, f"Its files cannot be checked. {error}")
-            snapshot = snapshot.at(None)
             if snapshot.provenance[step.columns[0]].fingerprint != step.provenance.fingerprint:
                 passes.append(step.columns)
 
@@ -112,6 +112,15 @@ def _comparison(table: Snapshot, step: Step) -> Call | None:
     if remedies.maker_of(table, step.columns[0]) != provenance or any(map(Freshness(table).gaps, step.columns)):
         return None
     return call if all(watched.contents_of(table, place) for place in places) else None
+
+
+def _compare(table: Snapshot, step: Step, call: Call, cluster: dict[str, Any]) -> Snapshot:
+    """Runs such a command, which computes only if its files have changed. From then on, the files are watched."""
+    _run_under(step.provenance.covered, table, {step: call}, 0, cluster)
+    table = table.at(None)
+    if not table.provenance[step.columns[0]].watched:
+        start_watching(table, step.columns, _places(call))
+    return table.at(None)
 
 
 def _places(call: Call) -> list[str]:

@@ -6,8 +6,10 @@ from quintain.engine.backfill.identify import watched_after_run
 from quintain.engine.backfill.plan import Plan
 from quintain.engine.backfill.targets import Target, columns_of, require_free_names
 from quintain.table import indices
-from quintain.table.provenance import Provenance
+from quintain.table.provenance import Provenance, Watch
 from quintain.table.revision import Revision, storage_version
+from quintain.table.snapshot import Snapshot
+from quintain.table.watched import contents_of
 
 
 def commit(plan: Plan, targets: list[Target]) -> int | None:
@@ -49,6 +51,18 @@ def commit(plan: Plan, targets: list[Target]) -> int | None:
     if indices.set_aside(table, rewritten, replaced):
         return None
     return revision.commit(f"quintain: compute {', '.join(changed)}")
+
+
+def start_watching(table: Snapshot, columns: list[str], places: list[str]) -> None:
+    """Records the present contents of these places with columns that have just been found to follow from them."""
+    found = [contents for place in places if (contents := contents_of(table, place))]
+    watched = {contents.place: Watch(contents.digest) for contents in found}
+    revision = Revision(table.uri, table, storage_version(table))
+    for column in columns:
+        revision.restamp(replace(table.provenance[column], watched=watched).stamp(table.field(column)))
+    for contents in found:
+        contents.save(table.store)
+    revision.commit(f"quintain: watch the files of {', '.join(columns)}")  # if it is too late, the next run does it
 
 
 def _statement(provenance: Provenance, target: Target) -> tuple[object, ...]:
