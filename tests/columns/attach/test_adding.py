@@ -44,10 +44,13 @@ def test_two_values_for_one_key_are_refused(table, tmp_path):
     assert read(table, "score") == expected(range(10))
 
 
-def test_a_changed_file_changes_only_its_own_values(table, tmp_path):
+def test_a_changed_file_is_noticed_and_changes_only_its_own_values(table, tmp_path):
     attach(table, first := file(tmp_path / "a.parquet", range(10)))
     attach(table, file(tmp_path / "b.parquet", range(10, 20)))
-    attach(table, file(first, range(5), factor=-1))
+    file(first, range(5), factor=-1)
+    assert states(table) == {"score": "stale"}
+    qt.refresh(table, workers=0)
+    assert states(table) == {"score": "complete"}
     assert read(table, "score") == [0, -1, -2, -3, -4, *expected(range(10, 20))[5:]]
 
 

@@ -91,9 +91,9 @@ def test_a_word_in_a_name_loses_no_ordinary_document(names, left_out, tmp_path, 
         ({"config": "all"}, IN_CARD),
     ],
 )
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_the_card_says_which_files_a_config_and_a_split_have(options, expected, newline, tmp_path):
-    card = {"README.md": CARD.replace("\n", newline)}
+@pytest.mark.parametrize(("name", "newline"), [("README.md", "\r\n"), ("readme.MD", "\r")])
+def test_the_card_says_which_files_a_config_and_a_split_have(options, expected, name, newline, tmp_path):
+    card = {name: CARD.replace("\n", newline)}
     assert texts(tmp_path, files(IN_CARD) | card, **options) == set(expected.split())
 
 

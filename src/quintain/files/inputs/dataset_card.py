@@ -1,12 +1,13 @@
 """What a dataset's own files say of its configs and splits: the header of README.md, and dataset_dict.json."""
 
+import io
 import json
 import posixpath
 import re
 from dataclasses import dataclass
 from typing import Any
 
-import yaml
+import yaml  # type: ignore[import-untyped]
 from fsspec.utils import glob_translate
 
 from quintain.errors import QuintainError, cause
@@ -15,7 +16,7 @@ from quintain.files.inputs.remote import RemoteFile, locate, request
 from quintain.progress import say
 
 _CARD, _SAVED = "README.md", "dataset_dict.json"
-_HEADER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---[ \t]*(\r?\n|$)", re.DOTALL)
+_HEADER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(\n|$)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,15 @@ def saved_splits(listing: Listing) -> dict[str, list[str]]:
 
 
 def _read(listing: Listing, name: str) -> str:
-    if name not in listing.others:
+    """Returns the text of a file beside the data, whatever the letter case of its name."""
+    spellings = [other for other in listing.others if other.lower() == name.lower()]
+    if not spellings:
         return ""
-    filesystem, path = locate(uri := f"{listing.folder}/{name}")
+    uri = f"{listing.folder}/{spellings[0]}"
+    filesystem, path = locate(uri)
     size = request(uri, lambda: filesystem.get_file_info(path)).size
     with RemoteFile(uri, size) as file:
-        return file.read().decode("utf-8-sig", "replace")
+        return io.TextIOWrapper(io.BytesIO(file.read()), "utf-8-sig", "replace").read()
 
 
 def _configs(listing: Listing) -> dict[str, dict[str, Any]]:
