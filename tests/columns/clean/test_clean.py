@@ -173,3 +173,12 @@ def test_nothing_is_cut_for_the_sake_of_a_flagged_row(tmp_path, option):
     files = data_files(table)
     qt.clean(table, workers=0)
     assert data_files(table) == files and set(states(table).values()) == {"complete"}
+
+
+def test_repeats_can_be_refreshed_with_a_flag_that_came_later(tmp_path):
+    table = make(tmp_path / "t", [f"one\n{FOOTER}", f"two\n{FOOTER}"])
+    qt.clean(table, repeated_lines=2, workers=0)
+    qt.dedup(table, workers=0)
+    lance.write_dataset(pa.table({"id": [2], "text": [f"three\n{FOOTER}"]}), table, mode="append")
+    qt.refresh(table, workers=0)
+    assert read(table, "clean_text") == ["one", "two", "three"] and set(states(table).values()) == {"complete"}

@@ -27,7 +27,7 @@ from quintain.progress import say
 from quintain.table import filters, wrong_values
 from quintain.table.corpus import Corpus
 from quintain.table.freshness import Freshness
-from quintain.table.provenance import ROW_ADDRESS
+from quintain.table.provenance import ROW_ADDRESS, digest
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
@@ -172,23 +172,32 @@ def _udfs(table: Snapshot, options: Options, where: str | None) -> list[Udf]:
     if options.repeated_spans:
         all_rows.append(text)
     if flags:
-        made = {flag: table.provenance[flag] for flag in sorted(flags)}
-        stated = str([(flag, provenance.fingerprint, provenance.where) for flag, provenance in made.items()])
-        cleaner = dataclasses.replace(cleaner, identity={**options.identity(where), "flags": stated})
         # A flag that covers only some of these rows cannot be an input: the others would then count as incomplete.
-        all_rows += [flag for flag in made if not made[flag].where or filters.repeats_one_of(where, made[flag].where)]
+        # Its own fingerprint stands for it.
+        stated = []
+        for flag in sorted(flags):
+            made = table.provenance[flag]
+            if not made.where or filters.repeats_one_of(where, made.where):
+                all_rows.append(flag)
+                stated.append(flag)
+            else:
+                stated.append(digest(flag, made.fingerprint, made.where))
+        cleaner = dataclasses.replace(cleaner, identity={**options.identity(where), "flags": str(stated)})
     udfs.append(dataclasses.replace(released or cleaner, whole_table=tuple(all_rows), prepare=find_repeats))
     return [dataclasses.replace(declared, reads_where=counted) for declared in udfs]
 
 
 def _flags_before(table: Snapshot, cleaned: str, where: str | None) -> tuple[str, ...]:
-    """Returns the flags that readers would apply, less those that are themselves made from the cleaned text."""
-    freshness = Freshness(table)
-    return tuple(
-        flag
-        for flag in Corpus.of(table, where).flags
-        if not any(cleaned in table.provenance[column].outputs for column in freshness.lineage([flag]))
-    )
+    """Returns the flags that readers would apply, less those that come after the cleaned text."""
+    freshness, earlier = Freshness(table), table.provenance.get(cleaned)
+    flags = []
+    for flag in Corpus.of(table, where).flags:
+        needs_the_text = any(cleaned in table.provenance[column].outputs for column in freshness.lineage([flag]))
+        # `refresh` may come to the text before a flag that is not yet one of its inputs.
+        is_still_due = earlier and flag not in earlier.reads and freshness.gaps(flag)
+        if not (needs_the_text or is_still_due):
+            flags.append(flag)
+    return tuple(flags)
 
 
 def _cleaner(options: Options, where: str | None) -> Udf:
