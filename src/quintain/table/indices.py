@@ -100,15 +100,19 @@ def _write_down(table: Snapshot, index: Any, column: str) -> None:
     if "Vector" in index.type_url:
         parameters = _vector_parameters(table, index)
     elif kind in _IN_STATISTICS:
-        statistics = next(iter(table.dataset.stats.index_stats(index.name)["indices"]), {})
+        statistics = _statistics(table, index)
         parameters = {name: statistics[name] for name in _IN_STATISTICS[kind] if name in statistics}
     definition = Definition(index.name, column, index.field_names[0], kind, parameters, str(table.field(column).type))
     table.store.write_json(definition.path, {"format": FORMAT, **asdict(definition)})
 
 
-def _vector_parameters(table: Snapshot, index: Any) -> dict[str, Any]:
+def _statistics(table: Snapshot, index: Any) -> dict[str, Any]:
     os.environ.setdefault("LANCE_INCLUDE_VECTOR_CENTROIDS", "false")  # or Lance warns that it includes them
-    statistics = next(iter(table.dataset.stats.index_stats(index.name)["indices"]), {})
+    return next(iter(table.dataset.stats.index_stats(index.name)["indices"]), {})
+
+
+def _vector_parameters(table: Snapshot, index: Any) -> dict[str, Any]:
+    statistics = _statistics(table, index)
     details = index.details or {}
     parameters = {_HNSW[name]: value for name, value in details.get("hnsw", {}).items() if name in _HNSW}
     compression = details.get("compression", {})

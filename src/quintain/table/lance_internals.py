@@ -28,7 +28,8 @@ def with_plain_paths(metadata: fragment.FragmentMetadata) -> fragment.FragmentMe
 
 class _Fragment(fragment.LanceFragment):
     def scanner(self, **options: Any) -> Any:
-        return super().scanner(**options | {"use_scalar_index": False})
+        options["use_scalar_index"] = False
+        return super().scanner(**options)
 
     def count_rows(self, filter: Any = None) -> int:
         if filter is None:
@@ -40,7 +41,8 @@ class _Dataset(lance.LanceDataset):
     ignored_indices: Sequence[str] = ()
 
     def scanner(self, *arguments: Any, **options: Any) -> Any:
-        return super().scanner(*arguments, **options | {"ignored_scalar_indices": list(self.ignored_indices)})
+        options["ignored_scalar_indices"] = list(self.ignored_indices)
+        return super().scanner(*arguments, **options)
 
     def count_rows(self, filter: Any = None, **options: Any) -> int:
         if filter is None:

@@ -91,7 +91,7 @@ def test_the_column_goes_stale_with_any_row_and_with_its_key_or_filter(tmp_path)
     assert read(table, "rank") == [3, 1, 2, 1]
     lance.dataset(table).delete("n = 3")
     assert states(table) == {"rank": "stale"}
-    qt.backfill(table, rank, where="n < 2", workers=0)
+    qt.backfill(table, rank, where="n < 2", replace=True, workers=0)
     assert read(table, "rank") == [1, 1, None]
     qt.backfill(table, rank, workers=0)
     assert read(table, "rank") == [2, 1, 1]
