@@ -15,6 +15,7 @@ import quintain as qt
 from quintain.columns.tokens.hugging_face import as_tokenizer_json
 from quintain.columns.tokens.loading import find_tokenizer
 from quintain.training.evaluation.measures import Evaluator
+from quintain.training.runs.settings import split_filter
 from quintain.training.saved.generate import generate
 from quintain.training.saved.models import export_model, load
 from tests.support import cli
@@ -27,6 +28,7 @@ TEXT = "Naïve 1234 code:\n\n    it's  文字!\n"
 def colours(tmp_path_factory):
     folder = tmp_path_factory.mktemp("colours")
     lance.write_dataset(pa.table({"id": range(99), "text": ["red green blue yellow"] * 99}), folder / "t")
+    lance.dataset(folder / "t").update({"text": "'blue yellow'"}, split_filter(None, 0.1, held_out=True))
     qt.tokenize(folder / "t", workers=0)
     qt.train(folder / "t", folder / "run", steps=70, seq_len=16, batch_size=2, validation=0.1, workers=0)
     return folder / "run"
@@ -63,7 +65,7 @@ def test_an_exported_model_gives_the_same_logits_and_tokens(colours, tmp_path):
     assert torch.allclose(theirs(ids).logits, model.logits(model.hidden(ids)), atol=1e-4)
     assert generate(out, "red green", temperature=0) == "red green blue yellow"
     with pytest.raises(qt.QuintainError, match="holds something else"):
-        export_model(colours, colours)
+        export_model(colours, colours.parent)
 
 
 @pytest.fixture(scope="module")
