@@ -15,7 +15,7 @@ from quintain.table.snapshot import Snapshot
 from quintain.table.source import Source, as_sources
 from quintain.table.store import Location, absolute
 from quintain.training.leaks.search import Searcher
-from quintain.training.planning import plan
+from quintain.training.planning import defaults, plan
 from quintain.training.runs.folder import RunFolder
 from quintain.training.runs.options import DataOptions, OptimizerOptions, RunOptions, TrainOptions, WorkerOptions
 from quintain.training.runs.outputs import require_other_than_model, require_outside_tables
@@ -38,27 +38,31 @@ def open_run(
     if not isinstance(table, str | os.PathLike):
         asked["mixture"] = describe_mixture(sources)
 
-    parent = tokenizer = None
+    parent = None
     uses: list[Use] = []
-    if settings := (recorded := folder.settings()):
+    if settings := folder.settings():
         _require_same(settings, asked, os.fspath(out))
+        _require_even_shares(settings.batch_size, workers)
     else:
         folder.require_unused()
         parent = None if options.run.from_run is None else models.load(options.run.from_run)
+        _require_even_shares((defaults(asked, parent) | asked)["batch_size"], workers)
         searcher = searcher_for(folder.uri, [source.table for source in sources], options.placement)
         settings, tokenizer, uses = plan(sources, asked, parent, searcher, shared)
-    if workers and settings.batch_size % workers:
-        raise QuintainError(
-            f"The batch of {settings.batch_size} rows cannot be shared evenly among {workers} workers. "
-            "Change --workers or --batch-size."
-        )
-    if not recorded:
         folder.begin(settings, tokenizer)
     if settings.from_run and not folder.checkpoints():
         _copy_checkpoint(folder, settings, parent or models.load(settings.from_run))
     if settings.steps not in folder.checkpoints():
         _pin_versions(settings, folder)
     return folder, settings, uses
+
+
+def _require_even_shares(batch_size: int, workers: int | None) -> None:
+    if workers and batch_size % workers:
+        raise QuintainError(
+            f"The batch of {batch_size} rows cannot be shared evenly among {workers} workers. "
+            "Change --workers or --batch-size."
+        )
 
 
 def searcher_for(out: str, tables: list[Location], placement: WorkerOptions) -> Searcher:

@@ -34,7 +34,7 @@ _STEPS_CHECKED = 1000
 _PROBE = "A tokenizer's 12,345 ids:\n\tnaïve 文字 code()"
 
 
-def _inherited(asked: dict[str, Any], parent: SavedModel | None) -> dict[str, Any]:
+def defaults(asked: dict[str, Any], parent: SavedModel | None) -> dict[str, Any]:
     """Returns the defaults for the settings: the parent's if there is one, and otherwise the model's."""
     if parent is None:
         require_choice("model", model := asked.get("model", "tiny"), PRESETS)
@@ -57,7 +57,7 @@ def _data_settings(
     sources: list[Source], asked: dict[str, Any], parent: SavedModel | None, shared: Shared | None
 ) -> tuple[dict[str, Any], list[TokenColumn]]:
     """Returns all settings so far, with the data resolved, and the token columns that the run reads."""
-    inherited = _inherited(asked, parent)
+    inherited = defaults(asked, parent)
     values = {**inherited, **asked}
     before = parent.settings if parent else None
     filters_asked = {name: asked.get(name, before and before.asked_filter(name)) for name in _FILTERS}

@@ -97,7 +97,8 @@ def test_openais_weights_give_transformers_logits_and_scores():
 
 def test_a_run_trains_on_from_hugging_face_weights(colours, table, tmp_path):
     export_model(colours, tmp_path / "model")
-    qt.train(colours.with_name("t"), tmp_path / "run", from_run=tmp_path / "model", steps=2, batch_size=2, workers=0)
+    options = {"steps": 2, "batch_size": 2, "validation": 0.1, "workers": 0}
+    qt.train(colours.with_name("t"), tmp_path / "run", from_run=tmp_path / "model", **options)
     assert [line["step"] for line in metrics(tmp_path / "run")] == [1, 2]
     assert metrics(tmp_path / "run")[0]["loss"] < 2 * metrics(colours)[-1]["loss"] + 0.1
     qt.tokenize(table, "HuggingFaceTB/SmolLM2-135M-Instruct", workers=0)

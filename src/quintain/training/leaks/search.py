@@ -48,10 +48,11 @@ class Documents:
     @cached_property
     def known_text(self) -> TextInput | None:
         """What the tokens were made from, if the table records that."""
-        column = self.text or (self.tokens and corpus.text_behind(self.table, self.tokens))
+        made = self.table.provenance.get(self.tokens) if self.tokens and not self.text else None
+        column = made.reads[0] if made and made.reads else self.text
         if not column or column not in self.table.schema.names:
             return None
-        if not self.text and self.tokens and self.table.details(self.tokens).get("chat"):
+        if made and made.details.get("chat"):
             is_usual = any(column in layout for layout in layouts_in(self.table))
             conversations = find_conversations(self.table, "text" if is_usual else column)
             return TextInput(conversations.columns, conversations)
