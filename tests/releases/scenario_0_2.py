@@ -1,5 +1,6 @@
 """A user's program for release 0.2. That release ran it to make the fixtures, and the tests run it on them again."""
 
+import inspect
 import json
 from pathlib import Path
 
@@ -15,6 +16,8 @@ TABLE, EARLY, PAGES, CHATS, CHUNKS, LINES, PURGED = (
 )
 RATED = str(HOME / "rated.lance")
 TOKENIZER, MODEL = str(HOME / "tokenizer.json"), str(HOME / "quality.safetensors")
+# The upgrade step for an `expand` that is to go on reading the text before `clean`. Release 0.2 had no such option.
+UNEDITED = {"text_column": "text"} if "text_column" in inspect.signature(qt.expand).parameters else {}
 KEPT = "NOT is_dup AND NOT is_contaminated AND NOT is_blocked AND NOT is_odd"
 
 USERS_FILE = """
@@ -133,7 +136,7 @@ def other_steps(folder):
         "chunk": lambda: qt.chunk(
             table, folder / "chunks.lance", tokens=96, tokenizer=TOKENIZER, text_column="clean_text", where=KEPT, **HERE
         ),
-        "expand": lambda: expand(early, folder / "lines.lance", where="NOT is_dup"),
+        "expand": lambda: expand(early, folder / "lines.lance", where="NOT is_dup", **UNEDITED),
         "chunk tokens": lambda: qt.tokenize(folder / "chunks.lance", TOKENIZER, **HERE),
     }
 
