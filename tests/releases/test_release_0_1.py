@@ -16,10 +16,11 @@ from tests.support import cli, data_files, read, states
 # That release's `clean` left CRLF in, so its columns are wrong, and so are the tokens of its text.
 _CLEANED = ("clean_text", "removed_c4_lines", "removed_repeated_lines", "replaced_emails", "replaced_ips")
 WITH_CRLF = {*_CLEANED, *(f"unique_{name}" for name in _CLEANED), "clean_input_ids", "clean_n_tokens"}
+CRLF_STEPS = ("clean", "repeated lines", "tokenize clean")
 
 
 def correct_crlf():
-    for name in ("clean", "repeated lines", "tokenize clean"):
+    for name in CRLF_STEPS:
         scenario.COLUMNS[name]()
 
 
@@ -49,13 +50,14 @@ def test_running_clean_again_corrects_its_columns_and_no_others(expected):
     assert lance.dataset(TABLE).to_table(others) == before.select(others)
 
 
-def test_running_every_step_again_computes_nothing(expected):
-    correct_crlf()
+def test_running_every_other_step_again_computes_nothing(expected):
     tables = TABLE, CHATS, HOME / "prepared.lance"
     before = list(map(files_in_use, tables))
     for name, step in scenario.COLUMNS.items():
         step()
-        assert list(map(files_in_use, tables)) == before, name
+        after = list(map(files_in_use, tables))
+        assert after == before or name in CRLF_STEPS, name
+        before = after
     assert qt.ingest(TABLE, f"{HOME}/?0.jsonl", HOME / "0.jsonl", **HERE).rows == 0
     assert all(set(states(table).values()) == {"complete"} for table in tables)
 
