@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import pyarrow as pa
@@ -184,7 +185,7 @@ def _as_float(table: Snapshot, operand: str) -> str | None:
 def _has_row(table: Snapshot, condition: str) -> bool:
     known = _HAS_ROW.setdefault(table, {})
     if condition not in known:
-        options = {"with_row_address": True, "use_scalar_index": False, "fragment_readahead": 256}
+        options: dict[str, Any] = {"with_row_address": True, "use_scalar_index": False, "fragment_readahead": 256}
         try:
             with translate_errors(table, condition):
                 known[condition] = table.dataset.to_table([], condition, limit=1, **options).num_rows > 0
