@@ -239,5 +239,13 @@ def test_refresh_of_a_child_that_is_behind_does_what_it_can_and_names_the_comman
         qt.refresh(child, workers=0)
 
 
+def test_refresh_keeps_an_attached_float32_column_in_its_type(table, tmp_path):
+    (scores := tmp_path / "scores.csv").write_text("id,v\n" + "".join(f"r{n},0.1\n" for n in range(42)))
+    qt.attach(table, scores, types={"v": "float32"}, workers=0)
+    append(table, 40, 42)
+    qt.refresh(table, workers=0)
+    assert lance.dataset(table).schema.field("v").type == pa.float32() and None not in read(table, "v")
+
+
 def test_any_switch_that_is_turned_off_parses_back():
     assert Call.parse(["ask", "--no-new-thing", "--cut", "x"]) == Call("ask", ["x"], {"new_thing": False, "cut": True})

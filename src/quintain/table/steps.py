@@ -6,6 +6,7 @@ Whoever can write to a table can write its provenance. So what is read here is o
 import ast
 import graphlib
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -43,7 +44,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("distance", "rate_limit", "temperature", "threshold"), float),
     **dict.fromkeys(("choices", "column_names", "columns", "on"), lambda text: text.split(",")),
     "schema": json.loads,
-    "types": lambda text: dict(each.rsplit("=", 1) for each in text.split(",")),
+    # Arrow prints float32 as "float", which in --types would mean float64.
+    "types": lambda text: dict(re.sub("=float$", "=float32", pair).rsplit("=", 1) for pair in text.split(",")),
 }
 
 
