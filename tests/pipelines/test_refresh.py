@@ -59,6 +59,7 @@ def build(table, folder, *files):
     qt.backfill(table, f"{folder}/own_udfs.py:negated", where="n < 3", **options)
     qt.backfill(table, f"{folder}/own_udfs.py:negated", where="n > 25", **options)
     qt.backfill(table, __import__("own_udfs").scaled.bind(factor=3), **options)
+    qt.refresh(table, **options)  # which makes the tokens of `prepare` again, from the cleaned text
     return table
 
 
@@ -169,7 +170,7 @@ def test_a_childs_recipe_and_an_exports_files(table, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["recipe.py", str(tmp_path / "again")])
     exec(qt.recipe(child), {})
     assert rows_of(tmp_path / "again") == rows_of(child)
-    done = qt.export(child, out := tmp_path / "out", where=NASTY, shard_size=30, workers=0)
+    done = qt.export(child, out := tmp_path / "out", where=NASTY, shard_size=30, recipe=True, workers=0)
     assert pq.read_table(out).num_rows == done.rows and ast.parse((out / "_recipe.py").read_text())
     checksums = {
         name: each
@@ -177,7 +178,7 @@ def test_a_childs_recipe_and_an_exports_files(table, tmp_path, monkeypatch):
         for name, each in shard["sha256"].items()
     }
     assert checksums == {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in out.glob("train-*")}
-    cli("export", child, "-o", out, "--where", NASTY, "--shard-size", 30, "--card")
+    cli("export", child, "-o", out, "--where", NASTY, "--shard-size", 30, "--card", "--recipe")
     card = DatasetCard.load(out / "README.md")
     assert card.data.configs[0]["data_files"] == [{"split": "train", "path": "train-*"}]
     assert all(line.startswith("    ") for line in card.text.splitlines() if "abort" in line or "<>" in line)
