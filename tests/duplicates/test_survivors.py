@@ -145,3 +145,20 @@ def test_flags_that_were_made_without_the_images_are_made_again(tmp_path):
     lance.dataset(table).alter_columns({"path": "picture", "name": "image"})
     qt.dedup(table, workers=0)
     assert survivors(table) == [0, 1]
+
+
+@pytest.mark.parametrize("update", ["dedup", "refresh"])
+def test_a_flag_that_the_first_release_set_by_chance_is_taken_back(tmp_path, monkeypatch, update):
+    def flag_the_second(self, addresses: pa.Array):
+        return [False, True], [None, 0]
+
+    texts = ["item 1 of many", "item 2 of many"]
+    qt.dedup(right := write(tmp_path / "right", text=texts), near=True, workers=0)
+    with monkeypatch.context() as patch:  # the same UDF, with the record and the mistake of that release
+        patch.setattr("quintain.duplicates.dedup._SHORT_TEXTS_CHECKED", {})
+        patch.setattr("quintain.duplicates.dedup._Flags.__call__", flag_the_second)
+        qt.dedup(table := write(tmp_path / "t", text=texts), near=True, workers=0)
+    assert states(table)["is_dup"] == "stale"
+    getattr(qt, update)(table, workers=0)
+    assert survivors(table) == [0, 1] and set(states(table).values()) == {"complete"}
+    assert Snapshot(table).provenance["is_dup"] == Snapshot(right).provenance["is_dup"]

@@ -170,7 +170,7 @@ class EvalSets:
     def save(self) -> str:
         """Stores the sets and their examples beside the table, and returns the name of their record."""
         sets = [dataclasses.asdict(eval_set) for eval_set in self.sets]
-        records = {name: {"examples": _as_rows(examples)} for name, examples in self._examples.items()}
+        records: dict[str, Any] = {name: {"examples": _as_rows(examples)} for name, examples in self._examples.items()}
         for name, record in {**records, digest(sets): {"sets": sets}}.items():
             if self._table.store.size(_path(name)) is None:
                 self._table.store.write_json(_path(name), {"format": FORMAT, **record})
