@@ -46,12 +46,14 @@ def source(file, numbers):
 
 def build(table, folder, *files):
     options = {"workers": 0}
-    qt.prepare(table, *files, text_column="body", threshold=0.9, **options)
+    # The flags come first, since `dedup` and `clean` go by those that the table has when they run.
+    qt.ingest(table, *files, text_column="body", **options)
     qt.blocklist(table, folder / "list", **options)
+    qt.decontaminate(table, folder / "eval.jsonl", ngram=4, eval_columns=["q"], **options)
+    qt.prepare(table, *files, text_column="body", threshold=0.9, **options)
     qt.language(table, where="NOT is_blocked", **options)
     qt.clean(table, ips=False, repeated_lines=9, where="NOT is_dup", **options)
     qt.tokenize(table, text_column="clean_text", prefix="clean_", where="NOT is_dup", **options)
-    qt.decontaminate(table, folder / "eval.jsonl", ngram=4, eval_columns=["q"], **options)
     qt.attach(table, folder / "scores.csv", on="url", types={"stars": "int64"}, **options)
     qt.derive(table, 'it\'s "x"', "-n", where=NASTY, **options)
     qt.derive(table, "place", "rank() OVER (PARTITION BY domain ORDER BY n)", **options)

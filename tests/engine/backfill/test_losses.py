@@ -50,6 +50,14 @@ def test_both_ways_on_run_as_printed_and_the_first_keeps_every_filter(table, way
     assert Snapshot(table).provenance["more"].where == ["n = 1", "n = 2"][way:]
 
 
+def test_tokens_may_follow_an_edit_of_some_rows_but_not_lose_any_of_those(table):
+    qt.tokenize(table, workers=0)
+    qt.clean(table, where="n < 20", workers=0)
+    assert ways_on(lambda: qt.tokenize(table, where="n < 5", workers=0))[0].endswith("--where 'n < 20'")
+    qt.tokenize(table, where="n < 20", workers=0)
+    assert read(table, "n_tokens").count(None) == 20
+
+
 def test_steps_over_all_rows_are_refused_too(table):
     qt.dedup(table, workers=0)
     qt.derive(table, "place", "rank() OVER (ORDER BY n)", where="n < 20", workers=0)

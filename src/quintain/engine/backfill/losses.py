@@ -7,7 +7,8 @@ import pyarrow as pa
 from quintain.engine.backfill.targets import Target
 from quintain.errors import QuintainError
 from quintain.progress import counted
-from quintain.table import filters
+from quintain.table import filters, remedies
+from quintain.table.freshness import Freshness
 from quintain.table.provenance import Provenance
 from quintain.table.snapshot import Snapshot
 
@@ -17,10 +18,14 @@ def require_no_loss(table: Snapshot, target: Target, where: str | None, lenient:
     udf = target.udf
     if not target.provenance.where or "intermediate" in udf.roles.values():  # which only serves another column
         return
+    freshness = Freshness(table)
     columns = [column for column in udf.columns if column in table.schema.names]
     # A UDF's outputs cover the same rows, and numbers are quicker to read than lists or text.
     for column in sorted(columns, key=lambda column: not _is_fixed_width(table, column)):
         had = _filters_of(table, column)
+        if column in table.provenance and freshness.newer_text(column):
+            # Tokens of the text before an edit can be made again only for the rows that the edit covers.
+            had = remedies.filters_within(had, freshness.edit_filters(column))
         if had and all(filters.repeats_one_of(old, target.provenance.where) for old in had):
             continue
         if lost := _count_lost(table, target, column, had):
