@@ -250,5 +250,18 @@ def test_refresh_keeps_an_attached_float32_column_in_its_type(table, tmp_path):
     assert lance.dataset(table).schema.field("v").type == pa.float32() and None not in read(table, "v")
 
 
+def test_refresh_keeps_another_copy_once_a_flag_marks_the_survivor(tmp_path):
+    rows = {"id": ["a", "b"], "text": ["same", "same"], "url": ["http://a.org", "http://b.org"]}
+    lance.write_dataset(pa.table(rows), table := str(tmp_path / "t"))
+    qt.dedup(table, workers=0)
+    (blocked := tmp_path / "list").write_text("a.org")
+    qt.blocklist(table, blocked, workers=0)
+    qt.refresh(table, workers=0)
+    assert read(table, "is_dup") == [True, False]
+    blocked.write_text("b.org")
+    qt.refresh(table, workers=0)
+    assert read(table, "is_dup") == [False, True] and not qt.refresh(table, workers=0).passes
+
+
 def test_any_switch_that_is_turned_off_parses_back():
     assert Call.parse(["ask", "--no-new-thing", "--cut", "x"]) == Call("ask", ["x"], {"new_thing": False, "cut": True})

@@ -1,7 +1,7 @@
 """`refresh`: brings every outdated column up to date, from what its provenance records."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
@@ -11,7 +11,7 @@ from quintain.columns.language import languages
 from quintain.columns.quality.quality import verdicts
 from quintain.columns.tokens.tokenize import encoding_with
 from quintain.columns.tokens.tokenizer import Tokenizer, stored_path
-from quintain.duplicates.dedup import plan_dedup
+from quintain.duplicates.dedup import plan_dedup, should_choose_again
 from quintain.duplicates.rules import Rules
 from quintain.engine.backfill.backfill import backfill
 from quintain.engine.backfill.commit import start_watching
@@ -77,20 +77,33 @@ def refresh(
             if snapshot.provenance[step.columns[0]].fingerprint != step.provenance.fingerprint:
                 passes.append(step.columns)
 
-    work = _plan(snapshot, own, base_url, problems)
-    for steps in _passes(snapshot, work):
-        before = snapshot.version
-        if not dry_run:
-            _run(snapshot, {step: work[step] for step in steps}, timeout, cluster)
-            snapshot = snapshot.at(None)
-        if dry_run or snapshot.version != before:
-            passes.append([column for step in steps for column in step.columns])
+    for is_second_round in (False, True):
+        # A flag that the first round has updated may mark the copy that `dedup` kept.
+        if is_second_round and (dry_run or not passes or not _has_better_survivors(snapshot, snapshot.provenance)):
+            break
+        work = _plan(snapshot, own, base_url, problems)
+        for steps in _passes(snapshot, work):
+            before = snapshot.version
+            if not dry_run:
+                _run(snapshot, {step: work[step] for step in steps}, timeout, cluster)
+                snapshot = snapshot.at(None)
+            if dry_run or snapshot.version != before:
+                passes.append([column for step in steps for column in step.columns])
     if not dry_run:
         snapshot = indices.repair(snapshot).at(None)
     if complaints := _complaints(snapshot, problems):
         done = f"{'would be' if dry_run else 'are'} up to date now: {listed([c for each in passes for c in each])}"
         raise QuintainError("\n".join([*complaints, f"These {done}."] if passes else complaints))
     return Refreshed(snapshot.version, passes, time.monotonic() - began)
+
+
+def _has_better_survivors(table: Snapshot, columns: Iterable[str]) -> bool:
+    """Whether `dedup` made one of these columns, and would now keep other copies."""
+    return any(should_choose_again(table, column) for column in columns if table.provenance[column].udf == "dedup")
+
+
+def _needs_work(freshness: Freshness, step: Step) -> bool:
+    return any(map(freshness.gaps, step.columns)) or _has_better_survivors(freshness.table, step.columns)
 
 
 def _complaints(table: Snapshot, problems: dict[str, str]) -> list[str]:
@@ -144,7 +157,7 @@ def _plan(
         try:
             given = None if step.provenance.built_in else _users_udf(table, step, own)
             has_changed = given and not is_unchanged(table, given, step.where)
-            if has_changed or reads & outdated or any(map(freshness.gaps, step.columns)):
+            if has_changed or reads & outdated or _needs_work(freshness, step):
                 outdated.update(step.columns)
                 if lost := freshness.lost_inputs(first) if step.provenance.keeps_without is None else []:
                     raise _Cannot(f'Its input "{lost[0]}" was dropped or renamed. Bring that back, or drop this too.')
@@ -261,7 +274,7 @@ def _passes(table: Snapshot, work: dict[Step, Udf | Call]) -> Iterator[list[Step
 def _run(table: Snapshot, work: dict[Step, Udf | Call], timeout: float, cluster: dict[str, Any]) -> None:
     step, first = next(iter(work.items()))
     freshness = Freshness(table)
-    if isinstance(first, Call) and not any(map(freshness.gaps, step.columns)):
+    if isinstance(first, Call) and not _needs_work(freshness, step):
         return
     maker = remedies.maker_of(table, step.columns[0]) if isinstance(first, Call) else None
     provenance = maker or step.provenance
