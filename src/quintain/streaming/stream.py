@@ -333,7 +333,7 @@ class Stream(IterableDataset[Batch]):
     def _readings_at(self, versions: list[int]) -> Iterator[list[TokenColumn]]:
         """Yields what the stream's arguments may have meant to a state of these versions, the likeliest first.
 
-        A state keeps the rows that it began with, also if no flag applied to them then.
+        A state keeps the rows that it began with, also if no flag applied to them then, or a NaN passed its filter.
         """
         if len(versions) != len(self._columns):
             return
@@ -347,6 +347,8 @@ class Stream(IterableDataset[Batch]):
             if (columns := self._find(tables, as_recorded)) not in tried:
                 tried.append(columns)
                 yield columns
+        if self._options.repeat is not None or any(source.repeat is not None for source in self._sources):
+            yield [replace(column, nan_passes=True) for column in columns]
 
 
 class Use(NamedTuple):

@@ -8,7 +8,6 @@ from typing import Any
 import pyarrow as pa
 
 from quintain.errors import QuintainError
-from quintain.table import filters
 from quintain.table.arrow_types import is_list
 from quintain.table.snapshot import Snapshot
 
@@ -30,6 +29,8 @@ class TokenColumn:
     images: str | None
     # What `tokenize` recorded of the tokenizer. It is empty for tokens from elsewhere.
     details: dict[str, Any]
+    # Whether a NaN passes the comparisons of a `repeat`, as it did when some states were saved.
+    nan_passes: bool = False
 
     @property
     def is_chat(self) -> bool:
@@ -62,7 +63,8 @@ def _companion(table: Snapshot, column: str, suffix: str) -> str | None:
     return name if fitting and (ours and ours.fingerprint) == (theirs and theirs.fingerprint) else None
 
 
-def find_token_column(table: Snapshot, column: str, *wheres: str | None) -> TokenColumn:
+def find_token_column(table: Snapshot, column: str, where: str | None = None) -> TokenColumn:
+    """`where` is the complete filter, as a `Corpus` gives it."""
     table.require_tokens(column)
     details = table.details(column) if "tokenizer_digest" in table.details(column) else {}
     n_tokens, mask, n_images = (_companion(table, column, each) for each in ("n_tokens", "assistant_mask", "n_images"))
@@ -72,8 +74,6 @@ def find_token_column(table: Snapshot, column: str, *wheres: str | None) -> Toke
             f'Column "{column}" holds conversations, but its assistant_mask or n_images is gone. '
             f"Run: {table.provenance[column].remedy(table.name)}"
         )
-    checked = [where for each in wheres if (where := filters.checked(table, each))]
-    where = checked[0] if len(checked) == 1 else filters.all_of(checked)
     n_images = n_images if images else None
     return TokenColumn(table.uri, table.name, table.version, where, column, n_tokens, mask, n_images, images, details)
 

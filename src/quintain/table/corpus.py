@@ -37,8 +37,7 @@ class Corpus:
     @classmethod
     def of(cls, table: Snapshot, *wheres: str | None, keep_flagged: bool = False) -> "Corpus":
         """Returns the corpus under all of these filters."""
-        checked = [where for where in (filters.checked(table, where) for where in wheres) if where]
-        asked = checked[0] if len(checked) == 1 else filters.all_of(checked)
+        asked = _joined(filters.checked(table, where) for where in wheres)
         named = _named_columns(table, asked)
         flags = [] if keep_flagged else [flag for flag in roles.with_role(table, "flag") if flag not in named]
         return cls(table, asked, tuple(flags))
@@ -46,7 +45,7 @@ class Corpus:
     @classmethod
     def as_recorded(cls, table: Snapshot, *wheres: str | None) -> "Corpus":
         """Returns the rows that these filters alone choose, for a saved state or an export that began with those."""
-        return cls.of(table, *wheres, keep_flagged=True)
+        return cls(table, _joined(filters.checked(table, where, nan_passes=True) for where in wheres), ())
 
     @property
     def where(self) -> str | None:
@@ -113,6 +112,11 @@ class Corpus:
             line += ", as it was before any edit"
         reasons = [f"{count:,} by {reason}" for reason, count in left_out.items() if count]
         return f"{line}. Left out: {', '.join(reasons)}." if reasons else f"{line}."
+
+
+def _joined(wheres: Iterable[str | None]) -> str | None:
+    given = [where for where in wheres if where]
+    return given[0] if len(given) == 1 else filters.all_of(given)
 
 
 def _unmarked(table: Snapshot, flag: str) -> str:

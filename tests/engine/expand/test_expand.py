@@ -63,8 +63,8 @@ def test_only_changed_parents_are_expanded_and_the_childs_columns_stay(table, tm
     append(table, 40, 42)
     log.take()
     assert state(child) == "behind" and "Behind its parent" in cli("status", child)
-    qt.export(child, tmp_path / "out")
-    assert "is behind its parent" in capsys.readouterr().err
+    with pytest.raises(qt.QuintainError, match="is behind its parent"):
+        qt.export(child, tmp_path / "out")
     done = qt.expand(table, piece, child)
     assert sorted(log.take()) == ["r13", "r40", "r41"] and (done.added, done.removed) == (12, 12)
     assert state(child) == "current" and qt.derive(child, "size", "length(piece)").rows == 12

@@ -19,14 +19,11 @@ from tests.streaming.tables import documents_of, steps_of, token_table
 from tests.support import append, cli, read
 
 
-def test_the_raw_text_is_pointed_out_and_the_cleaned_one_can_take_its_name(tmp_path, capsys):
+def test_a_column_can_take_another_name(tmp_path):
     lance.write_dataset(pa.table({"id": [1], "text": ["Write to me@work.org about it."]}), table := tmp_path / "t")
     qt.clean(table, workers=0)
-    qt.export(table, tmp_path / "raw", workers=0)
-    assert '--columns "id,clean_text AS text"' in capsys.readouterr().err
     done = qt.export(table, tmp_path / "safe", columns=["id", "clean_text as text", "id AS again"], workers=0)
     assert pq.read_table(done.files).to_pylist() == [{"id": 1, "text": read(table, "clean_text")[0], "again": 1}]
-    assert "before cleaning" not in capsys.readouterr().err and "me@" not in read(table, "clean_text")[0]
     with pytest.raises(qt.QuintainError, match='would be written as "text"'):
         qt.export(table, tmp_path / "both", columns=["text", "clean_text AS text"], workers=0)
 

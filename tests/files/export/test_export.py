@@ -48,7 +48,7 @@ def test_datasets_and_ingest_read_exactly_the_filtered_rows(table, tmp_path, for
     expected = lance.dataset(table).to_table(names, "n % 3 > 0").to_pylist()
     assert datasets.load_dataset(str(out), split="train", cache_dir=tmp_path / "cache").to_list() == expected
     manifest = json.loads((out / "_manifest.json").read_text())
-    assert (manifest["format"], manifest["rows"], len(manifest["shards"])) == (1, 26, 4)
+    assert (manifest["format"], manifest["rows"], len(manifest["shards"])) == (2, 26, 4)
     assert (manifest["export"]["version"], manifest["export"]["asked"]["where"]) == (4, "n % 3 > 0")
     qt.ingest(again := tmp_path / "again", out, workers=0)
     assert read(again, "id") == [row["id"] for row in expected]

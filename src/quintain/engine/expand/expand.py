@@ -19,6 +19,7 @@ from quintain.progress import counted, say
 from quintain.table import filters, readers
 from quintain.table.corpus import TEXT, Corpus
 from quintain.table.corpus import text_column as text_of_corpus
+from quintain.table.outputs import require_no_input
 from quintain.table.parent import Parent
 from quintain.table.provenance import digest
 from quintain.table.retries import with_restarts
@@ -74,6 +75,7 @@ def expand(
     parent, uri = Snapshot(table), absolute(out)
     if f"{uri}/".startswith(f"{parent.uri}/"):
         raise QuintainError("The children need a table of their own. Give -o a new path, outside the parent.")
+    require_no_input(out, parent)
     if len(generators := [each for each in load_udfs([udf]) if each.yields]) != 1:
         raise QuintainError("Name one UDF that yields a value for each child, as in FILE.py:NAME.")
     generator, copied = generators[0], [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))

@@ -20,11 +20,12 @@ from quintain.files.export.writers import features_if_needed
 from quintain.files.recipe import recipe_for_others
 from quintain.progress import say
 from quintain.table import readers
+from quintain.table.outputs import require_no_input
 from quintain.table.repeats import Repeat
 from quintain.table.retries import Conflict, with_retries
 from quintain.table.snapshot import Snapshot
 from quintain.table.source import Source, as_sources
-from quintain.table.store import Location, absolute
+from quintain.table.store import Location
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,8 @@ def export(
     size = parse_size(shard_size)
     versions = [version if each.version is None else each.version for each in sources]
     tables = [Snapshot(each.table, at) for each, at in zip(sources, versions, strict=True)]
-    if any(f"{absolute(out)}/".startswith(f"{each.uri}/") for each in tables):
-        raise QuintainError(f"{out} is inside the table. Name a new or empty folder elsewhere.")
+    for snapshot in tables:
+        require_no_input(out, snapshot)
     folder = Folder(out)
     asked: dict[str, Any] = {
         "format": format,

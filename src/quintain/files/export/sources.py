@@ -29,6 +29,8 @@ class Part:
     repeat: Repeat
     # The tokens that a row must have, and by which a mixture measures it. None if the export counts no tokens.
     tokens: str | None
+    # Whether a NaN passes the comparisons of `repeat`, as it does in a plan of format 1.
+    nan_passes: bool = False
 
     @property
     def table(self) -> Snapshot:
@@ -42,7 +44,7 @@ class Part:
         """Counts the rows, and says what is read and what is left out."""
         corpus = self.corpus
         corpus.require_rows()
-        repeats = Repeats.checked(self.table, self.repeat, corpus.where, seed)
+        repeats = Repeats.checked(self.table, self.repeat, corpus.where, seed, nan_passes=self.nan_passes)
         found = Selection(self.table, corpus.where, self.tokens, repeats)
         say(corpus.describe(columns.text_among(self.table, self.names), rows_with_tokens=found.rows))
         return found
@@ -85,7 +87,8 @@ def parts_in_format_1(
         tokens = next(iter(names.values())) if asked["format"] == "megatron" else None
         if "mixture" in asked:
             tokens = source.column or TOKENS
-        parts.append(Part(source, corpus, names, repeat if source.repeat is None else source.repeat, tokens))
+        own_repeat = repeat if source.repeat is None else source.repeat
+        parts.append(Part(source, corpus, names, own_repeat, tokens, nan_passes=True))
     return parts
 
 

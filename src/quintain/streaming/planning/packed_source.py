@@ -155,7 +155,9 @@ class _InMemory(PackedSource):
         if excluded is not None:
             found = found.take(~np.isin(found.positions, excluded))
         matched, repeated = len(found.lengths), 0
-        if matched and (repeats := Repeats.checked(table, options.repeat, column.where, options.seed)):
+        if matched and (
+            repeats := Repeats.checked(table, options.repeat, column.where, options.seed, nan_passes=column.nan_passes)
+        ):
             rows, numbers, places = place_copies(repeats.counts(table, found.positions))
             found, repeated = found.take(rows[np.lexsort((numbers, places))]), int((numbers == 1).sum())
         self.documents, counts = self.limits.apply(found)

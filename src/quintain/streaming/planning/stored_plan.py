@@ -65,10 +65,15 @@ class PlanInputs:
         files = [file.path for each in fragments[:1] + fragments[-1:] for file in each.data_files()]
         key = digest(
             [FORMAT, table.dataset.count_rows(), files, column.where, column.name, self.packing, asdict(self.limits)],
-            None if self.repeat is None else [str(self.repeat), self.seed],
+            None if self.repeat is None else [self._repeat_as_read(table), self.seed],
             None if self.excluded is None else hashlib.sha256(self.excluded.astype("<i8").tobytes()).hexdigest(),
         )
         return f"{PLANS}/{table.version}-{key}"
+
+    def _repeat_as_read(self, table: Snapshot) -> str:
+        repeats = Repeats.checked(table, self.repeat, self.column.where, self.seed, nan_passes=self.column.nan_passes)
+        assert repeats is not None
+        return repeats.expression.guarded or repeats.expression.text
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,9 @@ class StoredPlan:
         for root in [table.uri, *[cache] * os.path.isdir(cache)]:
             if plan := with_retries(root, lambda: cls._load(root, folder)):  # noqa: B023
                 return plan
-        repeats = Repeats.checked(table, inputs.repeat, inputs.column.where, inputs.seed)
+        repeats = Repeats.checked(
+            table, inputs.repeat, inputs.column.where, inputs.seed, nan_passes=inputs.column.nan_passes
+        )
         if (root := table.uri if _is_writable(table.store, folder) else cache) == cache:
             say(f"Note: {table.name} cannot be written to, so this machine keeps its own plan of it in {cache}.")
         return _PlanStage(table.uri, table.version, folder, root, inputs, repeats).make(table)
