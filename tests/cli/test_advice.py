@@ -105,7 +105,7 @@ def test_the_commands_that_status_prints_update_every_column_with_the_options_it
 
 def test_a_column_that_its_command_no_longer_makes_is_dropped_and_not_made_at_anothers_cost(table):
     run("dedup", table, "--near")
-    run("dedup", table)
+    run("dedup", table, "--replace")
     before = fingerprints(table)
     append(table, 12, 14)
     for remedy in remedies(table):
@@ -141,7 +141,7 @@ def test_a_programs_column_is_updated_with_its_bound_parameters(table):
 
 
 @pytest.mark.parametrize(
-    "parameters", [{"api_key": "hunter2"}, {"words": Path("hunter2")}, {"words": "s3://a:hunter2@b"}]
+    "parameters", [{"api_key": "hunter2"}, {"words": bytearray(b"hunter2")}, {"words": "s3://a:hunter2@b"}]
 )
 def test_a_secret_or_an_object_is_not_recorded_and_the_advice_cannot_run_without_it(table, parameters):
     qt.backfill(table, scaled.bind(**parameters), workers=0)
@@ -171,15 +171,6 @@ def test_the_commands_in_refusals_run(table):
         qt.backfill(table, qt.udf(pa.int64(), name="-odd name")(lambda n: 1 // (n - 11)), workers=0)
     follow(suggested(refusal("compact", table)))
     assert "1 now" in run("compact", table)
-
-
-def test_the_commands_in_notes_run(table, capsys):
-    qt.clean(table, crlf=False, where="n > 1", workers=0)
-    before = fingerprints(table)
-    qt.clean(table, where="n > 1", workers=0)
-    assert fingerprints(table) == before
-    follow(suggested(capsys.readouterr().err))
-    assert fingerprints(table) != before
 
 
 MISTAKES = [

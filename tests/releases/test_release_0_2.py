@@ -52,8 +52,9 @@ def test_running_every_other_step_again_computes_nothing(expected):
         step()
         assert list(map(files_in_use, tables)) == before, name
     scenario.ingest_all(HOME)
-    qt.refresh(TABLE, HOME / "udfs.py", **HERE)
     assert list(map(files_in_use, tables)) == before
+    # The one blocked survivor gives way, which changes the named filter too.
+    assert qt.refresh(TABLE, HOME / "udfs.py", **HERE).passes == [["is_dup", "dup_of"], ["keep"]]
     assert all(set(states(table).values()) <= {"complete"} for table in tables)
 
 

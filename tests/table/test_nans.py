@@ -157,3 +157,12 @@ def test_a_column_in_double_quotes_is_refused_in_any_letter_case(twins, where):
     with pytest.raises(qt.QuintainError, match="there is no column"):
         qt.derive(twins[0], "value", where, workers=0)
     assert filters.checked(Snapshot(twins[0]), 'language = "nan"')
+
+
+def test_refresh_computes_no_value_for_a_nan_that_was_appended(tmp_path, capsys):
+    table = write(tmp_path / "t", [0.9, 0.1])
+    qt.derive(table, "twice", "2 * n", where="score > 0.5", workers=0)
+    write(table, [math.nan, 0.7], mode="append")
+    qt.refresh(table, workers=0)
+    assert read(table, "twice") == [0, None, None, 2] and states(table) == {"twice": "complete"}
+    assert "Redoing" not in capsys.readouterr().err

@@ -12,6 +12,7 @@ from quintain.streaming.planning.packed_source import PackingOptions, default_or
 from quintain.streaming.planning.schedule import Position, Schedule, rows_per_rank
 from quintain.streaming.planning.stats import Stats, images_in_rows, measure
 from quintain.streaming.token_column import find_token_column
+from quintain.table.corpus import Corpus, token_column
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location
 
@@ -40,7 +41,8 @@ def try_packings(
     table: Location,
     *,
     where: str | None = None,
-    column: str = "input_ids",
+    keep_flagged: bool = False,
+    column: str | None = None,
     seq_len: int = 1024,
     batch_size: int = 8,
     world_size: int | None = None,
@@ -54,7 +56,10 @@ def try_packings(
     require_at_least(1, seq_len=seq_len, batch_size=batch_size, world_size=world_size)
     require_at_least(0, max_images=max_images)
     rows = rows_per_rank(batch_size, world_size or int(np.gcd(batch_size, 8)))
-    tokens = find_token_column(snapshot := Snapshot(table, version), column, where)
+    snapshot = Snapshot(table, version)
+    corpus = Corpus.of(snapshot, where, keep_flagged=keep_flagged)
+    tokens = find_token_column(snapshot, token_column(snapshot, column), corpus.where)
+    corpus.require_current(tokens.columns_read)
     order = default_order([snapshot], True)
     too_long = too_long or ("drop" if tokens.is_chat else "split")
     beginning, trials = Position(0, 0, 0, default_lanes(batch_size, True)), []

@@ -90,6 +90,8 @@ def _job(snapshot: Snapshot, names_deleted_rows: bool) -> str:
         lines += ["", 'print("This table may differ from the original: see UNKNOWN in the recipe.", file=sys.stderr)']
     loads = any("load_udf(" in line for line in lines)
     imports = "from importlib import import_module\nfrom pathlib import Path\n" * loads
+    if any("PosixPath(" in line for line in lines):
+        imports += "from pathlib import PosixPath\n"
     head = _HEAD.format(imports=imports, name=os.path.basename(snapshot.uri))
     return "\n".join([head + _LOADER * loads, *lines]).rstrip() + "\n"
 
@@ -164,7 +166,9 @@ def _columns(table: Snapshot) -> list[str]:
                 plain = {name: each for name, each in call.options.items() if name not in ("keep", "by")}
                 lines.append(_call(call.function, _TABLE, *call.operands, **plain, where=step.where))
         elif main not in seen and main not in waiting:
-            for read in filter(makers.get, Freshness(table).lineage(main.provenance.reads)):
+            # `dedup` also comes after the flags and verdicts by which it chose its survivors.
+            preferred = main.provenance.details.get("preferred_by", []) if main.provenance.built_in else []
+            for read in filter(makers.get, Freshness(table).lineage([*main.provenance.reads, *preferred])):
                 visit(makers[read], (*waiting, main))
             seen.add(main)
             lines.extend(_step(table, main))
@@ -193,7 +197,15 @@ def _step(table: Snapshot, step: Step) -> Iterator[str]:
         yield "# This adds no row. Unlike dedup, prepare prefers the copies that pass the quality rules."
         yield _call("prepare", _TABLE, uri, tokenizer=tokenizer, **options | {"limit": 1})
     else:
+        if provenance.details.get("kept"):
+            yield f"{_UNKNOWN}some values of {step.columns!r} came from memory, or from files that are gone."
+        # `attach` and `decontaminate` need a call for each way of reading their files.
+        others = [*provenance.details.get("earlier_commands", []), *provenance.details.get("commands", [])]
+        for earlier in filter(None, (Call.parse(other) for other in others if other != provenance.command)):
+            yield _call(earlier.function, _TABLE, *earlier.operands, **earlier.options, where=provenance.covered)
         options = call.options | (lenient if call.function == "tokenize" else {})
+        if call.function == "tokenize" and provenance.where and not options.get("prefix"):
+            options["replace"] = True  # `prepare` may have tokenized all rows before
         for where in provenance.where or [str(options.get("where", ""))]:
             yield _call(call.function, _TABLE, *call.operands, **options | {"where": where or None})
 
@@ -207,7 +219,7 @@ def _is_from_prepare(table: Snapshot, step: Step, call: Call) -> bool:
 
 
 def _users_udf(step: Step, lenient: dict[str, str]) -> Iterator[str]:
-    provenance, bound = step.provenance, step.bound()
+    provenance, bound = step.provenance, step.bound(with_paths=True)
     described = f"the UDF {provenance.call or provenance.udf!r}, whose fingerprint was {provenance.fingerprint!r}"
     udf: str
     if provenance.command[1:]:

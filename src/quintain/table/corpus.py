@@ -20,7 +20,7 @@ from quintain.progress import counted
 from quintain.table import filters, roles
 from quintain.table.freshness import Freshness, IncompleteColumnError
 from quintain.table.parent import Parent
-from quintain.table.snapshot import Snapshot
+from quintain.table.snapshot import Snapshot, open_if_there
 
 TEXT, TOKENS = "text", "input_ids"
 _BY_FILTER = "the filter"
@@ -196,6 +196,8 @@ def parent_state(child: Snapshot) -> Literal["current", "behind", "unknown"] | N
     """Says whether a child table was made from the corpus that its parent has now. Returns None for any other table."""
     if (record := Parent.of(child)) is None:
         return None
+    if record.has_changed_files(child):
+        return "behind"
     try:
         parent = Snapshot(record.uri)
     except QuintainError:
@@ -220,7 +222,8 @@ def parent_remedy(child: Snapshot) -> str:
     """Returns the commands that update a child table, after any of its ancestors that are behind too."""
     record = Parent.of(child)
     assert record is not None
-    parent = Snapshot(record.uri)
+    if (parent := open_if_there(record.uri)) is None:
+        return record.remedy
     earlier = [parent_remedy(parent)] if parent_state(parent) == "behind" else []
     if any(map(Freshness(parent).gaps, [*record.reads, *roles.with_role(parent, "flag")])):
         earlier.append(commands.shell("refresh", parent.uri))

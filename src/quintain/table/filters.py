@@ -164,6 +164,12 @@ def without_nans(table: Snapshot, where: str) -> str:
     return nans.guard_filter(where, partial(_as_float, table), partial(_has_row, table))
 
 
+def recorded(table: Snapshot, wheres: Iterable[str]) -> str | None:
+    """Returns the filter for a column's rows. Rows with a NaN may have been added since its filters were recorded."""
+    where = any_of(wheres)
+    return where and nans.guard_filter(where, partial(_as_float, table), lambda _: True)
+
+
 def _as_float(table: Snapshot, operand: str) -> str | None:
     """Returns the operand as a function must be given it, or None if it is no floating-point number."""
     if operand in table.schema.names:

@@ -4,7 +4,7 @@ The schema's metadata names the record, so it changes in the same commit as the 
 """
 
 import secrets
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Self
 
 from lance.fragment import FragmentMetadata
@@ -14,6 +14,7 @@ from quintain.table.layout import PARENTS
 from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot, deletions
 from quintain.table.store import Store
+from quintain.table.watched import contents_of
 
 FORMAT = 2
 METADATA_KEY = "quintain:parent"
@@ -37,6 +38,8 @@ class Parent:
     keep_flagged: bool = False
     # The column that was read as the corpus's text. None if no text was read, or the user named its column.
     text: str | None = None
+    # A hash of the contents at each of the UDF's `Path` parameters.
+    watched: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, child: Snapshot) -> Self | None:
@@ -57,6 +60,10 @@ class Parent:
         """Names all that the children of one of the parent's fragments follow from."""
         identities = [table.identity(fragment, column) for column in self.reads]
         return digest(self.ingredients, self.where, fragment.physical_rows, deletions(fragment), identities)
+
+    def has_changed_files(self, child: Snapshot) -> bool:
+        found = {place: contents_of(child, place) for place in self.watched}
+        return any(contents and contents.digest != self.watched[place] for place, contents in found.items())
 
     def matches(self, table: Snapshot) -> bool:
         """Whether the child was made from just the rows that this version of the parent has."""

@@ -32,7 +32,7 @@ COMMANDS = (
     ),
     *("extract", "language", "quality", "search", "tokenize"),
 )
-_SWITCHES = ("any", "c4", "chat", "crlf", "cut", "emails", "hybrid", "ips", "near", "quotes", "vector")
+_SWITCHES = ("any", "c4", "chat", "crlf", "cut", "emails", "hybrid", "ips", "keep_flagged", "near", "quotes", "vector")
 _REPEATED = ("by", "eval_columns")
 _ARGUMENTS = {"any": "any_word", "eval_column": "eval_columns"}
 _INTEGERS = (
@@ -41,7 +41,7 @@ _INTEGERS = (
 )
 _PARSERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(_INTEGERS, int),
-    **dict.fromkeys(("distance", "rate_limit", "temperature", "threshold"), float),
+    **dict.fromkeys(("distance", "min_match", "rate_limit", "temperature", "threshold"), float),
     **dict.fromkeys(("choices", "column_names", "columns", "on"), lambda text: text.split(",")),
     "schema": json.loads,
     # Arrow prints float32 as "float", which in --types would mean float64.

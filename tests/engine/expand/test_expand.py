@@ -46,7 +46,7 @@ def test_children_name_their_parent_and_are_an_ordinary_table(table, tmp_path):
     assert qt.expand(table, words, child, columns=["n"], where="n < 3", workers=0).parents == 0
 
 
-def test_only_changed_parents_are_expanded_and_the_childs_columns_stay(table, tmp_path, capsys):
+def test_only_changed_parents_are_expanded_and_the_childs_columns_stay(table, tmp_path):
     log, child = Calls(tmp_path / "log"), tmp_path / "child"
 
     @qt.udf(pa.string())
@@ -179,3 +179,18 @@ def test_after_any_changes_and_interruptions_a_child_equals_one_made_afresh(seed
         if state(child) == "current":
             expand(afresh := tmp_path / f"afresh{step}")
             assert contents(child) == contents(afresh)
+
+
+@qt.udf({"text": pa.string()})
+def with_ending(text: str, *, file=None):
+    yield {"text": text + file.read_text()}
+
+
+def test_a_path_parameter_counts_by_its_contents(table, tmp_path):
+    (file := tmp_path / "ending.txt").write_text("!")
+    for parents in (40, 0):
+        assert qt.expand(table, with_ending.bind(file=file), child := tmp_path / "child", workers=0).parents == parents
+    file.write_text("?")
+    assert state(child) == "behind"
+    qt.expand(table, with_ending.bind(file=file), child, workers=0)
+    assert state(child) == "current" and {text[-1] for text in read(child, "text")} == {"?"}

@@ -144,7 +144,7 @@ def test_mistakes_are_refused_and_change_nothing(table, tmp_path):
     for out, options, message in [
         (other, {}, "holds something other than an export"),
         (other / "_manifest.json", {}, "is a file"),
-        (f"{table}/out", {}, "inside the table"),
+        (f"{table}/out", {}, "in the table"),
         (done, {"where": "n > 1"}, "where=None, not 'n > 1'"),
         (done, {}, "other data: version 1"),
         (new, {}, "leave it out with --columns.*Run: quintain tokenize"),

@@ -93,7 +93,7 @@ def matching(table: Snapshot, fragment_id: int, rows: int, where: Sequence[str])
     """Marks the fragment's live physical rows that match any of these filters; all of them if there is none."""
     mask = np.zeros(rows, bool)
     with filters.translate_errors(table, where[-1] if where else None):
-        mask[table.offsets(fragment_id, filters.any_of(where))] = True
+        mask[table.offsets(fragment_id, filters.recorded(table, where))] = True
     return mask
 
 

@@ -78,7 +78,7 @@ class SpanPass:
         mask = np.full(self._work.rows, not where)
         if where:
             with filters.translate_errors(self._table, where[-1]):
-                mask[self._table.offsets(self._work.fragment, filters.any_of(where))] = True
+                mask[self._table.offsets(self._work.fragment, filters.recorded(self._table, where))] = True
         return mask
 
     def _settled(self, computation: Computation) -> np.ndarray:

@@ -13,6 +13,7 @@ from quintain.engine.executors.executor import Executor
 from quintain.engine.expand.update import Update
 from quintain.engine.udfs.fingerprint import differences, ingredients
 from quintain.engine.udfs.loading import load_udfs
+from quintain.engine.udfs.paths import places_by_parameter
 from quintain.engine.udfs.udf import Udf
 from quintain.errors import QuintainError, require_at_least
 from quintain.progress import counted, say
@@ -25,6 +26,7 @@ from quintain.table.provenance import digest
 from quintain.table.retries import with_restarts
 from quintain.table.snapshot import Snapshot, open_if_there
 from quintain.table.store import Location, absolute
+from quintain.table.watched import contents_of
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,7 @@ def expand(
     record = Parent(
         parent.uri, generator.name, parts, reads, schema.names, corpus.where, remedy, {}, keep_flagged, followed
     )
+    record = _with_files(record, generator, parent, open_if_there(out))
     say(corpus.describe(text))
     executor = Executor(workers, address, wait=wait, written=(uri,), read=(parent.uri,))
     update = Update(
@@ -105,6 +108,18 @@ def expand(
     version = with_restarts(uri, lambda: update.run(*_open_child(out, corpus, record, replace)))
     rows = Snapshot(out, version).dataset.count_rows()
     return Expanded(version, rows, update.expanded, update.added, update.removed, time.monotonic() - began)
+
+
+def _with_files(record: Parent, udf: Udf, parent: Snapshot, child: Snapshot | None) -> Parent:
+    """Has the UDF's `Path` parameters count by their contents."""
+    places = [place for name, some in places_by_parameter(udf).items() if name not in udf.ignore for place in some]
+    found = {place: contents_of(child or parent, place) for place in places}
+    watched = {place: contents.digest for place, contents in found.items() if contents}
+    before = Parent.of(child) if child else None
+    # Children that were made before their files were watched are kept until those files change.
+    is_kept = before and "files" not in before.ingredients and before.watched in ({}, watched)
+    files = {} if is_kept or not watched else {"files": digest(list(watched.values()))}
+    return dataclasses.replace(record, ingredients=record.ingredients | files, watched=watched)
 
 
 def _child_schema(parent: Snapshot, udf: Udf, copied: list[str]) -> pa.Schema:
