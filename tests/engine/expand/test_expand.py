@@ -188,8 +188,9 @@ def with_ending(text: str, *, file=None):
 
 def test_a_path_parameter_counts_by_its_contents(table, tmp_path):
     (file := tmp_path / "ending.txt").write_text("!")
+    child = tmp_path / "child"
     for parents in (40, 0):
-        assert qt.expand(table, with_ending.bind(file=file), child := tmp_path / "child", workers=0).parents == parents
+        assert qt.expand(table, with_ending.bind(file=file), child, workers=0).parents == parents
     file.write_text("?")
     assert state(child) == "behind"
     qt.expand(table, with_ending.bind(file=file), child, workers=0)
