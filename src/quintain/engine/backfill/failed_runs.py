@@ -42,9 +42,12 @@ def require_some_success(plan: Plan, targets: list[Target], known: list[SpanResu
 def _is_all_failure(table: Snapshot, target: Target, done: dict[int, Prior]) -> bool:
     """Whether a run without any success leaves the column without values, or has failed on many new rows."""
     column = target.udf.columns[0]
-    if (previous := target.previous(table, column)) is None:
+    previous, now = target.previous(table, column), sum(prior.failed for prior in done.values())
+    # Such a UDF stops by itself for a fault of the whole run, so one failure is one bad row, unless it costs values.
+    if target.udf.stop_on and now == 1 and (previous or column not in table.provenance):
+        return False
+    if previous is None:
         return True
     files = [ColumnFile.parse(table.identity(fragment, column)) for fragment in table.fragments]
     before = sum(previous.failed.get(file.nonce, 0) for file in files if file)
-    now = sum(prior.failed for prior in done.values())
     return now - before >= _MANY_ROWS or now >= table.dataset.count_rows(filters.any_of(target.provenance.where))
