@@ -7,19 +7,19 @@ import time
 from aiohttp import web
 
 
-def completion(content, finish_reason="stop", refusal=None):
+def completion(content, finish_reason="stop", refusal=None, **fields):
     choice = {
         "index": 0,
         "finish_reason": finish_reason,
-        "message": {"role": "assistant", "content": content, "refusal": refusal},
+        "message": {"role": "assistant", "content": content, "refusal": refusal, **fields},
     }
     return web.json_response(
         {"choices": [choice], "usage": {"prompt_tokens": 10, "completion_tokens": 2, "total_tokens": 12}}
     )
 
 
-def error(status, message="no", **headers):
-    return web.json_response({"error": {"message": message}}, status=status, headers=headers)
+def error(status, message="no", code=None, **headers):
+    return web.json_response({"error": {"message": message, "code": code}}, status=status, headers=headers)
 
 
 class ModelServer:
@@ -27,6 +27,8 @@ class ModelServer:
 
     def __init__(self, seconds=0.0):
         self.seconds, self.reply = seconds, lambda prompt, number: prompt
+        # Takes a request's body, and gives the message of a 400 if the server does not allow one of its fields.
+        self.objection = lambda body: None
         # Each request's body, with its `prompt`, `time` and `key`; the prompts that were answered, each with the time.
         self.requests, self.answered = [], []
         self.most_at_once = self._at_once = 0
@@ -37,6 +39,8 @@ class ModelServer:
         self.requests.append(
             body | {"prompt": prompt, "time": time.time(), "key": request.headers.get("Authorization")}
         )
+        if objection := self.objection(body):
+            return error(400, objection)
         number, self._at_once = len(self.requests), self._at_once + 1
         self.most_at_once = max(self.most_at_once, self._at_once)
         try:

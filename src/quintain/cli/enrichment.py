@@ -52,7 +52,10 @@ def ask(
     schema: Annotated[str | None, Option(metavar="FILE", help="A JSON Schema for the answer.")] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
     temperature: float = 0,
-    max_tokens: Annotated[int, Option(help="The most tokens in an answer. A longer one is null.")] = 1024,
+    max_tokens: Annotated[int, Option(help="The most tokens in an answer and its reasoning. More gives null.")] = 1024,
+    extra_body: Annotated[
+        str | None, Option(metavar="JSON", help='Further fields of each request, such as {"reasoning_effort": "low"}.')
+    ] = None,
     max_chars: Annotated[
         int | None, Option(help="Cut each value after this many characters. By default a row with over 16,000 is null.")
     ] = None,

@@ -43,7 +43,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(_INTEGERS, int),
     **dict.fromkeys(("distance", "min_match", "rate_limit", "temperature", "threshold"), float),
     **dict.fromkeys(("choices", "column_names", "columns", "on"), lambda text: text.split(",")),
-    "schema": json.loads,
+    **dict.fromkeys(("extra_body", "schema"), json.loads),
     # Arrow prints float32 as "float", which in --types would mean float64.
     "types": lambda text: dict(re.sub("=float$", "=float32", pair).rsplit("=", 1) for pair in text.split(",")),
 }

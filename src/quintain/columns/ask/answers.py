@@ -12,6 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from quintain.columns.ask.formats import ResponseFormat, formats_for, wrapped
 from quintain.errors import QuintainError, cause
 from quintain.files.formats.json_values import replace_surrogates
 from quintain.table.store import Location
@@ -56,17 +57,13 @@ class Answers:
         are_integers = self.choices and all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", each) for each in self.choices)
         return pa.int64() if are_integers else pa.string()
 
-    @cached_property
-    def request(self) -> dict[str, Any]:
-        """The request's fields that make the server hold the model to the form of the answer."""
-        chosen = {"answer": {"type": "string", "enum": list(self.choices)}}
-        for_choices = {"type": "object", "properties": chosen, "required": ["answer"], "additionalProperties": False}
-        if (schema := for_choices if self.choices else self.schema) is None:
-            return {}
-        form = {"name": "answer", "schema": schema, "strict": _is_closed(schema)}
-        return {"response_format": {"type": "json_schema", "json_schema": form}}
+    @property
+    def formats(self) -> tuple[ResponseFormat, ...]:
+        """The ways to make the server hold the model to the form of the answer, the best first."""
+        schema = wrapped({"type": "string", "enum": list(self.choices)}) if self.choices else self.schema
+        return () if schema is None else tuple(formats_for(schema))
 
-    def parse(self, text: str) -> Any:
+    def parse(self, text: str, is_wrapped: bool = False) -> Any:
         """Returns the column's value, or raises a `QuintainError` with the reason why there is none."""
         if not (text := replace_surrogates(text).strip()):
             raise QuintainError("The answer is empty.")
@@ -78,6 +75,8 @@ class Answers:
 
         try:
             value = json.loads(_FENCE.sub("", text), parse_constant=int, parse_float=_finite)  # which refuses NaN
+            if is_wrapped and isinstance(value, dict) and value.keys() == {"answer"}:
+                value = value["answer"]
             jsonschema.validators.validator_for(self.schema)(self.schema).validate(value)
             return pa.scalar(value, self.type).as_py()
         except (ValueError, TypeError, OverflowError, jsonschema.ValidationError) as error:
@@ -100,15 +99,6 @@ def _finite(number: str) -> float:
     if math.isinf(value := float(number)):
         raise ValueError(f"{number} is too large")
     return value
-
-
-def _is_closed(node: Any) -> bool:
-    """Whether every object requires all its properties and allows no others, as OpenAI's strict mode demands."""
-    if isinstance(node, dict) and node.get("type") == "object":
-        required = set(node.get("properties", ())) <= set(node.get("required", ()))
-        if not required or node.get("additionalProperties") is not False:
-            return False
-    return all(map(_is_closed, node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()))
 
 
 def _arrow_type(node: Any, root: dict[str, Any], path: list[str]) -> pa.DataType:

@@ -14,6 +14,7 @@ from quintain import commands
 from quintain.columns.ask.answers import Answers
 from quintain.columns.ask.client import Asker, Server, TrialAsker
 from quintain.columns.ask.prompt import Prompt
+from quintain.columns.ask.request import ExtraBody, Request
 from quintain.engine.backfill.backfill import Backfilled, backfill
 from quintain.engine.backfill.targets import is_unchanged, require_own_name
 from quintain.engine.udfs.udf import Udf, udf
@@ -46,6 +47,7 @@ def ask(
     system: str | None = None,
     temperature: float = 0,
     max_tokens: int = 1024,
+    extra_body: Mapping[str, Any] | str | None = None,
     max_chars: int | None = None,
     cut: bool | None = None,
     concurrency: int = 32,
@@ -70,7 +72,9 @@ def ask(
         choices: The answers to choose from. If all are integers, so is the column.
         schema: A JSON Schema for the answer, or a file that holds one. It decides the column's type.
         system: A system message.
-        temperature, max_tokens: The model's sampling, and the most tokens in an answer.
+        temperature, max_tokens: The model's sampling, and the most tokens in an answer, with its reasoning.
+        extra_body: Further fields of each request, such as `{"reasoning_effort": "low"}`. One that is None is left out.
+            A secret among them is never stored.
         max_chars: Cut each column's value after this many characters. By default, a row with a value of over 16,000
             is not asked about, and is null.
         cut: Whether a value over the limit is cut, or makes its row null. By default it is cut if `max_chars` is given.
@@ -85,7 +89,9 @@ def ask(
     snapshot, answers = Snapshot(table), Answers.of(choices, schema)
     require_own_name(snapshot, name, "ask")
     template.check(snapshot)
-    server = Server(base_url, (api_key or os.environ.get("OPENAI_API_KEY", "")).strip() or None)
+    extra = ExtraBody.of(extra_body)
+    key = (api_key or os.environ.get("OPENAI_API_KEY", "")).strip() or None
+    server = Server(base_url, key, frozenset(extra.secrets))
     # An answer that is cut off is null, so `max_tokens` changes no answer that is kept.
     stated: dict[str, Any] = {"model": model, "prompt": prompt, "system": system, "temperature": float(temperature)}
     stated |= {
@@ -93,26 +99,29 @@ def ask(
         "choices": answers.choices or None,
         "schema": answers.schema and json.dumps(answers.schema),
     }
+    # The order of the fields makes no other column. It is recorded as given, since a schema among them depends on it.
+    in_identity = {"extra_body": json.dumps(extra.public, sort_keys=True)} if extra.fields else {}
     limits: dict[str, Any] = {"concurrency": concurrency, "rate_limit": rate_limit, "retries": retries}
     tried = pa.struct({"answer": answers.type, "problem": pa.string(), **_TOKENS})
     outputs = {f"sample of {name}": tried} if sample else {name: answers.type}
-    options = {"model": model, "temperature": temperature, "max_completion_tokens": max_tokens}
+    request = Request(model, temperature, max_tokens, answers.formats, extra)
 
     def declare(first_max_chars: int) -> Udf:
         details: dict[str, Any] = {"model": model, "prompt": prompt}
         if first_max_chars != template.max_chars:
             details["first_max_chars"] = first_max_chars
-        identity = stated | {"max_chars": first_max_chars}
+        identity = stated | in_identity | {"max_chars": first_max_chars}
         declared = udf(
             outputs, name="ask", inputs=template.columns, version=1, identity=identity, details=details, **limits
         )
-        return declared(Asker).bind(server=server, prompt=template, answers=answers, system=system, options=options)
+        return declared(Asker).bind(server=server, prompt=template, answers=answers, system=system, request=request)
 
     asker = declare(template.max_chars) if sample else _keeping_answers(snapshot, name, template, declare)
     # A command that names a limit allows the cut, and the default limit is never named.
     said_cut = None if template.may_cut == (template.max_chars != _MAX_CHARS) else template.may_cut
+    said_extra = json.dumps(extra.public) if extra.fields else None
     command = commands.arguments(
-        "ask", name, **stated, cut=said_cut, base_url=base_url, max_tokens=max_tokens, **limits
+        "ask", name, **stated, extra_body=said_extra, cut=said_cut, base_url=base_url, max_tokens=max_tokens, **limits
     )
     asker = dataclasses.replace(asker, command=command, stop_on=server.explain)
     running: dict[str, Any] = {

@@ -5,6 +5,7 @@ import email.utils
 import functools
 import math
 import queue
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -30,6 +31,10 @@ _BACKOFF = tenacity.wait_exponential(multiplier=0.12, exp_base=3, max=60)
 _LONGEST_RETRY_AFTER = 3600
 # Of HTTP's statuses from 400 to 499, only these may be different next time.
 _PASSING_STATUSES = (408, 409, 425, 429)
+# The error codes with which a 429 says that the account's quota is spent, so that waiting does not help.
+_SPENT_QUOTA = re.compile(
+    r'"(insufficient_quota|billing_hard_limit_reached|billing_not_active|exceeded_current_quota\w*)"'
+)
 # After a failure, the calls that are under way get this long to finish, since they are paid for.
 _SECONDS_TO_FINISH = 10
 
@@ -58,7 +63,16 @@ def _reply(error: object) -> tuple[Any, Any]:
     return getattr(reply, "status_code", None) or getattr(reply, "status", None), getattr(reply, "headers", None) or {}
 
 
+def is_out_of_quota(error: Any) -> bool:
+    try:
+        return bool(_SPENT_QUOTA.search(error.response.text))
+    except (AttributeError, TypeError, RuntimeError):  # it has no reply, or one whose body was never read
+        return False
+
+
 def _may_pass(error: BaseException) -> bool:
+    if is_out_of_quota(error):
+        return False
     refused = (status := _reply(error)[0]) in range(400, 500) and status not in _PASSING_STATUSES
     return isinstance(error, Exception) and not isinstance(error, QuintainError) and not refused
 
@@ -162,21 +176,33 @@ class ServiceCaller:
         )
         async with self._limits.slots:
             try:
-                return await retry(self._try, arguments, stopping), None
+                return await self._with_retries(retry, arguments, stopping), None
             except asyncio.CancelledError:
                 raise
             except BaseException as error:  # also SystemExit, which would end the event loop
                 return None, error
 
-    async def _try(self, arguments: list[Any], stopping: threading.Event) -> Any:
+    async def _with_retries(
+        self, retry: tenacity.AsyncRetrying, arguments: list[Any], stopping: threading.Event
+    ) -> Any:
+        """Before an error stops the run, a UDF with `stop_on` may still find that it is only the row's failure."""
+        try:
+            return await retry(self._try, self._function, arguments, stopping)
+        except Exception as error:
+            after_last_try = getattr(self._function, "after_last_try", None)
+            if not self._udf.stop_on or not after_last_try or isinstance(error, QuintainError | TimeoutError):
+                raise
+            return await self._try(after_last_try, [error], stopping)
+
+    async def _try(self, function: Callable[..., Any], arguments: list[Any], stopping: threading.Event) -> Any:
         async with self._limits.rate or nullcontext():
             if stopping.is_set():
                 raise FatalError("Another call has failed.")
         try:
             async with asyncio.timeout(self._timeout) as timer:
                 if self._threads:
-                    return await asyncio.wrap_future(self._threads.submit(self._function, *arguments))
-                return await self._function(*arguments)
+                    return await asyncio.wrap_future(self._threads.submit(function, *arguments))
+                return await function(*arguments)
         except TimeoutError:
             if timer.expired():
                 raise TimeoutError(
