@@ -2,6 +2,7 @@
 
 import functools
 import re
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
@@ -13,6 +14,8 @@ _URL = re.compile(
 )
 _IP = re.compile(r"[0-9.]+|\[.*")
 _WWW = re.compile(r"www\d*\.")
+# DNS allows no longer name.
+_LONGEST_HOST = 253
 
 
 @functools.cache
@@ -25,31 +28,48 @@ def _public_suffixes() -> Any:
 def split(url: str) -> tuple[str, str]:
     """Returns a URL's host, in ASCII and without "www.", and its path and query, unescaped. Both are in lower case."""
     host, rest = _URL.match(url.strip()).groups()  # type: ignore[union-attr]
-    return _host(host), unquote(rest).replace("\\", "/").lower()
+    return plain_host(host), unquote(rest).replace("\\", "/").lower()
 
 
 def page_of(url: str) -> str:
     """Spells a URL without its scheme, port, fragment or last slash. The path keeps its case, which may matter."""
     host, rest = _URL.match(url.strip()).groups()  # type: ignore[union-attr]
-    return _host(host) + unquote(rest).removesuffix("/")
+    return plain_host(host) + unquote(rest).removesuffix("/")
 
 
-@functools.lru_cache(65_536)
+def fragment_of(url: str) -> str:
+    """Returns what follows a URL's "#", unescaped and in lower case."""
+    return unquote(url.strip().partition("#")[2]).lower()
+
+
+def plain_host(host: str) -> str:
+    """Spells a host in ASCII, in lower case and without "www."."""
+    return _remembered_host(host) if len(host) <= _LONGEST_HOST else _host(host)
+
+
+def _ascii_label(label: str) -> str:
+    """A label that is too long to exist stays as it is, since Punycode's time grows with the square of its length."""
+    return label if label.isascii() or len(label) > _LONGEST_HOST else f"xn--{label.encode('punycode').decode()}"
+
+
 def _host(host: str) -> str:
     if not (host := unquote(host)).isascii():
-        try:
-            labels = idna.uts46_remap(host, std3_rules=False).split(".")
-            host = ".".join(each if each.isascii() else f"xn--{each.encode('punycode').decode()}" for each in labels)
-        except idna.IDNAError:  # no such host can exist
-            pass
+        with suppress(idna.IDNAError):  # no such host can exist
+            host = ".".join(map(_ascii_label, idna.uts46_remap(host, std3_rules=False).split(".")))
     host = host.lower().strip(".")
     # "www.gov.uk" stays, since "gov.uk" would stand for every site below it.
     return rest if (www := _WWW.match(host)) and _public_suffixes().is_private(rest := host[www.end() :]) else host
 
 
+_remembered_host = functools.lru_cache(65_536)(_host)
+
+
 def with_parents(host: str) -> list[str]:
-    """Lists a host and the domains above it, the longest first."""
-    return [host] if _IP.fullmatch(host) else [host, *(host[dot.end() :] for dot in re.finditer(r"\.", host))]
+    """Lists a host and the domains above it that are short enough to exist, the longest first."""
+    if _IP.fullmatch(host):
+        return [host]
+    end = host[-_LONGEST_HOST - 1 :]
+    return [host, *(end[dot.end() :] for dot in re.finditer(r"\.", end))]
 
 
 def domain_of(url: str) -> str | None:

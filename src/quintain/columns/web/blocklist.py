@@ -48,7 +48,8 @@ def blocklist(
 
     Args:
         table: A Lance table's path or URI.
-        lists: Files, folders and globs with a domain or a URL in each line. A domain covers its subdomains.
+        lists: Files, folders and globs of domains and URLs: plain, or as hosts, dnsmasq or adblock lists. A domain
+            covers its subdomains.
         url_column: The column to read.
         prefix: Put before the new columns' names.
         replace: Forget the lists of earlier runs. Otherwise as in `backfill`.
@@ -99,7 +100,7 @@ def _flags_with_lists(table: Snapshot, given: list[str], url_column: str, prefix
     found = {place: _read(table, place, copies.get(_key(place)), place in given) for place in places}
     lists = {place: entries for place, entries in found.items() if entries is not None}
     new = [place for place in lists if place not in recorded]
-    if new and not any(len(lists[place].hashes) for place in new):
+    if new and not any(len(lists[place]) for place in new):
         raise QuintainError(f"There is no domain and no URL in {', '.join(new)}. Give a file with one in each line.")
     entries = Blocklist.union(list(lists.values()))
     declared = udf(
@@ -122,7 +123,7 @@ def _flags_with_lists(table: Snapshot, given: list[str], url_column: str, prefix
         )
     for part in lists.values():
         list_copies.save(table.store, part)
-    say(f"Blocking {len(entries.hashes):,} different entries, from {counted(len(lists), 'list')}.")
+    say(f"Blocking {len(entries):,} different entries, from {counted(len(lists), 'list')}.")
     return flags
 
 

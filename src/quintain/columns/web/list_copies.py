@@ -1,17 +1,19 @@
 """Keeps a copy of each blocklist beside the table, so that it goes on blocking when its file is gone.
 
 A copy is a compressed Arrow stream, named after its contents. It has a row for each entry, with the entry's hash.
+If the list has exceptions, each group of entries and then its exceptions follow, as further record batches.
 """
 
 import json
 
 import pyarrow as pa
 
-from quintain.columns.web.lists import Blocklist
+from quintain.columns.web.list_index import ListIndex
+from quintain.columns.web.lists import Blocklist, Excepted
 from quintain.errors import require_format
 from quintain.table.store import Store
 
-FORMAT = 1
+FORMAT = 2
 FOLDER = "_quintain/blocklists"
 
 
@@ -19,11 +21,13 @@ def save(store: Store, entries: Blocklist) -> None:
     path = f"{FOLDER}/{entries.digest}.arrows"
     if store.size(path) is not None:
         return
-    record = {"format": FORMAT, "hosts": sorted(entries.hosts)}
-    rows = pa.table({"hash": entries.hashes, "entry": entries.entries}, metadata={"quintain": json.dumps(record)})
+    indices = [entries.blocked, *(index for part in entries.excepted for index in (part.blocked, part.exceptions))]
+    record = {"format": FORMAT, "hosts": sorted({host for index in indices for host in index.hosts})}
+    schema = pa.schema({"hash": pa.uint64(), "entry": pa.large_string()}, {"quintain": json.dumps(record)})
     options = pa.ipc.IpcWriteOptions(compression="zstd")
-    with store.staged(path) as file, pa.ipc.new_stream(file, rows.schema, options=options) as writer:
-        writer.write_table(rows)
+    with store.staged(path) as file, pa.ipc.new_stream(file, schema, options=options) as writer:
+        for index in indices:
+            writer.write_batch(pa.record_batch([index.hashes, index.entries], schema))
 
 
 def load(store: Store, digest: str) -> Blocklist | None:
@@ -32,7 +36,10 @@ def load(store: Store, digest: str) -> Blocklist | None:
     data = store.read(path)
     if data is None:
         return None
-    rows = pa.ipc.open_stream(data).read_all()
-    record = json.loads(rows.schema.metadata[b"quintain"])
+    reader = pa.ipc.open_stream(data)
+    record = json.loads(reader.schema.metadata[b"quintain"])
     require_format(record, FORMAT, path)
-    return Blocklist(rows["hash"].to_numpy(), rows["entry"].combine_chunks(), frozenset(record["hosts"]))
+    hosts = frozenset(record["hosts"])
+    batches = list(reader) or [pa.RecordBatch.from_pylist([], reader.schema)]
+    blocked, *others = (ListIndex(batch["hash"].to_numpy(), batch["entry"], hosts) for batch in batches)
+    return Blocklist(blocked, tuple(map(Excepted, others[::2], others[1::2])))

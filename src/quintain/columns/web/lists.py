@@ -1,39 +1,29 @@
-"""Reads blocklists into one index, and looks URLs up in it."""
+"""Reads a blocklist's files, and says which URLs a list or several lists block."""
 
-import hashlib
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from quintain.columns.buffers import text_buffers
+from quintain.columns.web.list_index import ListIndex
+from quintain.columns.web.list_lines import EXACT, Idle, Rule, read_line
 from quintain.errors import QuintainError, cause
 from quintain.files.inputs.listing import InputFile, find_files
 from quintain.files.inputs.pieces import open_bytes
 from quintain.progress import counted, say
 from quintain.table import urls
+from quintain.table.provenance import digest
 
 # Most lines are already in the spelling that `urls.split` gives.
 _PLAIN = r"^[a-z0-9_-]+(\.[a-z0-9_-]+)*$"
-# A hosts file puts an address before each name, and other lists mark a domain's subdomains in these ways.
-_DECORATION = re.compile(r"^(?:0\.0\.0\.0|127\.0\.0\.1|::1?)\s+|^\|\||^\*?\.|\^$|\s+#.*")
-_HOST = re.compile(r"[a-z0-9_.-]+|\[[0-9a-f:.]+\]")
 # UT1 keeps these beside its lists of domains and URLs.
 _NO_LIST = re.compile(r"(.*/)?(global_usage|usage|.*expressions?|README.*|LICENSE.*|cc-by-sa.*)")
-# A URL entry matches if the URL goes on with anything but a letter or a digit.
-_BOUNDARY = re.compile(r"(?<![^\W_])|(?![^\W_])")
-_LONGEST_ENTRY = 2048
-
-
-def _hashes(texts: pa.Array) -> np.ndarray:
-    from quintain.columns.hashes.strings import hash_each
-
-    return hash_each(*text_buffers(texts))
+_NOTHING = pa.array([], pa.large_string())
 
 
 def files_at(place: str, table: str) -> list[InputFile]:
@@ -44,61 +34,81 @@ def files_at(place: str, table: str) -> list[InputFile]:
 
 
 @dataclass(frozen=True)
+class Excepted:
+    """Entries that block a URL unless one of their own list's exceptions matches it."""
+
+    blocked: ListIndex
+    exceptions: ListIndex
+
+    def find(self, addresses: pa.Array) -> pa.Array:
+        return pc.if_else(self.exceptions.find(addresses).is_null(), self.blocked.find(addresses), None)
+
+
+@dataclass(frozen=True)
 class Blocklist:
-    # The sorted hashes of the entries in their plain spelling, and for each, the entry as its list has it.
-    hashes: np.ndarray
-    entries: pa.Array
-    # The hosts that have entries with a path.
-    hosts: frozenset[str]
+    # The entries that have no exceptions, and the others.
+    blocked: ListIndex
+    excepted: tuple[Excepted, ...] = ()
 
     @classmethod
     def read(cls, files: Sequence[InputFile]) -> "Blocklist":
-        nothing = pa.array([], pa.large_string())
-        parts = [(nothing, nothing), *(part for file in files for part in _entries(file))]
+        special: list[Rule] = []
+        parts = [(_NOTHING, _NOTHING), *(part for file in files for part in _entries(file, special))]
         keys, entries = (pa.concat_arrays(list(arrays)) for arrays in zip(*parts, strict=True))
-        hashes, firsts = np.unique(_hashes(keys), return_index=True)
-        with_path = keys.filter(pc.match_substring_regex(keys, "[/?]"))
-        return cls(hashes, entries.take(firsts), frozenset(urls.split(key)[0] for key in with_path.to_pylist()))
+        if cancelled := {rule._replace(entry="", cancels=False) for rule in special if rule.cancels}:
+            ordinary = [rule.key for rule in cancelled if not rule.is_exception and not rule.is_important]
+            stays = pc.invert(pc.is_in(keys, pa.array(ordinary, pa.large_string())))
+            keys, entries = keys.filter(stays), entries.filter(stays)
+            special = [rule for rule in special if rule._replace(entry="", cancels=False) not in cancelled]
+        exceptions = [rule for rule in special if rule.is_exception]
+        important = _arrays([rule for rule in special if not rule.is_exception])
+        important_exceptions = [rule for rule in exceptions if rule.is_important]
+        return cls.union([cls._of(keys, entries, exceptions), cls._of(*important, important_exceptions)])
+
+    @classmethod
+    def _of(cls, keys: pa.Array, entries: pa.Array, exceptions: list[Rule]) -> "Blocklist":
+        blocked = ListIndex.of(keys, entries)
+        if not exceptions or not _may_overlap(keys.to_pylist(), [rule.key for rule in exceptions]):
+            return cls(blocked)
+        return cls(ListIndex.of(_NOTHING, _NOTHING), (Excepted(blocked, ListIndex.of(*_arrays(exceptions))),))
 
     @classmethod
     def union(cls, lists: Sequence["Blocklist"]) -> "Blocklist":
-        """Joins the lists. An entry that several have is spelt as in the first."""
-        if len(lists) == 1:
-            return lists[0]
-        hashes, firsts = np.unique(np.concatenate([part.hashes for part in lists]), return_index=True)
-        entries = pa.concat_arrays([part.entries for part in lists]).take(firsts)
-        return cls(hashes, entries, frozenset(host for part in lists for host in part.hosts))
+        """Joins the lists. No list's exception lifts another list's block."""
+        indices = [one.blocked for one in lists if len(one.blocked)] or [lists[0].blocked]
+        excepted = {(part.blocked.digest, part.exceptions.digest): part for one in lists for part in one.excepted}
+        return cls(ListIndex.union(indices), tuple(excepted.values()))
+
+    def __len__(self) -> int:
+        return len(self.blocked) + sum(len(part.blocked) for part in self.excepted)
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(
-            self.hashes.astype("<u8").tobytes() + _hashes(self.entries).astype("<u8").tobytes()
-        ).hexdigest()
+        excepted = [(part.blocked.digest, part.exceptions.digest) for part in self.excepted]
+        return digest(self.blocked.digest, excepted) if excepted else self.blocked.digest
 
     def __call__(self, addresses: pa.Array) -> tuple[pa.Array, pa.Array]:
-        """Returns whether each URL is blocked, and the most specific entry that matches it."""
-        if not len(self.hashes):
-            return pa.repeat(False, len(addresses)), pa.nulls(len(addresses), pa.string())
-        candidates = pa.array(map(self._candidates, addresses.to_pylist()), pa.list_(pa.large_string()))
-        hashes, entries = _hashes(candidates.flatten()), np.full(len(addresses), -1)
-        places = np.searchsorted(self.hashes, hashes).clip(max=len(self.hashes) - 1)
-        found = np.flatnonzero(self.hashes[places] == hashes)
-        rows, firsts = np.unique(candidates.value_parent_indices().to_numpy()[found], return_index=True)
-        entries[rows] = places[found[firsts]]
-        return pa.array(entries >= 0), self.entries.take(pa.array(entries, mask=entries < 0))
-
-    def _candidates(self, url: str | None) -> list[str]:
-        host, rest = urls.split(url or "")
-        hosts = urls.with_parents(host) if host else []
-        if self.hosts.isdisjoint(hosts):
-            return hosts
-        cuts = [each.start() for each in _BOUNDARY.finditer(rest) if 0 < each.start() <= _LONGEST_ENTRY]
-        return [each + rest[:cut] for each in hosts if each in self.hosts for cut in reversed(cuts)] + hosts
+        """Returns whether each URL is blocked, and the entry that matches it."""
+        found = pc.coalesce(self.blocked.find(addresses), *(part.find(addresses) for part in self.excepted))
+        return found.is_valid(), found
 
 
-def _entries(file: InputFile) -> Iterator[tuple[pa.Array, pa.Array]]:
-    """Yields a list's entries in their plain spelling, and as they are written."""
-    unread = []
+def _may_overlap(keys: list[str], other_keys: list[str]) -> bool:
+    """Whether a host of either side is a host of the other, or lies below one."""
+    ours, theirs = ({urls.split(key.removesuffix(EXACT))[0] for key in side} for side in (keys, other_keys))
+    pairs = ((theirs, ours), (ours, theirs))
+    return any(not above.isdisjoint(urls.with_parents(host)) for below, above in pairs for host in below)
+
+
+def _arrays(rules: list[Rule]) -> tuple[pa.Array, pa.Array]:
+    keys, entries = [rule.key for rule in rules], [rule.entry for rule in rules]
+    return pa.array(keys, pa.large_string()), pa.array(entries, pa.large_string())
+
+
+def _entries(file: InputFile, special: list[Rule]) -> Iterator[tuple[pa.Array, pa.Array]]:
+    """Yields the keys and entries of a file's ordinary rules, and adds its other rules to `special`."""
+    idle: Counter[Idle] = Counter()
+    examples: dict[Idle, str] = {}
     with io.TextIOWrapper(open_bytes(file), "utf-8-sig", "replace") as text:
         while lines := _next_lines(text, file):
             lines = pc.utf8_trim_whitespace(pa.array(lines, pa.large_string()))
@@ -106,16 +116,25 @@ def _entries(file: InputFile) -> Iterator[tuple[pa.Array, pa.Array]]:
             yield (plain := lines.filter(is_plain)), plain
             keys, entries = [], []
             for line in lines.filter(pc.invert(is_plain)).to_pylist():
-                if line and not line.startswith(("#", "!")):
-                    host, rest = urls.split(entry := _DECORATION.sub("", line))
-                    if _HOST.fullmatch(host):
-                        keys.append(host + rest.removesuffix("/"))
-                        entries.append(entry)
-                    else:
-                        unread.append(line)
+                rules = read_line(line)
+                if isinstance(rules, Idle):
+                    idle[rules] += 1
+                    examples.setdefault(rules, line)
+                elif rules and (rules[0].is_exception or rules[0].cancels):
+                    special += rules
+                    idle[Idle.EXCEPTION] += 1
+                    examples.setdefault(Idle.EXCEPTION, line)
+                elif rules and rules[0].is_important:
+                    special += rules
+                else:
+                    for rule in rules:
+                        keys.append(rule.key)
+                        entries.append(rule.entry)
             yield pa.array(keys, pa.large_string()), pa.array(entries, pa.large_string())
-    if unread:
-        say(f"Note: {file.uri} has {counted(len(unread), 'line')} with no domain or URL, such as {unread[0][:80]!r}.")
+    if idle:
+        kinds = (f"  {count:,} {why.value}, such as {examples[why][:80]!r}" for why, count in idle.most_common())
+        verb = "blocks" if idle.total() == 1 else "block"
+        say("\n".join([f"Note: {file.uri} has {counted(idle.total(), 'line')} that {verb} nothing:", *kinds]))
 
 
 def _next_lines(text: io.TextIOWrapper, file: InputFile) -> list[str]:
