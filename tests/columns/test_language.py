@@ -7,6 +7,7 @@ import pytest
 
 import quintain as qt
 from quintain.columns.language import identify
+from tests.releases.archives import files_in_use
 from tests.support import cli, read
 
 SENTENCES = {
@@ -25,6 +26,28 @@ def test_too_little_text_is_undetermined(text):
 
 def test_a_menu_at_the_top_does_not_decide():
     assert identify(SENTENCES["en"] * 15 + SENTENCES["de"] * 100)[0] == "de"
+
+
+@pytest.mark.parametrize("code", ["en", "de", "fr", "ru"])
+@pytest.mark.parametrize("copies", [1, 40])
+def test_text_in_capitals_keeps_its_language(code, copies):
+    assert identify(f"{SENTENCES[code].upper()} 900 kg. " * copies)[0] == code
+
+
+@pytest.mark.parametrize(("last", "is_computed_again"), [(SENTENCES["en"].upper() + " kg", True), ("WHAT", False)])
+def test_an_earlier_column_is_computed_again_only_if_capitals_misled_it(last, is_computed_again, tmp_path):
+    def as_before(text: str | None):
+        return ("de", 1.0) if text == SENTENCES["de"] else ("undetermined", 0.0)
+
+    lance.write_dataset(pa.table({"text": [SENTENCES["de"], last]}), table := tmp_path / "t")
+    earlier = qt.udf({"language": pa.string(), "language_score": pa.float32()}, name="language", version=1)(as_before)
+    qt.backfill(table, earlier.for_command(("language",)), workers=0)
+    before = files_in_use(table)
+    qt.language(table, workers=0)
+    assert read(table, "language") == ["de", "en" if is_computed_again else "undetermined"]
+    after = files_in_use(table)
+    qt.language(table, workers=0)
+    assert (after != before) == is_computed_again and files_in_use(table) == after
 
 
 def test_the_command_writes_both_columns_and_counts_the_languages(tmp_path):

@@ -26,6 +26,7 @@ _MIN_LETTER_BYTES = 20
 _MIN_SCORE = 0.2
 # A long text is judged by evenly spread excerpts, so that a menu at its top does not decide its language.
 _EXCERPTS, _EXCERPT_LENGTH = 4, 256
+_CHARACTERS_COUNTED = 128
 _LETTER = re.compile(r"[^\W\d_]")
 
 
@@ -53,8 +54,15 @@ def _sample(text: str) -> str:
     return " ".join(text[start : start + _EXCERPT_LENGTH] for start in starts)
 
 
+def _is_mostly_capitals(sample: str) -> bool:
+    spread = sample[:: 1 + len(sample) // _CHARACTERS_COUNTED]
+    return 2 * sum(map(str.isupper, spread)) > sum(map(str.isalpha, spread))
+
+
 def identify(text: str | None) -> tuple[str, float]:
     sample = _sample(text or "")
+    if _is_mostly_capitals(sample):  # the model knows few words in capitals
+        sample = sample.lower()
     letters = "".join(found[0] for found in islice(_LETTER.finditer(sample), _MIN_LETTER_BYTES))
     if len(letters.encode()) < _MIN_LETTER_BYTES:
         return UNDETERMINED, 0.0
@@ -63,12 +71,32 @@ def identify(text: str | None) -> tuple[str, float]:
     return (UNDETERMINED, 0.0) if code == "zxx" or score < _MIN_SCORE else (code, min(float(score), 1.0))
 
 
-def languages(text_column: str, prefix: str) -> Udf:
+def _history_of_capitals(table: Snapshot, text_column: str, column: str) -> str:
+    """Returns "corrected" if the column once gave a text in capitals another language, and otherwise "read".
+
+    Only the former needs a fingerprint of its own, so an older column without such a text stays current.
+    """
+    provenance = table.provenance.get(column)
+    if not provenance or provenance.udf != "language" or provenance.reads[0] != text_column:
+        return "read"
+    if "capitals" in provenance.details:
+        return provenance.details["capitals"]
+    for batch in table.scan([text_column, column], f"{filters.quote(column)} IS NOT NULL"):
+        for text, code in zip(batch[text_column].to_pylist(), batch[column].to_pylist(), strict=True):
+            if _is_mostly_capitals(_sample(text or "")) and identify(text)[0] != code:
+                return "corrected"
+    return "read"
+
+
+def languages(table: Snapshot, text_column: str, prefix: str) -> Udf:
     if not importlib.util.find_spec("py3langid"):
         raise QuintainError(_NO_EXTRA)
     outputs = {f"{prefix}language": pa.string(), f"{prefix}language_score": pa.float32()}
     command = commands.arguments("language", text_column=text_column, prefix=prefix)
-    return udf(outputs, name="language", inputs=[text_column], version=1)(identify).for_command(command)
+    details = {"capitals": _history_of_capitals(table, text_column, f"{prefix}language")}
+    identity = details if details["capitals"] == "corrected" else {}
+    declare = udf(outputs, name="language", inputs=[text_column], version=1, identity=identity, details=details)
+    return declare(identify).for_command(command)
 
 
 def language(
@@ -93,7 +121,7 @@ def language(
     began = time.monotonic()
     snapshot = Snapshot(table)
     snapshot.require_text(text_column)
-    codes = languages(text_column, prefix)
+    codes = languages(snapshot, text_column, prefix)
     version = backfill(
         table, codes, where=where, replace=replace, timeout=0, workers=workers, address=address, wait=wait
     ).version

@@ -205,8 +205,10 @@ def _work_of(table: Snapshot, step: Step, base_url: str | None) -> Udf | Call:
         raise _Cannot(f"No command makes it any more. Run: {remedies.update(table, step.columns[0])}")
     options = call.options
     text, prefix = options.get("text_column", "text"), options.get("prefix", "")
-    if call.function in ("quality", "language"):
-        return (verdicts if call.function == "quality" else languages)(text, prefix)
+    if call.function == "quality":
+        return verdicts(text, prefix)
+    if call.function == "language":
+        return languages(table, text, prefix)
     if call.function == "tokenize" and not options.get("chat"):
         stored = Tokenizer.load(table.store, stored_path(provenance.details["tokenizer_digest"]))
         tokenizer = replace(stored, name=provenance.details["tokenizer"])
@@ -233,6 +235,9 @@ def _work_of(table: Snapshot, step: Step, base_url: str | None) -> Udf | Call:
                 f"It calls a server. To allow that, name one with --base-url. It was {options.get('base_url')}."
             )
         options = {**options, "base_url": base_url}
+        if private.HIDDEN in str(options.get("extra_body")):
+            remedy = maker.remedy(table.name)
+            raise _Cannot(f"Its --extra-body had a secret, which is not recorded. Fill that in, and run: {remedy}")
     if any(private.HIDDEN in place for place in _places(call)):
         raise _Cannot(
             f"Its source had a secret, which is not recorded. Fill that in, and run: {maker.remedy(table.name)}"
