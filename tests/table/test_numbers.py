@@ -98,3 +98,39 @@ def test_other_queries_go_through_and_derive_follows_the_same_rule(scored):
         assert len(qt.sql(scored, f"SELECT score FROM corpus ORDER BY {order}")) == 3
     with pytest.raises(qt.QuintainError, match="holds numbers as text"):
         qt.derive(scored, "high", "score > '5'", workers=0)
+
+
+@pytest.fixture
+def cells(tmp_path):
+    scores = ["9", "2.5", " 5.5 ", "1e1", "", "N/A", "nan", str(2**53 + 1)]
+    rows = pa.table({"id": list("abcdefgh"), "score": scores, "bar": [5] * 7 + [2**53], "word": ["1"] * 7 + ["many"]})
+    lance.write_dataset(rows, tmp_path / "t")
+    return tmp_path / "t"
+
+
+@pytest.mark.parametrize(
+    ("condition", "ids"),
+    [
+        ("score > 5", "acdh"),
+        ("5 >= score", "b"),
+        ("NOT score > 5", "b"),
+        ("score > 2.5", "acdh"),
+        ("score BETWEEN 2 AND 9", "abc"),
+        ("score IN (9, 10)", "ad"),
+        ("trim(score) <> 9 AND id < 'd'", "bc"),
+        ("score > bar", "acdh"),
+        (f"score = {2**53}", ""),
+        ("CASE WHEN score < 3 THEN 'low' END = 'low'", "b"),
+    ],
+)
+def test_text_that_is_compared_with_a_number_may_be_any_number_or_missing(cells, condition, ids):
+    qt.derive(cells, "keep", condition, workers=0)
+    assert "".join(matching(cells, "keep")) == ids
+    assert "".join(qt.sql(cells, f"SELECT id FROM corpus c WHERE {condition} ORDER BY id")[0].to_pylist()) == ids
+
+
+def test_such_a_comparison_keeps_its_name_and_a_word_is_no_number(cells):
+    counts = qt.sql(cells, "SELECT score > 5, count(*) AS n FROM corpus GROUP BY 1 ORDER BY 1;")
+    assert counts["n"].to_pylist() == [1, 4, 3] and "CASE" not in counts.column_names[0]
+    with pytest.raises(qt.QuintainError, match=r"'many'.*TRY_CAST"):
+        qt.derive(cells, "keep", "word > 5", workers=0)

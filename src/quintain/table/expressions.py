@@ -39,7 +39,11 @@ def type_of(table: Snapshot, expression: str) -> pa.DataType:
 
 
 def without_nans(table: Snapshot, expression: str) -> nans.Guarded:
-    """Rewrites a valid expression, so that NaN passes no comparison, and NaN and null rank last in a window."""
+    """Rewrites a valid expression, so that NaN passes no comparison, and NaN and null rank last in a window.
+
+    Text that is compared with a number is read as `queries.with_text_as_numbers` says.
+    """
+    expression = queries.with_text_as_numbers(table, expression, select)
     sql = Sql(expression)
 
     def is_float(operand: range) -> bool:

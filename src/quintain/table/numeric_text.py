@@ -12,6 +12,7 @@ from quintain.table.snapshot import Snapshot
 _NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
 # Such numbers sort correctly as text, as long as all have equally many digits before the point.
 _PLAIN = r"^(?P<digits>[0-9]+)(?:\.[0-9]*)?$"
+_MISSING = "'', 'na', 'n/a', 'null', 'none', '-', '?'"
 _ROWS_LOOKED_AT = 4096
 # In place of a count of digits: an empty text, and any other value that is not such a number.
 _BLANK, _OTHER = 0, -1
@@ -36,6 +37,21 @@ def as_numbers(texts: pa.ChunkedArray) -> pa.ChunkedArray:
         return texts.cast(pa.float64())
 
 
+def cast_around(text: str, is_exact: bool) -> tuple[str, str]:
+    """Returns the SQL to put before and after some text to read it as a number, and as null if it is a mark such as NA.
+
+    Any other text is an error. `is_exact` is for a comparison with integers that a double would round.
+    """
+    if not is_exact:
+        return f"CAST(CASE WHEN lower(btrim({text})) NOT IN ({_MISSING}) THEN btrim(", ") END AS double)"
+    decimal = "decimal(38, 18)"
+    is_present = f"lower(btrim({text})) NOT IN ({_MISSING}, 'nan')"
+    return (
+        f"CASE WHEN {is_present} THEN coalesce(TRY_CAST(btrim({text}) AS {decimal}), CAST(CAST(btrim(",
+        f") AS double) AS {decimal})) END",
+    )
+
+
 def _digits(texts: pa.Array) -> set[int]:
     texts = texts.drop_null()
     counts = pc.binary_length(pc.struct_field(pc.extract_regex(texts, _PLAIN), "digits")).fill_null(_OTHER)
@@ -46,7 +62,7 @@ def holds_numbers(table: Snapshot, column: str) -> bool:
     """Whether it is a column of text, and most of its first values are numbers, marks such as NA aside."""
     if not is_text(table, column):
         return False
-    present = f"lower(`{column}`) NOT IN ('', 'na', 'n/a', 'nan', 'null', 'none', '-', '?')"
+    present = f"lower(`{column}`) NOT IN ({_MISSING}, 'nan')"
     first = table.dataset.to_table([column], present, limit=_ROWS_LOOKED_AT)[0]
     return 2 * as_numbers(first).null_count < len(first)
 

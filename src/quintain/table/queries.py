@@ -1,7 +1,7 @@
 """SQL over a table, by the DataFusion that is part of Lance. The table is called `corpus`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import pyarrow as pa
@@ -10,6 +10,10 @@ from quintain.errors import QuintainError, cause, choices
 from quintain.table import filters, nans, numeric_text
 from quintain.table.snapshot import Snapshot
 from quintain.table.sql_text import Sql
+
+# In a plan: the engine has made a number of something, perhaps of text.
+_CAST_TO_NUMBER = re.compile(r" AS (U?Int|Float|Decimal)\d")
+_NUMBER = re.compile(r"[-+ ]*[\d.]+(e[-+]?\d+)?", re.IGNORECASE)
 
 
 @contextmanager
@@ -66,14 +70,61 @@ def _is_valid(table: Snapshot, query: str) -> bool:
     return "physical_plan" in plans["plan_type"].to_pylist()  # EXPLAIN does not raise for a wrong type
 
 
+def with_text_as_numbers(table: Snapshot, text: str, as_query: Callable[[str], str] = str) -> str:
+    """Rewrites SQL so that text which is compared with a number may be any number, or be missing.
+
+    The engine gives such text the number's own type, so that `score > 5` would fail on "2.5" and on an empty cell.
+    """
+    sql = Sql(text)
+    comparisons = [found.operands for found in sql.comparisons()]
+    try:
+        if not comparisons or not _CAST_TO_NUMBER.search(plan_of(table, as_query(text))):
+            return text
+    except QuintainError:  # a mistake, which running it will report, or a statement that has no plan
+        return text
+
+    def allows(template: str, operand: range) -> bool:
+        """Only the engine knows what a name means at this place."""
+        plain = Sql(text)
+        plain.wrap(operand, *template.split("{}"))
+        return _is_valid(table, as_query(plain.text()))
+
+    def is_number(operand: range) -> bool:
+        return bool(_NUMBER.fullmatch(sql.text(operand))) or allows("abs({})", operand)
+
+    def needs_exactness(number: range) -> bool:
+        if _NUMBER.fullmatch(sql.text(number)):
+            return bool(re.fullmatch(r"[-+ ]*\d{16,}", sql.text(number)))
+        return allows("(({}) & 1)", number)
+
+    casts: list[tuple[range, bool]] = []
+    for operands in comparisons:
+        others = [operand for operand in operands if sql.words[operand.start][0] != "'" and not is_number(operand)]
+        numbers = [operand for operand in operands if sql.words[operand.start][0] != "'" and operand not in others]
+        if numbers:
+            texts = [operand for operand in others if allows("btrim({})", operand)]
+            casts += [(operand, any(map(needs_exactness, numbers))) for operand in texts]
+    # The inner parts go first, since a cast repeats its operand.
+    for operand, is_exact in sorted(casts, key=lambda cast: len(cast[0])):
+        sql.wrap(operand, *numeric_text.cast_around(sql.text(operand), is_exact))
+    return sql.text() if casts and _is_valid(table, as_query(sql.text())) else text
+
+
 def run_without_nans(table: Snapshot, query: str) -> pa.RecordBatchReader:
-    """Like `run`, for a user's query: NaN passes no comparison, and NaN and null sort last."""
-    as_written, sql = run(table, query), Sql(query)
+    """Like `run`, for a user's query: NaN passes no comparison, and NaN and null sort last.
+
+    Text that is compared with a number is read as `with_text_as_numbers` says.
+    """
+    with_numbers = with_text_as_numbers(table, query)
+    as_written, sql = run(table, with_numbers), Sql(with_numbers)
     schema, keys = as_written.schema, [key.operand for key in sql.sort_keys()]
+    if with_numbers != query:  # a column without an alias is named after the SQL that the user wrote
+        names = run(table, f"SELECT * FROM ({Sql(query).text().rstrip(';')}) LIMIT 0").schema.names
+        schema = pa.schema(zip(names, schema.types, strict=True))
     for key in keys:  # ORDER BY 2 names the second column of the answer
         number = sql.text(key)
         if number.isdecimal() and sql.enclosing[key.start] is None:
-            field = schema.field(int(number) - 1)
+            field = as_written.schema.field(int(number) - 1)
             if pa.types.is_floating(field.type):
                 sql.replace(key.start, '"' + field.name.replace('"', '""') + '"')
 
@@ -86,10 +137,11 @@ def run_without_nans(table: Snapshot, query: str) -> pa.RecordBatchReader:
         return _is_valid(table, f"{before} {nans.as_null(text)} {after}")
 
     guarded = nans.guard(sql, may_be_nan)
-    if not guarded.differences or not _is_valid(table, guarded.text):
-        return as_written
-    as_written.close()
-    batches = (batch.rename_columns(schema.names).cast(schema) for batch in run(table, guarded.text))
+    reader = as_written
+    if guarded.differences and _is_valid(table, guarded.text):
+        as_written.close()
+        reader = run(table, guarded.text)
+    batches = (batch.rename_columns(schema.names).cast(schema) for batch in reader)
     return pa.RecordBatchReader.from_batches(schema, batches)
 
 
