@@ -136,3 +136,10 @@ def test_keys_of_several_columns_match_only_if_every_part_does(tmp_path):
     lance.write_dataset(pa.table({"a": ["x", "x\x1fy"], "b": ["y\x1fz", "z"]}), tmp_path / "t")
     attach(tmp_path / "t", pa.table({"a": ["x"], "b": ["y\x1fz"], "value": [1]}), on=["a", "b"])
     assert read(tmp_path / "t", "value") == [1, None]
+
+
+def test_a_repeated_key_is_named_as_the_source_spells_it(tmp_path):
+    keys = {"a": ["x\x1f\x1b_"] * 2, "b": ["y"] * 2}
+    lance.write_dataset(pa.table(keys), tmp_path / "t")
+    with pytest.raises(qt.QuintainError, match=r"a = 'x\\x1f\\x1b_' and b = 'y'"):
+        attach(tmp_path / "t", pa.table(keys | {"value": [1, 2]}), on=["a", "b"])

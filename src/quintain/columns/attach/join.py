@@ -1,5 +1,6 @@
 """The stages of `attach`: both sides are shuffled by key, joined, and shuffled back into the table's order."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
@@ -144,7 +145,7 @@ class Join:
         differing = np.flatnonzero(~_are_equal(values[column].take(repeats), values[column].take(originals)))
         if len(differing):
             pair = values.take([originals[differing[0]], repeats[differing[0]]])
-            key = zip(self.on, pair[_KEY][0].as_py().split(_SEPARATOR, len(self.on) - 1), strict=True)
+            key = zip(self.on, _parts_of(pair[_KEY][0].as_py(), len(self.on)), strict=True)
             named = " and ".join(f"{name} = {value!r}" for name, value in key)
             both = " and ".join(repr(value)[:80] for value in pair[column].to_pylist())
             if all(pair[_IS_GIVEN].to_pylist()):
@@ -192,6 +193,14 @@ def _with_key(rows: pa.Table, on: list[str], kept: list[str]) -> pa.Table:
         keys = pc.binary_join_element_wise(*texts, pa.scalar(_SEPARATOR, pa.large_string()))
     keyed = rows.select(kept).append_column(_KEY, keys)
     return (keyed.filter(keys.is_valid()) if keys.null_count else keyed).combine_chunks()
+
+
+def _parts_of(key: str, columns: int) -> list[str]:
+    """Returns the values that `_with_key` has joined."""
+    if columns == 1:
+        return [key]
+    escaped = re.compile(f"{_ESCAPE}(.)")
+    return [escaped.sub(lambda found: found[1].replace("_", _SEPARATOR), part) for part in key.split(_SEPARATOR)]
 
 
 def _partitions(rows: pa.Table, parts: int) -> np.ndarray:
