@@ -37,11 +37,12 @@ def preferences(table: Snapshot, named: Collection[str], pending_verdicts: Seque
             and not any(table.provenance[source].udf == "dedup" for source in freshness.lineage([column]))
         ]
 
+    failing = {column for column, provenance in table.provenance.items() if provenance.failed}
     verdicts = {*usable("verdict"), *pending_verdicts}
     ranked = [*(column for column in RULES if column in verdicts), *sorted(verdicts.difference(RULES))]
     return [
         # Readers also leave out a row on which a flag's UDF failed.
-        *(Order(flag, "ascending", "value" if table.provenance[flag].failed else "marked") for flag in usable("flag")),
+        *(Order(flag, "ascending", "value" if flag in failing else "marked") for flag in usable("flag")),
         *(Order(verdict, "descending", "ok") for verdict in ranked),
     ]
 

@@ -121,8 +121,8 @@ def _joined(wheres: Iterable[str | None]) -> str | None:
 
 def _unmarked(table: Snapshot, flag: str) -> str:
     """Returns the condition for the rows that pass a flag. A row on which the flag's UDF failed has not passed it."""
-    provenance = table.provenance[flag]
-    if not provenance.failed:
+    provenance = table.provenance.get(flag)
+    if not provenance or not provenance.failed:
         return filters.unflagged(flag)
     judged = f"{filters.name(flag)} IS NOT NULL"
     if provenance.where:

@@ -20,10 +20,11 @@ from quintain.table.old_releases import upgraded_command
 
 FORMAT = 1
 METADATA_KEY = b"quintain:provenance"
+ROLE_KEY = b"quintain:role"
 # The record's fields are fixed for its version, so later ones have metadata keys of their own.
 _LATER_KEYS = {
     "call": b"quintain:call",
-    "role": b"quintain:role",
+    "role": ROLE_KEY,
     "keeps_without": b"quintain:keeps_without",
     "file": b"quintain:file",
 }

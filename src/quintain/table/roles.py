@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from quintain.errors import QuintainError, require_choice
 from quintain.table.arrow_types import TEXT, is_number, is_token_list
-from quintain.table.provenance import Provenance
+from quintain.table.provenance import ROLE_KEY, Provenance
 from quintain.table.snapshot import Snapshot
 
 # For each role, what its column must hold, and the test of that.
@@ -33,7 +33,12 @@ def require_fitting(column: pa.Field, role: str) -> None:
 
 
 def of(table: Snapshot, column: str) -> str | None:
-    return table.provenance[column].role if column in table.provenance else None
+    return table.provenance[column].role if column in table.provenance else table.given_roles.get(column)
+
+
+def given(column: pa.Field, role: str) -> pa.Field:
+    """Gives a role to a column that no UDF makes, such as the flag that `ingest` sets on a truncated page."""
+    return column.with_metadata({**(column.metadata or {}), ROLE_KEY: role})
 
 
 def sibling(table: Snapshot, column: str, role: str) -> str | None:
@@ -45,7 +50,7 @@ def sibling(table: Snapshot, column: str, role: str) -> str | None:
 
 
 def with_role(table: Snapshot, role: str) -> list[str]:
-    return [column for column, provenance in table.provenance.items() if provenance.role == role]
+    return [column for column in (*table.given_roles, *table.provenance) if of(table, column) == role]
 
 
 def edits_of(table: Snapshot, column: str) -> list[str]:
@@ -70,6 +75,8 @@ def follows_the_text(provenance: Provenance) -> bool:
 
 def source_text(table: Snapshot, column: str) -> str:
     """Names the text that a column was computed from: its first input, or the text behind a hash or a number."""
+    if column not in table.provenance:  # it came with the rows
+        return "text" if "text" in table.schema.names else "id"
     read = next((name for name in table.provenance[column].reads if name != "id"), "id")
     if (computed := table.provenance.get(read)) is None:
         return read

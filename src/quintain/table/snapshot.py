@@ -15,7 +15,7 @@ from quintain import commands
 from quintain.errors import QuintainError, cause, choices
 from quintain.table.arrow_types import TEXT, is_list
 from quintain.table.lance_internals import field_ids, ignore_indices, with_plain_paths
-from quintain.table.provenance import METADATA_KEY, ROW_ADDRESS, ColumnFile, Provenance, digest
+from quintain.table.provenance import METADATA_KEY, ROLE_KEY, ROW_ADDRESS, ColumnFile, Provenance, digest
 from quintain.table.retries import Conflict, with_retries
 from quintain.table.store import Location, Store, absolute, in_threads, translate_storage_errors
 
@@ -86,6 +86,12 @@ class Snapshot:
     def provenance(self) -> dict[str, Provenance]:
         """Of the columns that Quintain made."""
         return {field.name: provenance for field in self.schema if (provenance := Provenance.of(field))}
+
+    @cached_property
+    def given_roles(self) -> dict[str, str]:
+        """Of the flags that came with the rows, and that no UDF made."""
+        given = [field for field in self.schema if field.name not in self.provenance and field.type == pa.bool_()]
+        return {field.name: "flag" for field in given if (field.metadata or {}).get(ROLE_KEY) == b"flag"}
 
     @property
     def computed_indices(self) -> list[tuple[Any, str]]:

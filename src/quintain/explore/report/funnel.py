@@ -33,8 +33,8 @@ class Remaining:
 def complete(table: Snapshot, role: str) -> list[str]:
     """Lists the columns with this role that are neither incomplete nor stale, those without a prefix first."""
     gaps = Freshness(table).gaps
-    columns = [name for name, provenance in table.provenance.items() if provenance.role == role and not gaps(name)]
-    return sorted(columns, key=lambda name: len(table.provenance[name].outputs[0]))
+    columns = [name for name in roles.with_role(table, role) if not gaps(name)]
+    return sorted(columns, key=lambda name: len(table.provenance[name].outputs[0]) if name in table.provenance else 0)
 
 
 def token_counts(table: Snapshot) -> str | None:
