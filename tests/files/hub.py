@@ -16,10 +16,11 @@ REPOSITORY, TOKEN, PAGE = "owner/name", "hf_test", 2
 
 
 @contextmanager
-def serve(files, refusals=None):
+def serve(files, refusals=None, gate=None):
     """Yields the endpoint, and the list of (status, path) that it has answered.
 
     `refusals` has the statuses with which to answer the first requests for the dataset's "info" and to the "store".
+    With a `gate`, the dataset is listed, and each request for a file gets a 403 with those headers.
     """
     log, limited = [], set()
 
@@ -72,6 +73,8 @@ def serve(files, refusals=None):
                 return self.reply(206, data[first : last + 1], Content_Range=f"bytes {first}-{last}/{len(data)}")
             if self.headers["Authorization"] != f"Bearer {TOKEN}" or REPOSITORY not in path:
                 return self.reply(401, {"error": "Invalid username or password."}, X_Error_Code="RepoNotFound")
+            if gate is not None and "/resolve/" in path:
+                return self.reply(403, {"error": "Access to this dataset is restricted."}, **gate)
             kind = "resolvers" if "/resolve/" in path else "api" if "cursor" in query else None
             if kind and kind not in limited:
                 limited.add(kind)

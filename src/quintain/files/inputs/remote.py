@@ -1,4 +1,4 @@
-"""Reaches source files on S3 and on the Hugging Face Hub, and keeps the failures of storage apart from bad data.
+"""Reaches source files on S3, on Azure and on the Hugging Face Hub, and keeps the failures of storage apart from bad data.
 
 A reader sees only bytes that arrived. So whatever goes wrong here is an outage or a refusal, which is retried or stops
 the run, and whatever goes wrong in a reader is the file's fault, which `--on-error skip` may pass over.
@@ -11,6 +11,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import pyarrow.fs as pafs
 
@@ -29,10 +30,20 @@ _SOURCE_VARIABLES = {
     "endpoint_override": "QUINTAIN_SOURCE_ENDPOINT_URL",
     "region": "QUINTAIN_SOURCE_REGION",
 }
+_AZURE_VARIABLES = {
+    "account_name": ("AZURE_STORAGE_ACCOUNT_NAME",),
+    "account_key": ("AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_ACCESS_KEY"),
+    "sas_token": ("AZURE_STORAGE_SAS_TOKEN", "AZURE_STORAGE_SAS_KEY"),
+    "client_id": ("AZURE_STORAGE_CLIENT_ID", "AZURE_CLIENT_ID"),
+    "client_secret": ("AZURE_STORAGE_CLIENT_SECRET", "AZURE_CLIENT_SECRET"),
+    "tenant_id": ("AZURE_STORAGE_TENANT_ID", "AZURE_TENANT_ID"),
+    "endpoint": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
+}
 # Arrow's names for those of S3's answers that no retry would change.
 _REFUSED = re.compile(
     r"AWS Error (ACCESS_DENIED|NO_SUCH_\w+|RESOURCE_NOT_FOUND|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES\w+)"
 )
+_AZURE_STATUS = re.compile(r"Azure Error: \[\w*\] (\d{3}) ")
 # By a file's URI. A library may swallow or rename the error of a read, so it is noted here too.
 failures: dict[str, list[StorageError]] = defaultdict(list)
 
@@ -43,11 +54,38 @@ def filesystem_at(root: str) -> pafs.FileSystem:
         from huggingface_hub import HfFileSystem
 
         return pafs.PyFileSystem(pafs.FSSpecHandler(HfFileSystem(skip_instance_cache=True)))
+    if root.startswith("az://"):
+        return _azure(root)
     own = {name: value for name, variable in _SOURCE_VARIABLES.items() if (value := os.environ.get(variable))}
     if not (own and root.startswith("s3://")):
         return pafs.FileSystem.from_uri(root)[0]
     usual = {"endpoint_override": os.environ.get("AWS_ENDPOINT_URL"), "region": os.environ.get("AWS_REGION")}
     return pafs.S3FileSystem(**usual | own)
+
+
+def _azure(root: str) -> pafs.FileSystem:
+    """Arrow has no az://CONTAINER/PATH, so it gets the account from the variables that Lance reads for a table."""
+    settings: dict[str, str] = {}
+    for name, variables in _AZURE_VARIABLES.items():
+        if value := next(filter(None, map(os.environ.get, variables)), None):
+            settings[name] = value
+    if not (account := settings.pop("account_name", None)):
+        raise QuintainError(f"Nothing says which account {root} is in. Set AZURE_STORAGE_ACCOUNT_NAME, on every node.")
+    endpoint = urlsplit(settings.pop("endpoint", ""))
+    # Arrow takes one kind of credentials. Without any, it asks Azure's own tools and the machine's identity.
+    if "account_key" in settings:
+        options = {"account_key": settings["account_key"]}
+    elif "sas_token" in settings:
+        options = {"sas_token": "?" + settings["sas_token"].removeprefix("?")}
+    else:
+        options = settings if len(settings) == 3 else {}
+    if endpoint.netloc:
+        # Arrow puts the account before an authority that begins with a dot, and after any other.
+        authority = endpoint.netloc.removeprefix(account) if endpoint.netloc.startswith(f"{account}.") else None
+        authority = authority or endpoint.netloc
+        options |= {"blob_storage_authority": authority, "dfs_storage_authority": authority.replace(".blob.", ".dfs.")}
+        options |= dict.fromkeys(["blob_storage_scheme", "dfs_storage_scheme"], endpoint.scheme)
+    return pafs.AzureFileSystem(account, **options)
 
 
 def locate(uri: str) -> tuple[pafs.FileSystem, str]:
@@ -58,12 +96,30 @@ def locate(uri: str) -> tuple[pafs.FileSystem, str]:
     return filesystem_at(f"{scheme}://{path.partition('/')[0]}"), path
 
 
-def _may_pass(error: BaseException, is_known_file: bool) -> bool:
-    """`is_known_file` says that the file has been listed. The Hub then answers 403 only for a link that has expired."""
+def _origin(error: BaseException) -> Any:
+    """Returns the error that has the Hub's answer, or else the first of the chain."""
     while error.__cause__ and not hasattr(error, "response"):
         error = error.__cause__
+    return error
+
+
+def _is_refused_by_hub(error: BaseException) -> bool:
+    """The Hub lists a gated dataset for anyone, and refuses its files. A 403 after a redirect is an expired link."""
+    response = getattr(_origin(error), "response", None)
+    if response is None or response.status_code not in (401, 403):
+        return False
+    return "X-Error-Code" in response.headers or "/resolve/" in urlsplit(str(response.url)).path
+
+
+def _may_pass(error: BaseException, is_known_file: bool) -> bool:
+    """`is_known_file` says that the file has been listed."""
+    if _is_refused_by_hub(error):
+        return False
+    error = _origin(error)
     if status := getattr(getattr(error, "response", None), "status_code", None):
         return status in (408, 429) or status >= 500 or (status == 403 and is_known_file)
+    if azure := _AZURE_STATUS.search(str(error)):
+        return azure[1] in ("408", "429") or azure[1] >= "500"
     if "AWS Error" in str(error):
         return not _REFUSED.search(str(error))
     is_network = type(error).__module__.startswith(("httpx", "httpcore")) or isinstance(error, ConnectionError)
@@ -128,6 +184,11 @@ class RemoteFile(io.RawIOBase):
             data = request(self._uri, lambda: self._read_range(length), is_known_file=True)
         except Exception as error:
             fix = "Check that it is still there, and that every node may read it."
+            if _is_refused_by_hub(error):
+                fix = (
+                    "If the dataset is gated, accept its terms on its page, and set HF_TOKEN on every node to a token "
+                    "that may read gated datasets."
+                )
             failure = (
                 error
                 if isinstance(error, StorageError)
