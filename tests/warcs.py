@@ -3,13 +3,14 @@
 import gzip
 
 
-def record(kind, number, block, content_type="application/http; msgtype=response", url=None):
+def record(kind, number, block, content_type="application/http; msgtype=response", url=None, fields=None):
     headers = {
         "WARC-Type": kind,
         "WARC-Record-ID": f"<urn:test:{number}>",
         "WARC-Date": "2024-01-02T03:04:05Z",
         "WARC-Target-URI": url or f"https://example.com/{number}",
         **({"WARC-Identified-Payload-Type": "text/html"} if b"Content-Type: text/html" in block[:100] else {}),
+        **(fields or {}),
         "Content-Type": content_type,
         "Content-Length": len(block),
     }
@@ -18,13 +19,13 @@ def record(kind, number, block, content_type="application/http; msgtype=response
     )
 
 
-def response(number, body, *headers, status=200, content_type="text/html", url=None):
+def response(number, body, *headers, status=200, content_type="text/html", url=None, fields=None):
     head = "".join(f"{line}\r\n" for line in (f"HTTP/1.1 {status} X", f"Content-Type: {content_type}", *headers))
-    return record("response", number, head.encode() + b"\r\n" + body, url=url)
+    return record("response", number, head.encode() + b"\r\n" + body, url=url, fields=fields)
 
 
-def conversion(number, text):
-    return record("conversion", number, text.encode(), "text/plain")
+def conversion(number, text, fields=None):
+    return record("conversion", number, text.encode(), "text/plain", fields=fields)
 
 
 def write(path, records):

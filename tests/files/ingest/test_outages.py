@@ -1,8 +1,12 @@
 """Failing storage is retried or stops the run, and is never taken for bad data."""
 
+import errno
 import gzip
+import io
 import os
 import random
+import subprocess
+import sys
 import threading
 
 import lance
@@ -11,7 +15,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import quintain as qt
-from quintain.files.inputs import remote
+from quintain.files import formats
+from quintain.files.formats import columnar, warc
+from quintain.files.inputs import pieces, remote
 from quintain.table import retries
 from tests import warcs
 from tests.files import hub
@@ -67,6 +73,49 @@ def test_the_hubs_refusals_are_waited_out_and_its_commit_is_pinned(tmp_path):
     assert read(tmp_path / "t", "id") == [row["id"] for row in ROWS]
     assert [status for status, _ in log].count(403) == 2
     assert {path.split("/")[5] for _, path in log if "/resolve/" in path} == {"0" * 40}
+
+
+@pytest.mark.parametrize("gate", [{"X-Error-Code": "GatedRepo"}, {}])
+def test_a_gated_dataset_is_refused_at_once_and_never_skipped(gate, tmp_path):
+    with hub.serve({"a.jsonl": jsonl(ROWS)}, gate=gate) as (endpoint, log):
+        env = {**os.environ, "HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": hub.TOKEN}
+        words = ["ingest", tmp_path / "t", f"hf://datasets/{hub.REPOSITORY}", "--on-error=skip", "--workers=0"]
+        done = subprocess.run([sys.executable, "-m", "quintain", *words], env=env, capture_output=True, text=True)
+    assert done.returncode == 2 and "accept its terms" in " ".join(done.stderr.split())
+    assert [status for status, _ in log].count(403) == 1
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow", "a.warc.gz", "a.warc.zst", "a.jsonl.bz2", "truncated.csv.gz"])
+def test_a_failing_disk_stops_the_ingest_even_when_it_may_skip(name, tmp_path, monkeypatch):
+    class FailingFile(io.FileIO):
+        def read(self, size=-1):
+            if size > 100:  # the look at the file's first bytes succeeds
+                raise OSError(errno.EIO, os.strerror(errno.EIO), self.name)
+            return super().read(size)
+
+    def open_raw(source):
+        return pyarrow.PythonFile((FailingFile if source.uri.endswith(name) else io.FileIO)(source.uri), "r")
+
+    arrow = encode(ROWS, "arrow")
+    folder = save(tmp_path / "in", {"0.jsonl": ROWS, name: gzip.compress(arrow) if name.endswith("gz") else arrow})
+    monkeypatch.setattr(retries, "_PAUSES", [0] * 3)
+    for module in (pieces, columnar, warc):
+        monkeypatch.setattr(module, "open_raw", open_raw)
+    with pytest.raises(qt.QuintainError, match=r"Storage failed 4 times.*Input/output error"):
+        qt.ingest(tmp_path / "t", folder, on_error="skip", workers=0)
+    assert not (tmp_path / "t/_versions").exists()
+
+
+def test_a_file_that_vanishes_after_it_was_listed_is_never_skipped(tmp_path, monkeypatch):
+    folder, split = save(tmp_path / "in", {"a.jsonl": ROWS, "b.jsonl": ROWS[:1]}), formats.split
+
+    def split_and_remove(source, options):
+        (folder / "b.jsonl").unlink(missing_ok=True)
+        return split(source, options)
+
+    monkeypatch.setattr(formats, "split", split_and_remove)
+    with pytest.raises(qt.QuintainError, match=r"b\.jsonl: it cannot be opened"):
+        qt.ingest(tmp_path / "t", folder, on_error="skip", workers=0)
 
 
 def pipeline(table, source, out, meanwhile=lambda: None):

@@ -1,6 +1,5 @@
 """One reader for each file format. A reader yields Arrow tables of bounded size, notes, and its bad lines."""
 
-import lzma
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from quintain.files.formats import columnar, delimited, jsonl, lance_table, plai
 from quintain.files.inputs import remote
 from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.options import BadInput, NeedsFlag, Note, Options, PassedOver
-from quintain.files.inputs.pieces import Piece, open_raw
+from quintain.files.inputs.pieces import Piece, is_storage_failure, open_raw
 from quintain.progress import say
 
 _READERS = {
@@ -29,8 +28,6 @@ _READERS = {
 }
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _MAGIC = {b"\x1f\x8b": "gz", b"\x28\xb5\x2f\xfd": "zst", b"\xfd7zXZ\x00": "xz", b"PK\x03\x04": "zip"}
-# The libraries raise OSError for a damaged file as well as for a failing local disk. These words tell the two apart.
-_DAMAGE = ("trunc", "corrupt", "inflate", "decompress", "thrift", "parquet", "expected to", "invalid", "page")
 
 
 def split(source: InputFile, options: Options) -> Iterator[Piece]:
@@ -67,10 +64,9 @@ def _read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput | Note
     except UnicodeError:
         raise NeedsFlag(options.undecodable) from None
     except (FileNotFoundError, PermissionError) as error:
-        raise BadInput(f"it cannot be opened ({cause(error)}). Every worker must be able to read it") from None
-    except (pa.ArrowException, OSError, EOFError, lzma.LZMAError) as error:
-        damaged = any(word in str(error).lower() for word in _DAMAGE) and not str(error).startswith("Cannot write")
-        if isinstance(error, OSError) and (not damaged or source.format == "lance"):
+        raise NeedsFlag(f"it cannot be opened ({cause(error)}). Every worker must be able to read it") from None
+    except (pa.ArrowException, OSError, EOFError) as error:
+        if is_storage_failure(error) or (isinstance(error, OSError) and source.format == "lance"):
             raise
         what = " ".join(filter(None, [source.compression, source.format]))
         raise BadInput(f"it is cut off, damaged or not {what} ({cause(error)}). Fetch it again") from None

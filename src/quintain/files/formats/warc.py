@@ -7,13 +7,18 @@ from typing import Any
 
 import pyarrow as pa
 
+from quintain.files.inputs.decompression import Decompressed
 from quintain.files.inputs.options import MAX_DOCUMENT_BYTES, BadInput, Options, PassedOver
-from quintain.files.inputs.pieces import Piece, open_bytes, open_raw
+from quintain.files.inputs.pieces import Piece, is_storage_failure, open_raw
 
 _HTML_TYPES = ("text/html", "application/xhtml+xml")
 _RECORD = {"id": pa.string(), "url": pa.string(), "date": pa.string()}
-_PAGES = pa.schema({**_RECORD, "html": pa.binary(), "charset": pa.string()})
-_TEXTS = pa.schema({**_RECORD, "text": pa.string()})
+# The flag on a record of which the crawler kept only the beginning.
+TRUNCATED = "is_truncated"
+_PAGES = pa.schema({**_RECORD, "html": pa.binary(), "charset": pa.string(), TRUNCATED: pa.bool_()})
+_TEXTS = pa.schema({**_RECORD, "text": pa.string(), TRUNCATED: pa.bool_()})
+# For a record's headers and for HTTP's. A long URL or many cookies pass FastWARC's own limit of 32 kB.
+_MOST_HEADER_BYTES = 1 << 24
 _BATCH_BYTES = 4_000_000
 
 
@@ -40,6 +45,9 @@ def read(piece: Piece, options: Options) -> Iterator[pa.Table | BadInput | Passe
             if isinstance(row := _row(record, block), str):
                 passed[row] += 1
                 continue
+            if row[-1] and not options.keeps(TRUNCATED):  # without its flag it would pass for a whole page
+                passed["truncated"] += 1
+                continue
             rows[_PAGES if len(row) == len(_PAGES) else _TEXTS].append(row)
             if (size := size + len(row[3])) >= _BATCH_BYTES:
                 yield from flush()
@@ -55,11 +63,15 @@ def _records(piece: Piece) -> Iterator[tuple[Any, bytes | None]]:
     """Yields each complete record with its content, which is None if that is over the limit."""
     from fastwarc.warc import ArchiveIterator
 
-    count = 0
-    # FastWARC's own gzip is quicker than Arrow's.
-    with (open_raw if piece.source.compression == "gzip" else open_bytes)(piece.source) as file:
+    count, compression = 0, piece.source.compression
+    # FastWARC's own gzip is the quickest. To detect it, FastWARC seeks, which a decompressed stream cannot.
+    is_raw = compression in (None, "gzip")
+    with open_raw(piece.source) as raw:
+        file: Any = raw if is_raw else Decompressed(raw, str(compression))
         try:
-            for record in ArchiveIterator(file, parse_http=False, buffer_size=1 << 20):
+            for record in ArchiveIterator(
+                file, parse_http=False, max_header_len=_MOST_HEADER_BYTES, stream_detect=is_raw, buffer_size=1 << 20
+            ):
                 length = record.content_length
                 block = record.reader.read(length) if length <= MAX_DOCUMENT_BYTES else None
                 if (
@@ -71,10 +83,8 @@ def _records(piece: Piece) -> Iterator[tuple[Any, bytes | None]]:
                 yield record, block
                 count += 1
         except (OSError, EOFError) as error:
-            if isinstance(error, OSError) and not any(
-                word in str(error).lower() for word in ("warc", "compress", "trunc", "end of file")
-            ):
-                raise  # the storage's fault
+            if is_storage_failure(error):
+                raise
             what = (
                 f"it is cut off or damaged after {count:,} complete records"
                 if count
@@ -91,13 +101,15 @@ def _row(record: Any, block: bytes | None) -> tuple[Any, ...] | str:
     if block is None:
         return f"over {MAX_DOCUMENT_BYTES // 1_000_000} MB"
     named = record.record_id, (header("WARC-Target-URI") or "").strip("<>") or None, header("WARC-Date")
+    # The rest of a segmented record is in continuation records, which may lie in other files.
+    is_truncated = header("WARC-Truncated") is not None or header("WARC-Segment-Number") is not None
     if kind == "conversion":
-        return (*named, block.decode(errors="replace"))
+        return (*named, block.decode(errors="replace"), is_truncated)
     if not record.is_http:
         return "not HTTP"
     try:
         record.set_bytes_content(block)
-        record.parse_http("none", quirks_mode=True)
+        record.parse_http("none", _MOST_HEADER_BYTES, quirks_mode=True)
     except OSError:
         return "broken HTTP headers"
     if (status := record.http_headers.status_code) != 200:
@@ -105,7 +117,8 @@ def _row(record: Any, block: bytes | None) -> tuple[Any, ...] | str:
     if (record.http_content_type or header("WARC-Identified-Payload-Type") or "").strip().lower() not in _HTML_TYPES:
         return "not HTML"
     html = _decoded(record.reader.read(len(block)), record.http_headers)
-    return html if isinstance(html, str) else (*named, html, (record.http_charset or "").strip("\"' ") or None)
+    charset = (record.http_charset or "").strip("\"' ") or None
+    return html if isinstance(html, str) else (*named, html, charset, is_truncated)
 
 
 def _decoded(body: bytes, headers: Any) -> bytes | str:

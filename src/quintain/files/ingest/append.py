@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from quintain import commands
 from quintain.engine.executors.executor import Executor
 from quintain.errors import QuintainError
+from quintain.files.formats import warc
 from quintain.files.ingest import classes, ledger
 from quintain.files.ingest.finalize import FinalizeStage, Placed, Widened
 from quintain.files.ingest.ledger import Entry
@@ -19,6 +20,7 @@ from quintain.files.inputs.listing import format_of
 from quintain.files.inputs.options import Options
 from quintain.files.inputs.schemas import SchemaConflict, SchemaUnion, require_within_limits
 from quintain.progress import counted, say
+from quintain.table import roles
 from quintain.table.provenance import digest
 from quintain.table.revision import Revision
 from quintain.table.snapshot import Snapshot, deletions, open_if_there, paths_by_field
@@ -55,9 +57,13 @@ def append(
     revision = Revision(stage.uri, base, stage.file_version)
     old = {field.name: field for field in base.schema} if base else {}
     widened = [field.name for field in schema if field.name in old and old[field.name].type != field.type]
+    is_crawl = not {"warc", "wet"}.isdisjoint(formats.values()) and stage.options.keeps(warc.TRUNCATED)
     for field in schema:
         if field.name not in old or field.name in widened:
-            revision.new_column(field)
+            is_flag = field.name == warc.TRUNCATED and is_crawl and field.type == pa.bool_()
+            revision.new_column(roles.given(field, "flag") if is_flag else field)
+    if is_crawl and base and warc.TRUNCATED in old and roles.of(base, warc.TRUNCATED) != "flag":
+        _make_flag(revision, base, schema.field(warc.TRUNCATED))
     placed = [replace(each, widened=tuple(widened)) for each in placed]
     to_finalize = [each for each in placed if each.to_rewrite(schema)]
     old_fragments = [
@@ -89,6 +95,18 @@ def append(
             say(f'Column "{column}" is now {schema.field(column).type}, to hold the new rows too.')
         _report_text(schema, placed)
     return version
+
+
+def _make_flag(revision: Revision, base: Snapshot, column: pa.Field) -> None:
+    """Gives the role to a column that came with other rows, such as those of an exported crawl."""
+    if base.field(column.name).type != pa.bool_() or column.type != pa.bool_():
+        if pa.types.is_null(base.field(column.name).type):
+            return
+        raise QuintainError(
+            f'{base.name} has a column "{column.name}" of another kind, and a crawl needs that name for the flag on '
+            "its truncated pages. Nothing was added. Name the other columns with --columns, to leave such pages out."
+        )
+    revision.restamp(roles.given(column, "flag"))
 
 
 def _without_text(read: list[Staged], formats: dict[str, str]) -> dict[str, list[str]]:

@@ -114,4 +114,4 @@ class BadInput(Exception):
 
 
 class NeedsFlag(BadInput):
-    """A file that could be read in more than one way. Skipping it would not be what the user wants."""
+    """A sound file that needs an option, or a permission. Skipping it would not be what the user wants."""

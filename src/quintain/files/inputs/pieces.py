@@ -4,7 +4,6 @@ The cuts depend on the files alone, so rows come in the same order whatever the 
 """
 
 import io
-import lzma
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import BinaryIO
 import pyarrow as pa
 import pyarrow.fs as pafs
 
+from quintain.files.inputs.decompression import Decompressed
 from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.remote import RemoteFile
 from quintain.table.fragment_size import FRAGMENT_BYTES
@@ -82,10 +82,21 @@ def open_raw(source: InputFile) -> pa.NativeFile:
 def open_bytes(source: InputFile) -> BinaryIO:
     """Returns the file's bytes, decompressed."""
     raw = open_raw(source)
-    if source.compression == "xz":
-        return lzma.open(raw)  # type: ignore[return-value]
-    stream = pa.CompressedInputStream(raw, source.compression) if source.compression else raw
-    return io.BufferedReader(stream, 1 << 16)
+    if source.compression == "gzip":
+        return io.BufferedReader(pa.CompressedInputStream(raw, "gzip"), 1 << 16)
+    return io.BufferedReader(Decompressed(raw, source.compression) if source.compression else raw, 1 << 16)
+
+
+def is_storage_failure(error: BaseException | None) -> bool:
+    """Tells a failing disk from a damaged file, for both of which the libraries raise OSError.
+
+    Only an error of the operating system has a number. The failures of remote storage are kept apart in `remote.py`.
+    """
+    while error is not None:
+        if isinstance(error, OSError) and error.errno:
+            return True
+        error = error.__cause__
+    return False
 
 
 def checksum(source: InputFile) -> int | None:
