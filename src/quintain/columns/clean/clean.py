@@ -176,8 +176,8 @@ def _udfs(table: Snapshot, options: Options, where: str | None) -> list[Udf]:
         # Its own fingerprint stands for it.
         stated = []
         for flag in sorted(flags):
-            made = table.provenance[flag]
-            if not made.where or filters.repeats_one_of(where, made.where):
+            made = table.provenance.get(flag)
+            if not made or not made.where or filters.repeats_one_of(where, made.where):
                 all_rows.append(flag)
                 stated.append(flag)
             else:
