@@ -11,12 +11,13 @@ from quintain.errors import QuintainError, require_at_least, require_choice
 from quintain.files.export import sources as resolving
 from quintain.files.export.card import dataset_card
 from quintain.files.export.columns import framing_of
+from quintain.files.export.features import features_of, for_json_lines
 from quintain.files.export.folder import WORK, Folder, Shard
 from quintain.files.export.public import public_options, public_plan
 from quintain.files.export.selection import parse_size, rows_per_shard
 from quintain.files.export.sorting import sort_rows
 from quintain.files.export.task import ExportStage, ShardRows
-from quintain.files.export.writers import features_if_needed
+from quintain.files.export.writers import hides_types
 from quintain.files.recipe import recipe_for_others
 from quintain.progress import say
 from quintain.table import readers
@@ -124,6 +125,8 @@ def export(
     if format == "megatron":
         framing = resolving.same("tokens", [framing_of(part.table, part.read, eos_id) for part in parts])
     schema = resolving.schema_of(parts)
+    # All shards must be alike, so an export of an earlier format goes on as it began.
+    features = features_of([(part.table, part.names) for part in parts]) if folder.format > 1 else {}
     if tokens:
         taken = resolving.mixed(parts, tokens, seed)
     else:
@@ -154,11 +157,22 @@ def export(
         ordered = sort_rows(tables, taken, schema, folder.uri, executor) if is_random else taken[0].selection
         cuts = [ShardRows(at, start, min(start + step, rows)) for at, start in enumerate(range(0, rows, step))]
         stage = ExportStage(
-            tables[0].uri, tables[0].version, WORK, folder.uri, format, ordered, read, schema, framing, len(cuts)
+            tables[0].uri,
+            tables[0].version,
+            WORK,
+            folder.uri,
+            format,
+            ordered,
+            read,
+            schema,
+            framing,
+            len(cuts),
+            features,
         )
         if format == "jsonl":
             first_row = with_retries(folder.uri, lambda: next(stage.batches(0, 1)))
-            with_retries(folder.uri, lambda: folder.write_features(features_if_needed(schema, first_row)))
+            if features or hides_types(first_row):
+                with_retries(folder.uri, lambda: folder.write_features(for_json_lines(schema, features)))
         return [Shard(**each.result) for each in stage.run_all(cuts, executor, "export")]
 
     try:

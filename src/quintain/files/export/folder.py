@@ -98,9 +98,8 @@ class Folder:
             self._store.delete(MANIFEST)
             self._manifest = None
 
-    def write_features(self, features: dict[str, Any] | None) -> None:
-        if features:
-            self._store.write(_FEATURES, json.dumps(features, ensure_ascii=False).encode())  # JSON is YAML too
+    def write_features(self, features: dict[str, Any]) -> None:
+        self._store.write(_FEATURES, json.dumps(features, ensure_ascii=False).encode())  # JSON is YAML too
 
     def _claim(self, plan: dict[str, Any]) -> None:
         """Each export writes a claim and only then looks for others, so of two at once, at least one sees the other."""

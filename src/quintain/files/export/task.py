@@ -13,6 +13,7 @@ import pyarrow as pa
 from quintain.engine.stages.stage import Output, Stage
 from quintain.errors import writing
 from quintain.files.export import shards
+from quintain.files.export.features import Features, for_parquet, with_data_urls
 from quintain.files.export.folder import Shard
 from quintain.files.export.selection import Selection
 from quintain.files.export.sorting import Sorted
@@ -43,6 +44,7 @@ class ExportStage(Stage[ShardRows]):
     schema: pa.Schema
     framing: shards.Framing | None
     count: int
+    features: Features
     # The partition that was read last, in which the next shard may begin.
     held: tuple[int, pa.Table] | None = field(default=None, init=False)
 
@@ -70,9 +72,9 @@ class ExportStage(Stage[ShardRows]):
             if self.framing:
                 tokens = shards.write_megatron(stem, batches, self.framing)
             elif self.format == "parquet":
-                shards.write_parquet(stem, batches, self.schema)
+                shards.write_parquet(stem, batches, for_parquet(self.schema, self.features))
             else:
-                shards.write_jsonl(stem, batches)
+                shards.write_jsonl(stem, (with_data_urls(batch, self.features) for batch in batches))
             files = {path.name: path.stat().st_size for path in sorted(Path(scratch).iterdir())}
             checksums = {}
             for name in files:

@@ -40,27 +40,14 @@ def json_lines(batch: pa.RecordBatch) -> bytes:
     """Bytes become base64, times and decimals text, and a number that is not finite null."""
     names, rows = batch.schema.names, zip(*map(_values, batch.columns), strict=True)
     data = b"\n".join([*(_json(dict(zip(names, row, strict=True))) for row in rows), b""])
-    # JSON leaves the second range of control characters as it is, and terminals obey some of them.
-    return re.sub(rb"\xc2([\x80-\x9f])", lambda found: b"\\u%04x" % found[1][0], data)
+    # JSON leaves these as they are. Terminals obey some controls, and `splitlines` cuts at U+0085, 2028 and 2029.
+    data = re.sub(rb"\xc2([\x80-\x9f])", lambda found: b"\\u%04x" % found[1][0], data)
+    return re.sub(rb"\xe2\x80([\xa8\xa9])", lambda found: b"\\u2028" if found[1] == b"\xa8" else b"\\u2029", data)
 
 
-def features_if_needed(schema: pa.Schema, first_row: pa.RecordBatch) -> dict[str, Any] | None:
-    """Describes JSON Lines for `datasets`, which otherwise guesses types from the first rows, and fails after nulls."""
-    if not re.search(rb"[:,\[](null|\[\])[,\]}]", _json(first_row.to_pylist())):
-        return None
-    return {"dataset_info": {"features": _feature(pa.struct(schema))["struct"]}}
-
-
-def _feature(kind: pa.DataType) -> dict[str, Any]:
-    kind = kind.value_type if pa.types.is_dictionary(kind) else getattr(kind, "storage_type", kind)
-    if pa.types.is_struct(kind):
-        return {"struct": [{"name": each.name, **_feature(each.type)} for each in kind]}
-    if pa.types.is_map(kind):  # whose entries are pairs of a key and a value
-        return {"dtype": "json"}
-    if is_list(kind):
-        return {"list": _feature(kind.value_type)}
-    plain = pa.types.is_integer(kind) or kind in (pa.bool_(), pa.null())
-    return {"dtype": str(kind) if plain else "float64" if pa.types.is_floating(kind) else "string"}
+def hides_types(first_row: pa.RecordBatch) -> bool:
+    """Whether `datasets` must be told the types of JSON Lines. It guesses from the first rows, and nulls fail it."""
+    return bool(re.search(rb"[:,\[](null|\[\])[,\]}]", _json(first_row.to_pylist())))
 
 
 def _cell(value: Any) -> Any:

@@ -9,12 +9,12 @@ from quintain import commands
 from quintain.engine.executors.executor import Executor
 from quintain.errors import QuintainError
 from quintain.files.formats import warc
-from quintain.files.ingest import classes, ledger
+from quintain.files.ingest import classes, ledger, media
 from quintain.files.ingest.finalize import FinalizeStage, Placed, Widened
 from quintain.files.ingest.ledger import Entry
 from quintain.files.ingest.staging import DataFile, ReadStage, Staged
 from quintain.files.ingest.text_names import require_one_name
-from quintain.files.inputs.class_labels import Classes
+from quintain.files.inputs.class_labels import Classes, Media
 from quintain.files.inputs.column_mapping import SOURCE_FILE, likely_text, text_names
 from quintain.files.inputs.listing import format_of
 from quintain.files.inputs.options import Options
@@ -86,8 +86,12 @@ def append(
         if to_rewrite:
             revision.attach(fragment, rewritten[id(each)].path, rewritten[id(each)].size, to_rewrite)
     revision.set_metadata(ledger.METADATA_KEY, ledger.save(stage.store, entries))
-    if class_names or (base and classes.recorded(base)):
+    # An empty record replaces that of columns which have been dropped, so that it cannot pass for a new column's.
+    stored_keys = base.dataset.schema_metadata if base else {}
+    if class_names or classes.METADATA_KEY in stored_keys:
         revision.set_metadata(classes.METADATA_KEY, classes.as_metadata(class_names))
+    if (media_columns := _media(base, read, formats, stage.options)) or media.METADATA_KEY in stored_keys:
+        revision.set_metadata(media.METADATA_KEY, media.as_metadata(media_columns))
     if (version := revision.commit("quintain: ingest")) is not None:
         for note in union.notes.values():
             say(note)
@@ -126,6 +130,16 @@ def _classes_by_file(read: list[Staged], formats: dict[str, str], options: Optio
             recorded = classes.recorded(source)
             by_file[uri] = {path: names for path, names in recorded.items() if options.keeps(path.partition(".")[0])}
     return by_file
+
+
+def _media(base: Snapshot | None, read: list[Staged], formats: dict[str, str], options: Options) -> Media:
+    """Returns the media columns that the table will have. What it knows already stands."""
+    found = {path: feature for staged in read for path, feature in staged.media.items()}
+    for uri in formats:
+        if formats[uri] == "lance" and (source := open_if_there(uri)):
+            recorded = media.recorded(source)
+            found |= {path: feature for path, feature in recorded.items() if options.keeps(path.partition(".")[0])}
+    return found | (media.recorded(base) if base else {})
 
 
 def _require_documents(base: Snapshot, placed: list[Placed], options: Options, formats: dict[str, str]) -> None:

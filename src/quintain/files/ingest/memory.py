@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from quintain.errors import QuintainError, cause, writing
 from quintain.files.formats.json_values import HALF_SURROGATE, replace_surrogates
-from quintain.files.inputs.class_labels import classes_of
+from quintain.files.inputs.class_labels import classes_of, media_of
 from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.schemas import as_text, kept_as_text
 from quintain.files.inputs.splits import TRAIN
@@ -44,7 +44,8 @@ def _batches(data: Any) -> pa.RecordBatchReader:
             return pa.table({}).to_reader()
         rest = (batch for table in chain([first], tables) for batch in table.cast(first.schema).to_batches())
         schema, declared = first.schema, data.features.arrow_schema if data.features else first.schema
-        if classes_of(declared) != classes_of(schema):  # a streamed dataset's batches do not say what it declares
+        # A streamed dataset's batches do not say what it declares.
+        if (classes_of(declared), media_of(declared)) != (classes_of(schema), media_of(schema)):
             schema = schema.with_metadata(declared.metadata)
         return pa.RecordBatchReader.from_batches(schema, rest)
     raise QuintainError(

@@ -19,7 +19,7 @@ from quintain.errors import QuintainError
 from quintain.files import formats
 from quintain.files.ingest import text_names
 from quintain.files.ingest.takedowns import Takedowns
-from quintain.files.inputs.class_labels import Classes
+from quintain.files.inputs.class_labels import Classes, Media, classes_of, media_of
 from quintain.files.inputs.column_mapping import SOURCE_FILE, ColumnMapping, map_columns
 from quintain.files.inputs.options import (
     MAX_SKIPPED_LINES,
@@ -92,6 +92,8 @@ class Staged:
     without_text: dict[str, list[str]] = field(default_factory=dict)
     # By source URI: the classes that it declares.
     classes: dict[str, Classes] = field(default_factory=dict)
+    # The columns that any of its sources declares as media.
+    media: Media = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
@@ -242,8 +244,10 @@ class _Writer:
             self.staged.seen = list(dict.fromkeys([*self.staged.seen, *mapping.originals]))
         if not self._mappings[key].indices:  # rows with none of the wanted columns are still rows
             return pa.table({"id": pa.nulls(table.num_rows)})
-        if first and table.schema.metadata and (classes := self._mappings[key].classes(table.schema)):
-            self.staged.classes[uri] = classes
+        if first and table.schema.metadata:
+            if classes := self._mappings[key].renamed(classes_of(table.schema), table.schema):
+                self.staged.classes[uri] = classes
+            self.staged.media |= self._mappings[key].renamed(media_of(table.schema), table.schema)
         table = self._mappings[key].apply(table)
         if not self._options.without_text:
             text_names.note_columns(table, uri, self.staged.with_text, self.staged.without_text)

@@ -2,16 +2,18 @@
 
 import re
 from dataclasses import dataclass
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from quintain.errors import choices
-from quintain.files.inputs.class_labels import Classes, classes_of
 from quintain.files.inputs.declared_types import convert_declared
 from quintain.files.inputs.options import MAX_DOCUMENT_BYTES, TOO_LARGE, BadInput, NeedsFlag, Options
 from quintain.files.inputs.schemas import SchemaConflict, convert, map_leaves, require_within_limits, storable_leaf
 from quintain.table.arrow_types import BYTES, TEXT
+
+Value = TypeVar("Value")
 
 SOURCE_FILE = "source_file"
 _LIKELY_TEXT = ("content", "contents", "raw_content", "body", "document", "article")
@@ -30,15 +32,15 @@ class ColumnMapping:
     # The indices of the columns whose types the user gave.
     declared: set[int]
 
-    def classes(self, file_schema: pa.Schema) -> Classes:
-        """Returns the classes of the columns that are kept, under their names in the table, in lower case."""
-        classes = {}
-        for path, names in classes_of(file_schema).items():
+    def renamed(self, by_path: dict[str, Value], file_schema: pa.Schema) -> dict[str, Value]:
+        """Returns the entries for the columns that are kept, under their names in the table, in lower case."""
+        kept = {}
+        for path, value in by_path.items():
             for index, stored in zip(self.indices, self.schema.names, strict=True):
                 original = file_schema.field(index).name
                 if path == original or (path.startswith(f"{original}.") and path not in file_schema.names):
-                    classes[(stored + path.removeprefix(original)).lower()] = names
-        return classes
+                    kept[(stored + path.removeprefix(original)).lower()] = value
+        return kept
 
     def apply(self, table: pa.Table) -> pa.Table:
         columns = []

@@ -1,7 +1,7 @@
 """Reads zstd, bzip2 and xz files, each of which is a series of frames.
 
-The libraries' own file readers fall short. Arrow's refuses a zstd window over 128 MB, knows no dictionary, and loses the
-bytes before a cut. Python's take a damaged frame for the end of the file, and say nothing.
+The libraries' own file readers fall short. Arrow's refuses a zstd window over 128 MB, knows no dictionary, and loses
+the bytes before a cut. Python's take a damaged frame for the end of the file, and say nothing.
 """
 
 import bz2

@@ -1,4 +1,4 @@
-"""Reaches source files on S3, on Azure and on the Hugging Face Hub, and keeps the failures of storage apart from bad data.
+"""Reaches source files on S3, Azure and the Hugging Face Hub, and keeps the failures of storage apart from bad data.
 
 A reader sees only bytes that arrived. So whatever goes wrong here is an outage or a refusal, which is retried or stops
 the run, and whatever goes wrong in a reader is the file's fault, which `--on-error skip` may pass over.
