@@ -20,6 +20,8 @@ def require_some_success(plan: Plan, targets: list[Target], known: list[SpanResu
     """Refuses to commit a UDF's results if it failed on every row. Rows that had failed before do not count."""
     table = plan.table
     for target, done in zip(targets, plan.done, strict=True):
+        if target.udf.explains_failures:
+            continue
         fingerprint = target.provenance.fingerprint
         own = [result for span in known for result in span.results if result.fingerprint == fingerprint]
         failing = [prior for prior in done.values() if prior.failed]

@@ -17,7 +17,7 @@ import pyarrow as pa
 from quintain import commands
 from quintain.engine.calls import values
 from quintain.engine.calls.scrubbing import scrub_in_place, scrubbed
-from quintain.engine.calls.values import BatchResult, RowFailed, WrongValue
+from quintain.engine.calls.values import BatchResult, ExplainedFailure, RowFailed, WrongValue
 from quintain.engine.udfs.udf import StartOver, Udf
 from quintain.errors import FatalError, QuintainError
 from quintain.progress import say
@@ -198,7 +198,7 @@ class Caller:
                     failure.before = BatchResult(values.from_rows(self._udf, results))
                     raise failure from error
                 errors[row] = users_traceback(error, self._udf)
-                results.append(None)
+                results.append(error.value if isinstance(error, ExplainedFailure) else None)
         self._watchdog.rest()  # converting is no row's time, and Arrow may import pandas for it
         return BatchResult(values.from_rows(self._udf, results), errors)
 

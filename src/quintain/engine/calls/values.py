@@ -15,6 +15,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from quintain.engine.udfs.udf import Udf
+from quintain.errors import QuintainError
 from quintain.table.arrow_types import is_list, nested_types
 
 _REFUSALS = (pa.ArrowException, TypeError, ValueError, OverflowError)
@@ -23,7 +24,7 @@ _REFUSALS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 @dataclass
 class BatchResult:
     arrays: list[pa.Array]
-    # What went wrong, by place in the batch. These rows are null.
+    # What went wrong, by place in the batch. These rows are null, unless the UDF explains its failures.
     errors: dict[int, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -43,6 +44,14 @@ class RowFailed(Exception):
     def __init__(self, message: str, row: int | None = None) -> None:
         super().__init__(message)
         self.message, self.row = message, row
+
+
+class ExplainedFailure(QuintainError):
+    """Raised by a built-in UDF for a row that counts as failed, and whose columns get a `value` that says why."""
+
+    def __init__(self, message: str, value: Any = None) -> None:
+        super().__init__(message)
+        self.value = value
 
 
 class WrongValue(RowFailed):

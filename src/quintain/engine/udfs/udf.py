@@ -65,6 +65,8 @@ class Udf:
     keeps_without: str | None = None
     # Whether a built-in UDF runs a library that may hang or crash.
     may_hang: bool = False
+    # Whether a built-in UDF's own columns say why a row failed. Those are written even if every row fails.
+    explains_failures: bool = False
     # If set, only a `QuintainError` or a timeout is the row's fault. Any other error stops the run with this message.
     stop_on: Callable[[BaseException], str] | None = None
     # For a UDF whose values depend on other rows: the columns that it reads in all rows, the filter under which it
