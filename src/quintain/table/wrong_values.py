@@ -1,11 +1,12 @@
-"""Finds the wrong values that Quintain 0.1 stored, so that they count as stale although their inputs are unchanged.
+"""Finds the wrong values that earlier releases stored, so that they count as stale although their inputs are unchanged.
 
 There are three kinds: tokens of misread conversations, duplicates that were flagged wrongly, and cleaned text with
 CRLF left in. A column's provenance shows whether it may hold any. Only then are its rows read, and only once: the
-verdicts are kept beside the table.
+verdicts are kept beside the table. The same goes for text that was extracted under a wrong HTTP charset.
 """
 
 import contextlib
+import importlib.util
 import json
 import re
 import unicodedata
@@ -51,6 +52,8 @@ def wrong_fragments(table: Snapshot, column: str) -> set[int]:
         check, columns = _has_misread_conversation, [provenance.reads[0], provenance.outputs[1]]
     elif may_have_crlf(provenance):
         check, columns = _has_crlf, provenance.outputs[:1]
+    elif may_have_wrong_charsets(provenance) and all(map(importlib.util.find_spec, ["resiliparse", "webencodings"])):
+        check, columns = _has_wrong_charset, [provenance.outputs[0], "html", "charset"]
     elif may_have_wrong_duplicates(provenance) and (hashes := table.provenance.get(provenance.reads[0])):
         columns = [*provenance.outputs, "id", hashes.reads[0], *_verdicts_of_prepare(table, provenance)]
         check = _has_wrong_duplicate
@@ -72,6 +75,10 @@ def may_have_crlf(provenance: Provenance) -> bool:
     """Whether `clean` made the column before it knew of CRLF. `--no-crlf` gives the same values, but by choice."""
     knew_of_crlf = "parameter crlf" in provenance.ingredients or "--no-crlf" in provenance.command
     return provenance.udf == "clean" and not knew_of_crlf
+
+
+def may_have_wrong_charsets(provenance: Provenance) -> bool:
+    return provenance.udf == "extract" and "charset" in provenance.reads and "checks_charset" not in provenance.details
 
 
 def may_have_wrong_duplicates(provenance: Provenance) -> bool:
@@ -103,6 +110,19 @@ def _has_crlf(table: Snapshot, columns: list[str], fragments: list[int]) -> bool
     # If the line after it was removed, half a CRLF ends the text.
     found = (pc.match_substring_regex(batch[0], r"\r(\n|$)") for batch in table.scan(columns, None, fragments))
     return any(matches.true_count for matches in found)
+
+
+def _has_wrong_charset(table: Snapshot, columns: list[str], fragments: list[int]) -> bool:
+    """Reads only the pages whose text shows a sign: what UTF-8 could not decode, or more than ASCII from another."""
+    from quintain.table import charsets
+
+    text = filters.quote(columns[0])
+    has_sign = f"{text} LIKE '%\ufffd%' OR (charset <> 'utf-8' AND regexp_match({text}, '[^[:ascii:]]'))"
+    for batch in table.scan(["html", "charset"], f"charset IS NOT NULL AND ({has_sign})", fragments, batch_size=64):
+        for page, charset in zip(batch["html"].to_pylist(), batch["charset"].to_pylist(), strict=True):
+            if isinstance(page, bytes) and charsets.is_wrong(page, charset):
+                return True
+    return False
 
 
 def _has_misread_conversation(table: Snapshot, columns: list[str], fragments: list[int]) -> bool:

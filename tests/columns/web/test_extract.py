@@ -1,5 +1,5 @@
+import dataclasses
 import re
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import quintain as qt
-from quintain.columns.web import extract
+from quintain import commands
 from quintain.engine.maintenance.compaction import compact
 from quintain.engine.maintenance.drop import drop
 from quintain.engine.maintenance.reclaim import reclaim
@@ -67,19 +67,77 @@ def test_the_http_charset_decides_and_pages_without_text_have_a_reason(extractor
     assert (done.documents, done.without_text) == (3, {"no text": 1, "too large": 1})
 
 
-def test_a_page_that_hangs_is_null_and_the_rest_go_on(tmp_path, monkeypatch):
-    def hanging(html):
-        while b"page 1," in html:
-            try:  # noqa: SIM105
-                time.sleep(1)
-            except Exception:
-                pass
-        return "text"
+RUSSIAN = "Жители города вышли на площадь, чтобы посмотреть концерт."
+LEGACY = {
+    "windows-1251": RUSSIAN,
+    "koi8-r": RUSSIAN,
+    "windows-1252": "Die Bürger gingen auf den großen Platz, um das schöne Konzert zu hören.",
+    "iso-8859-2": "Mieszkańcy miasta wyszli na główny plac, żeby obejrzeć koncert świąteczny.",
+    "shift_jis": "市民はコンサートを見るために広場に集まりました。",
+    "gbk": "市民们来到广场观看音乐会。大家都很高兴。",
+    "euc-kr": "시민들은 콘서트를 보기 위해 광장에 모였습니다.",
+}
 
-    monkeypatch.setitem(extract._EXTRACTORS, "trafilatura", lambda: hanging)
-    qt.ingest(table := tmp_path / "t", pages(tmp_path / "a.warc", range(3)))
-    qt.extract(table, timeout=0.2, workers=0)
-    assert read(table, "extract_error") == [None, "timed out", None] and read(table, "text") == ["text", None, "text"]
+
+def encoded(text, encoding, meta):
+    head = f'<head><meta http-equiv="Content-Type" content="text/html; charset={meta}"></head>' if meta else ""
+    return f"<html>{head}<body><article><p>{' '.join([text] * 6)}</p></article></body></html>".encode(encoding)
+
+
+@pytest.mark.parametrize("extractor", EXTRACTORS)
+def test_a_wrong_http_charset_or_a_wrong_meta_tag_gives_the_right_text(extractor, tmp_path):
+    cases = []
+    for legacy, text in LEGACY.items():
+        for real in (legacy, "utf-8"):
+            for wrong in ("utf-8", "iso-8859-1", "windows-1251", "utf-16"):
+                cases += [(text, encoded(text, real, real), wrong), (text, encoded(text, real, wrong), real)]
+            cases.append((text, encoded(text, real, None), real))
+        cases.append((text, encoded(text, "utf-8", None), "iso-8859-1"))
+        cases.append((text, encoded(text, "utf-8", None) + b"<!-- \xa9 -->", "utf-8"))
+        if legacy != "iso-8859-2":  # which only a declaration tells from its relatives
+            cases += [(text, encoded(text, legacy, None), wrong) for wrong in ("utf-8", "iso-8859-1")]
+    cases.append((RUSSIAN, encoded(RUSSIAN, "utf-16-le", None), "utf-16"))
+    _, html, charset = zip(*cases, strict=True)
+    qt.ingest(table := tmp_path / "t", pa.table({"html": html, "charset": charset}))
+    qt.extract(table, extractor=extractor, workers=0)
+    assert [case[1:] for case, found in zip(cases, read(table, "text"), strict=True) if case[0] not in found] == []
+
+
+def test_only_fragments_that_an_earlier_release_decoded_wrongly_are_extracted_again(tmp_path):
+    table, html = tmp_path / "t", encoded(RUSSIAN, "windows-1251", "windows-1251")
+    for charset in ("windows-1251", "utf-8", "iso-8859-1"):
+        qt.ingest(table, pa.table({"id": [charset], "html": [html], "charset": [charset]}))
+
+    identity, outputs = {"extractor": "trafilatura", "max_bytes": 5_000_000}, ["text", "extract_error"]
+
+    @qt.udf(dict.fromkeys(outputs, pa.string()), name="extract", version=1, identity=identity)
+    def released(html, charset: str | None):
+        return " ".join([RUSSIAN] * 6).encode("windows-1251").decode(charset, "replace"), None
+
+    command = commands.arguments("extract", **identity, prefix="")
+    qt.backfill(table, dataclasses.replace(released, command=command, keeps_without="html"), workers=0)
+    before = lance.dataset(table).get_fragments()[0].metadata.files
+    with pytest.raises(qt.QuintainError, match='"text" is stale for 2 rows'):
+        qt.export(table, tmp_path / "out", workers=0)
+    qt.refresh(table, workers=0)
+    assert read(table, "text") == [" ".join([RUSSIAN] * 6)] * 3 and set(states(table).values()) == {"complete"}
+    assert lance.dataset(table).get_fragments()[0].metadata.files == before
+
+
+@pytest.mark.parametrize("others", [0, 2])
+def test_a_page_that_hangs_in_compiled_code_times_out_and_the_next_run_tries_it_again(others, tmp_path):
+    def run(timeout):
+        return qt.extract(table, extractor="resiliparse", timeout=timeout, workers=0)
+
+    html = [page(sentence(n)) for n in range(others)]
+    html.insert(others // 2, "<div>" * 6000 + sentence(9))
+    qt.ingest(table := tmp_path / "t", pa.table({"html": html}))
+    done = run(0.1)
+    assert (done.documents, done.without_text) == (others, {"timed out": 1})
+    assert read(table, "extract_error")[others // 2] == "timed out" and run(0.1).version == done.version
+    done = run(60)
+    assert (done.documents, done.without_text) == (others + 1, {})
+    assert read(table, "text")[others // 2] == sentence(9) and run(60).version == done.version
 
 
 def test_given_and_extracted_texts_share_a_table_through_every_change(tmp_path, ray_address):

@@ -184,7 +184,7 @@ def test_readers_leave_out_truncated_pages_through_every_step(tmp_path):
     cli("report", table, "-o", tmp_path / "report.html")
     assert "is_truncated" in (tmp_path / "report.html").read_text()
 
-    done = qt.ingest(tmp_path / "narrow", path, columns=["html"], workers=0)
+    done = qt.ingest(tmp_path / "narrow", path, columns=["url"], workers=0)
     assert (done.rows, done.passed_over) == (1, {"truncated": 3})
     qt.ingest(table := tmp_path / "again", tmp_path / "first", workers=0)
     qt.ingest(table, write(tmp_path / "b.wet", [conversion(9, text, cut)]), workers=0)

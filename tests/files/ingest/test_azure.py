@@ -61,7 +61,8 @@ def test_a_source_on_azure_needs_its_account(tmp_path):
 
 @pytest.mark.slow
 def test_sources_tables_and_exports_may_be_on_azure(container, tmp_path):
-    assert qt.ingest(table := f"{container}/t.lance", f"{container}/raw/*.parquet", workers=0).rows == 100
+    table = f"{container}/t.lance"
+    assert qt.ingest(table, f"{container}/raw/*.parquet", workers=0).rows == 100
     assert qt.ingest(table, f"{container}/raw", workers=0).rows == 100
     qt.export(table, f"{container}/out", workers=0)
     qt.ingest(tmp_path / "t", f"{container}/out", workers=0)

@@ -2,19 +2,18 @@
 
 import dataclasses
 import importlib.util
-import logging
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import pyarrow as pa
 
 from quintain import commands
 from quintain.columns.flagged import tally
+from quintain.columns.web.extractors import EXTRACTORS, MainText
 from quintain.engine.backfill.backfill import backfill
+from quintain.engine.calls.helper_process import Crashed, HelperProcess, TimedOut
+from quintain.engine.calls.values import ExplainedFailure
 from quintain.engine.udfs.udf import udf
 from quintain.errors import QuintainError, require_at_least, require_choice
 from quintain.table import filters
@@ -33,71 +32,21 @@ class Extracted:
     seconds: float
 
 
-def _trafilatura() -> Callable[[str | bytes], str | None]:
-    import trafilatura
-
-    logging.getLogger("trafilatura").setLevel(logging.CRITICAL)
-    return lambda html: trafilatura.extract(html, include_comments=False)
-
-
-def _resiliparse() -> Callable[[str | bytes], str | None]:
-    from resiliparse.extract.html2text import extract_plain_text
-    from resiliparse.parse.encoding import bytes_to_str, detect_encoding
-
-    def text_of(html: str | bytes) -> str:
-        page = (
-            html if isinstance(html, str) else bytes_to_str(html, detect_encoding(html, from_html_meta=True) or "utf-8")
-        )
-        return extract_plain_text(page, main_content=True, alt_texts=False, list_bullets=False)
-
-    return text_of
-
-
-_EXTRACTORS = {"trafilatura": _trafilatura, "resiliparse": _resiliparse}
-
-
-class _TimedOut(BaseException):
-    """No `Exception`, since the libraries catch those and carry on."""
-
-
-@contextmanager
-def _alarm(seconds: float) -> Iterator[None]:
-    """Interrupts Python code. A hang in compiled code is left to the backfill's timeout, which kills the worker."""
-
-    def ring(*_: object) -> None:
-        raise _TimedOut
-
-    if not seconds or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGALRM, ring)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)
-
-
 class _Extractor:
     def __init__(self, extractor: str, max_bytes: int, timeout: float) -> None:
-        self._text_of, self._max_bytes, self._timeout = _EXTRACTORS[extractor](), max_bytes, timeout
+        self._max_bytes, self._timeout = max_bytes, timeout
+        self._main_text = HelperProcess(partial(MainText, extractor), timeout)
 
     def __call__(self, html: bytes | str, charset: str | None = None) -> tuple[str | None, str | None]:
-        import webencodings
-
         if len(html) > self._max_bytes:
             return None, "too large"
-        if isinstance(html, bytes) and charset and webencodings.lookup(charset):
-            html = webencodings.decode(html, charset)[0]  # as a browser does
+        # Either may be the machine's fault, so the page counts as failed, and the next run tries it again.
         try:
-            with _alarm(self._timeout):
-                text = (self._text_of(html) or "").strip()
-        except _TimedOut:
-            return None, "timed out"
-        except Exception as error:
-            return None, f"failed: {type(error).__name__}"
-        return (text, None) if text else (None, "no text")
+            return self._main_text(html, charset)
+        except TimedOut:
+            raise ExplainedFailure(f"No text after {self._timeout:g} s.", (None, "timed out")) from None
+        except Crashed:
+            raise ExplainedFailure("The page crashed the extractor.", (None, "crashed")) from None
 
 
 def extract(
@@ -119,14 +68,14 @@ def extract(
         table: A Lance table's path or URI.
         extractor: "trafilatura", or "resiliparse", which is about eight times as fast and a little less exact.
         max_bytes: A larger page gets no text.
-        timeout: Nor does one that takes more seconds than this; 0 for no limit.
+        timeout: Nor does one that takes more seconds than this; 0 for no limit. The next run tries it again.
         prefix: Put before the new columns' names.
         where, replace, workers, address, wait: As in `backfill`.
     """
     began, snapshot, name = time.monotonic(), Snapshot(table), f"{prefix}text"
-    require_choice("extractor", extractor, _EXTRACTORS)
+    require_choice("extractor", extractor, EXTRACTORS)
     require_at_least(0, max_bytes=max_bytes, timeout=timeout)
-    if not all(map(importlib.util.find_spec, (extractor, "webencodings"))):
+    if not all(map(importlib.util.find_spec, (extractor, "resiliparse", "webencodings"))):
         raise QuintainError(f'This extractor needs an extra, on every node. Run: pip install "quintain[{extractor}]"')
     if (
         kind := snapshot.field("html", "`quintain ingest` makes it from WARC and HTML files.").type
@@ -141,11 +90,15 @@ def extract(
         inputs=["html", *["charset"] * has_charset],
         version=1,
         identity=identity,
-        details={"extractor": extractor},
+        details={"extractor": extractor, "checks_charset": True},
     )
     command = commands.arguments("extract", extractor=extractor, max_bytes=max_bytes, prefix=prefix)
     texts = dataclasses.replace(
-        declared(_Extractor).bind(**identity, timeout=timeout), command=command, keeps_without="html", may_hang=True
+        declared(_Extractor).bind(**identity, timeout=timeout),
+        command=command,
+        keeps_without="html",
+        may_hang=True,
+        explains_failures=True,
     )
     done = backfill(
         table,
@@ -153,7 +106,7 @@ def extract(
         where=where,
         replace=replace,
         on_error="null",
-        timeout=2 * timeout,
+        timeout=0,  # the helper process keeps the time
         workers=workers,
         address=address,
         wait=wait,
@@ -161,7 +114,9 @@ def extract(
     dataset, where = snapshot.at(done.version).dataset, filters.checked(snapshot, where)
     errors = dataset.to_batches([f"{prefix}extract_error"], where, batch_size=65_536)
     reasons = {each.name: each.documents for each in tally((batch[0], pa.repeat(0, len(batch))) for batch in errors)}
-    reasons |= {"crashed or hung (see `quintain status`)": done.failed} if done.failed else {}
+    has_neither = f"{filters.quote(name)} IS NULL AND {filters.quote(f'{prefix}extract_error')} IS NULL"
+    if done.failed and (lost := dataset.count_rows(filters.narrowed(where, has_neither, "html IS NOT NULL"))):
+        reasons["lost their worker (see `quintain status`)"] = lost
     documents = dataset.count_rows(filters.narrowed(where, f"{filters.quote(name)} IS NOT NULL"))
     return Extracted(done.version, documents, reasons, time.monotonic() - began)
 

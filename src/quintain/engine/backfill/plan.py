@@ -9,6 +9,7 @@ from lance.fragment import FragmentMetadata
 from quintain.engine.backfill.results import SpanResult, UdfResult
 from quintain.engine.backfill.reuse import Earlier, find_earlier
 from quintain.engine.backfill.targets import Target
+from quintain.table import wrong_values
 from quintain.table.freshness import Freshness
 from quintain.table.provenance import ColumnFile, Provenance, digest
 from quintain.table.snapshot import Snapshot, deletions
@@ -73,11 +74,20 @@ def make_plan(table: Snapshot, targets: list[Target], checkpoints: Iterable[Span
     return _Planner(table, targets, checkpoints, retry).plan()
 
 
+def _wrongly_decoded(table: Snapshot, target: Target) -> set[int]:
+    """Returns the fragments whose extracted text follows from its inputs, and must still be made again."""
+    column = target.udf.columns[0]
+    provenance = target.previous(table, column)
+    is_suspect = provenance and wrong_values.may_have_wrong_charsets(provenance)
+    return wrong_values.wrong_fragments(table, column) if is_suspect else set()
+
+
 class _Planner:
     def __init__(self, table: Snapshot, targets: list[Target], checkpoints: Iterable[SpanResult], retry: bool) -> None:
         self._table, self._targets, self._retry = table, targets, retry
         self._freshness = Freshness(table)
         self._earlier = {target.udf: find_earlier(table, target) for target in targets}
+        self._wrong = {target.udf: _wrongly_decoded(table, target) for target in targets}
         self._results: dict[str, list[tuple[SpanResult, UdfResult]]] = defaultdict(list)
         self._parts: dict[str, list[SpanResult]] = defaultdict(list)
         for checkpoint in sorted(checkpoints, key=lambda each: (-each.written, each.checkpoint.path)):
@@ -149,6 +159,8 @@ class _Planner:
         columns = target.udf.columns
         provenance = target.previous(self._table, columns[0])
         if provenance is None or (key := self._key(fragment, provenance, priors)) is None:
+            return None
+        if fragment.id in self._wrong[target.udf]:
             return None
         earlier = None
         if not all(target.previous(self._table, c) and self._freshness.holds(fragment, c, key) for c in columns):

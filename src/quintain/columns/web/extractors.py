@@ -1,0 +1,45 @@
+"""The libraries that find a page's main text. This module runs in a helper process, so it imports little."""
+
+import logging
+from collections.abc import Callable
+
+
+def _trafilatura() -> Callable[[str | bytes], str | None]:
+    import trafilatura
+
+    logging.getLogger("trafilatura").setLevel(logging.CRITICAL)
+    return lambda html: trafilatura.extract(html, include_comments=False)
+
+
+def _resiliparse() -> Callable[[str | bytes], str | None]:
+    from resiliparse.extract.html2text import extract_plain_text
+    from resiliparse.parse.encoding import bytes_to_str, detect_encoding
+
+    def text_of(html: str | bytes) -> str:
+        page = (
+            html if isinstance(html, str) else bytes_to_str(html, detect_encoding(html, from_html_meta=True) or "utf-8")
+        )
+        return extract_plain_text(page, main_content=True, alt_texts=False, list_bullets=False)
+
+    return text_of
+
+
+EXTRACTORS = {"trafilatura": _trafilatura, "resiliparse": _resiliparse}
+
+
+class MainText:
+    """Returns a page's text, or None and the reason why it has none."""
+
+    def __init__(self, extractor: str) -> None:
+        from quintain.table import charsets
+
+        self._text_of, self._decode = EXTRACTORS[extractor](), charsets.decode
+
+    def __call__(self, html: bytes | str, charset: str | None) -> tuple[str | None, str | None]:
+        try:
+            if isinstance(html, bytes) and charset:
+                html = self._decode(html, charset) or html
+            text = (self._text_of(html) or "").strip()
+        except Exception as error:
+            return None, f"failed: {type(error).__name__}"
+        return (text, None) if text else (None, "no text")
