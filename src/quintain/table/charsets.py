@@ -53,30 +53,31 @@ def _encoding(page: bytes, sent: Encoding) -> Encoding:
     declared = [encoding for encoding in dict.fromkeys([sent, meta]) if _is_credible(page, encoding)]
     if len(declared) == 1:
         return declared[0]
+    if not declared and sent.name == "utf-8" and utf8_errors < 0.95 and _may_be_western(page):
+        return UTF8  # with a part, such as a sidebar, in another encoding
     if (detected := _detect(page)) is None:
         return UTF8 if sent.name.startswith("utf-") else sent
     if not declared:
-        is_mixed = sent.name == "utf-8" and detected.name == "windows-1252" and utf8_errors < 1
-        return UTF8 if is_mixed else detected
+        return detected
     # The detector may name a close relative of the right encoding. A tie goes to the HTTP charset.
     expected = _characters(page, detected)
     return max(declared, key=lambda encoding: (_characters(page, encoding) & expected).total())
 
 
 def _detect(page: bytes) -> Encoding | None:
-    name = detect_encoding(page, html5_compatible=False)
-    if not name or name.lower().startswith("utf"):
-        return None
-    try:
-        return lookup(name) or Encoding(name, codecs.lookup(name))
-    except LookupError:
-        return None
+    """Returns None if the detector names no legacy encoding of the web. It knows Korean's only as UHC."""
+    name = (detect_encoding(page, html5_compatible=False) or "").lower()
+    return None if name.startswith("utf") else lookup("euc-kr" if name in ("uhc", "cp949") else name)
+
+
+def _may_be_western(page: bytes) -> bool:
+    return len(_FOREIGN_WORD.findall(page)) < _MANY_WORDS
 
 
 def _is_credible(page: bytes, encoding: Encoding) -> bool:
     """Whether a page that is not Unicode could be in this encoding. Windows-1252 is the servers' usual default."""
     if encoding.name == "windows-1252":
-        return len(_FOREIGN_WORD.findall(page)) < _MANY_WORDS
+        return _may_be_western(page)
     return not encoding.name.startswith("utf-") and _errors(page, encoding) < 0.1
 
 

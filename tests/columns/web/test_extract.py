@@ -96,6 +96,8 @@ def test_a_wrong_http_charset_or_a_wrong_meta_tag_gives_the_right_text(extractor
         cases.append((text, encoded(text, "utf-8", None) + b"<!-- \xa9 -->", "utf-8"))
         if legacy != "iso-8859-2":  # which only a declaration tells from its relatives
             cases += [(text, encoded(text, legacy, None), wrong) for wrong in ("utf-8", "iso-8859-1")]
+    german = LEGACY["windows-1252"]
+    cases.append((german, encoded(german, "utf-8", None) + b"<!-- Caf\xe9 -->" * 40, "utf-8"))
     cases.append((RUSSIAN, encoded(RUSSIAN, "utf-16-le", None), "utf-16"))
     _, html, charset = zip(*cases, strict=True)
     qt.ingest(table := tmp_path / "t", pa.table({"html": html, "charset": charset}))
