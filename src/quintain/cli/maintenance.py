@@ -70,12 +70,16 @@ def delete(
     ] = False,
     purge: Annotated[bool, Option("--purge", help="Remove their bytes and all older versions, for good.")] = False,
     yes: Annotated[bool, Option("--yes", help="Purge without asking.")] = False,
+    forget_child: Annotated[
+        list[str] | None, Option(metavar="TABLE", help="A child table that was deleted for good.")
+    ] = None,
     dry_run: o.DryRun = False,
     text_column: o.TextColumn = "text",
     url_column: o.UrlColumn = "url",
     **shared: Any,
 ) -> Report:
-    """Delete rows and their children. With --purge, remove their bytes, and keep them out of later ingests."""
+    """Delete rows and their children. With --purge, remove their bytes, and keep them from coming back."""
+    forget_child = forget_child or []
     done = quintain.delete(**{name: value for name, value in locals().items() if name != "shared"}, **shared)
     yield done
     verb = "Would delete" if dry_run else "Deleted"

@@ -2,9 +2,10 @@
 
 import hashlib
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -12,10 +13,11 @@ import pyarrow as pa
 
 from quintain.columns.buffers import text_buffers
 from quintain.columns.chat.text_input import TextInput
-from quintain.columns.hashes.signatures import SIGNATURE, as_matrix, sign
+from quintain.columns.hashes.signatures import SIGNATURE, as_matrix, few_shingles, sign
 from quintain.engine.executors.executor import Executor
 from quintain.engine.stages.chunks import POSITION, Chunks
 from quintain.engine.stages.stage import Output, Stage
+from quintain.table.addresses import values_at
 from quintain.table.freshness import Freshness
 from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot
@@ -189,4 +191,29 @@ def find_copies(
     signer = ByText(TextInput([column]), similarity=similarity)
     parts = (pa.array(texts[start : start + 1024], pa.large_string()) for start in range(0, len(texts), 1024))
     known = np.concatenate([signer.sign(part.fill_null(""))[0] for part in parts])
-    return find_pairs(table, Query(known, signer, None, np.empty(0, np.int64), None), place, executor)[1]
+    numbers, rows = find_pairs(table, Query(known, signer, None, np.empty(0, np.int64), None), place, executor)
+    return rows[_are_alike(table, column, texts, numbers, rows, similarity)] if len(rows) else rows
+
+
+def _are_alike(
+    table: Snapshot, column: str, texts: list[str], numbers: np.ndarray, rows: np.ndarray, similarity: float
+) -> np.ndarray:
+    """Checks matches between short texts by their shingles, as `dedup` does, since their signatures may collide."""
+    parts = (pa.array(texts[start : start + 1024], pa.large_string()) for start in range(0, len(texts), 1024))
+    known = [shingles for part in parts for shingles in _shingle_sets(part)]
+    found = [shingles for part in values_at(table, rows, column) for shingles in _shingle_sets(part.combine_chunks())]
+    with_shingle = defaultdict(list)
+    for shingles in known:
+        for shingle in shingles:
+            with_shingle[shingle].append(shingles)
+    alike = np.ones(len(rows), bool)
+    for place, (number, own) in enumerate(zip(numbers, found, strict=True)):
+        if own and known[number]:  # the search gave only the first match, which may be the one by chance
+            others = chain([known[number]], *(with_shingle[shingle] for shingle in own))
+            alike[place] = any(len(own & other) >= similarity * len(own | other) for other in others)
+    return alike
+
+
+def _shingle_sets(texts: pa.Array) -> list[set[int]]:
+    """Gives an empty set for a text that is not short."""
+    return [set(shingles) - {0} for shingles in few_shingles(texts).tolist()]

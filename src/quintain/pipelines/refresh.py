@@ -16,6 +16,8 @@ from quintain.duplicates.rules import Rules
 from quintain.engine.backfill.backfill import backfill
 from quintain.engine.backfill.commit import start_watching
 from quintain.engine.backfill.targets import is_unchanged
+from quintain.engine.executors.executor import Executor
+from quintain.engine.maintenance.returned import purge_returned
 from quintain.engine.udfs.loading import load_udfs
 from quintain.engine.udfs.udf import Udf
 from quintain.errors import QuintainError
@@ -77,18 +79,25 @@ def refresh(
             if snapshot.provenance[step.columns[0]].fingerprint != step.provenance.fingerprint:
                 passes.append(step.columns)
 
+    if not dry_run:
+        snapshot = purge_returned(snapshot, Executor(workers, address, wait=wait, written=(snapshot.uri,)))
     for is_second_round in (False, True):
         # A flag that the first round has updated may mark the copy that `dedup` kept.
         if is_second_round and (dry_run or not passes or not _has_better_survivors(snapshot, snapshot.provenance)):
             break
         work = _plan(snapshot, own, base_url, problems)
-        for steps in _passes(snapshot, work):
-            before = snapshot.version
+        left = list(_passes(snapshot, work))
+        while left:
+            steps, before = left.pop(0), snapshot
             if not dry_run:
                 _run(snapshot, {step: work[step] for step in steps}, timeout, cluster)
                 snapshot = snapshot.at(None)
-            if dry_run or snapshot.version != before:
+            if dry_run or snapshot.version != before.version:
                 passes.append([column for step in steps for column in step.columns])
+            # The pass has met a purged text, and the loss of its row outdates columns such as `is_dup` again.
+            if snapshot.dataset.count_rows() < before.dataset.count_rows():
+                work = _plan(snapshot, own, base_url, problems)
+                left = list(_passes(snapshot, work))
     if not dry_run:
         snapshot = indices.repair(snapshot).at(None)
     if complaints := _complaints(snapshot, problems):

@@ -20,8 +20,10 @@ FAILURES = "_quintain/failures"
 LEDGERS = "_quintain/sources"
 # The proofs that compacted columns are current.
 PROOFS = "_quintain/vouchers"
-# The hashes of purged documents, which `ingest` leaves out.
+# The hashes of purged documents, which every step leaves out.
 TAKEDOWNS = "_quintain/takedowns"
+# The rows in which a backfill has found a purged document, until they are purged too.
+RETURNED = "_quintain/returned"
 # The ids of the rows that `delete` removed, for the table's recipe.
 DELETES = "_quintain/deletes"
 # There while a purge is running or interrupted.
@@ -36,6 +38,12 @@ WATCHED = "_quintain/watched"
 INDICES = "_quintain/indices"
 # The start of a probe file's name. Workers look for one to check that they see the driver's storage.
 PROBE = "_quintain/seen-"
+
+# A purge removes every side file that the latest version does not need, except these, which hold no value of any row.
+WITHOUT_ROWS = (
+    *(LEDGERS, PROOFS, TAKEDOWNS, RETURNED, DELETES, PURGING, READERS, WATCHED, INDICES),
+    *("_quintain/tokenizers", "_quintain/blocklists", "_quintain/eval_sets", "_quintain/checked_"),
+)
 
 INGEST_FILE = re.compile(r"[0-9a-f]{40}\.lance")
 # What a kill leaves of an atomic write to a local disk.

@@ -3,6 +3,7 @@
 The schema's metadata names the record, so it changes in the same commit as the rows.
 """
 
+import re
 import secrets
 from dataclasses import asdict, dataclass, field
 from typing import Self
@@ -60,6 +61,15 @@ class Parent:
         """Names all that the children of one of the parent's fragments follow from."""
         identities = [table.identity(fragment, column) for column in self.reads]
         return digest(self.ingredients, self.where, fragment.physical_rows, deletions(fragment), identities)
+
+    def shares_fragments(self, table: Snapshot) -> bool:
+        """Whether some children were made from files that this table has. It is then the parent, wherever it lies."""
+        keys = {key.removeprefix("deleting ") for key in self.fragments}
+        return not keys.isdisjoint(self.key(table, fragment) for fragment in table.fragments)
+
+    def was_made_at(self, uri: str) -> bool:
+        """Whether the last `expand` wrote the child to this place, which its command names."""
+        return re.search(rf"""[ ='"]{re.escape(uri)}([ '"]|$)""", self.remedy) is not None
 
     def has_changed_files(self, child: Snapshot) -> bool:
         found = {place: contents_of(child, place) for place in self.watched}

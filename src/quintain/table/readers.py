@@ -24,9 +24,17 @@ def register(table: Store, kind: Kind, uri: str, **details: Any) -> None:
         say(f"Note: {table.root} cannot be written to, so a `quintain delete` there will not know of this {kind}.")
 
 
-def load(table: Store, kind: Kind) -> list[dict[str, Any]]:
+def _notes(table: Store, kind: Kind) -> dict[str, dict[str, Any]]:
     paths = [path for path in table.list(READERS) if path.startswith(f"{READERS}/{kind}-")]
-    records = in_threads(table.read_json, paths)
-    for path, record in zip(paths, records, strict=True):
-        require_format(record, FORMAT, path)
-    return sorted(records, key=lambda each: each["uri"])
+    notes = dict(zip(paths, in_threads(table.read_json, paths), strict=True))
+    for path, note in notes.items():
+        require_format(note, FORMAT, path)
+    return notes
+
+
+def load(table: Store, kind: Kind) -> list[dict[str, Any]]:
+    return sorted(_notes(table, kind).values(), key=lambda note: note["uri"])
+
+
+def forget(table: Store, kind: Kind, uri: str) -> None:
+    table.delete_all([path for path, note in _notes(table, kind).items() if note["uri"] == uri])

@@ -195,3 +195,12 @@ def test_a_path_parameter_counts_by_its_contents(table, tmp_path):
     assert state(child) == "behind"
     qt.expand(table, with_ending.bind(file=file), child, workers=0)
     assert state(child) == "current" and {text[-1] for text in read(child, "text")} == {"?"}
+
+
+def test_a_large_copied_column_is_not_repeated_for_all_children_at_once(tmp_path):
+    page = "A sentence of some words goes here. " * 10_000
+    qt.ingest(table := tmp_path / "pages", pa.table({"text": [page, "Short"], "html": [page, "<p>"]}), workers=0)
+    qt.chunk(table, child := tmp_path / "child", tokens=256, columns=["html"], workers=0)
+    fragments = lance.dataset(child).get_fragments()
+    assert len(fragments) > 1 and max(fragment.count_rows() for fragment in fragments) * len(page) < 50_000_000
+    assert lance.dataset(child).count_rows("(parent_id LIKE '%1') != (html = '<p>')") == 0

@@ -2,21 +2,18 @@ import io
 import json
 import random
 import shutil
-import tempfile
 from pathlib import Path
 
 import lance
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from lance.file import LanceFileReader
 
 import quintain as qt
-from quintain.pipelines.deletion import removal
+from quintain.engine.maintenance import removal
 from quintain.table.store import Store
+from tests.pipelines.deletion.traces import SECRET, decoded
 from tests.support import Calls, cli, illustrated_table, make_table, read, states
-
-SECRET = "zebrafish"
 
 
 def documents():
@@ -42,20 +39,6 @@ def ingested(table, folder):
 @pytest.fixture
 def table(tmp_path):
     return ingested(str(tmp_path / "t"), tmp_path)
-
-
-def decoded(table):
-    """All that the files under a table hold, as text."""
-    store, found = Store(str(table)), []
-    for path in store.list():
-        data = store.read(path)
-        found.append(data.decode(errors="replace"))
-        if data.endswith(b"LANC") and path.endswith(".lance"):
-            with tempfile.NamedTemporaryFile() as file:
-                Path(file.name).write_bytes(data)
-                if (reader := LanceFileReader(file.name)).num_rows():
-                    found.append(str(reader.read_all().to_table().to_pylist()))
-    return "\n".join(found)
 
 
 def test_a_delete_shows_what_would_go_and_counts_the_copies_that_remain(table, tmp_path, capsys):
@@ -247,13 +230,11 @@ def test_a_purge_refuses_a_filter_that_new_rows_lack_and_warns_of_work_that_it_w
         qt.delete(table, where="bad", purge=True, yes=True, workers=0)
 
 
-def test_a_purge_takes_the_children_of_rows_that_lance_deleted_and_names_a_lost_child(table, tmp_path, capsys):
-    for name in ("child", "lost"):
-        qt.chunk(table, tmp_path / name, tokens=50, workers=0)
-    (tmp_path / "lost").rename(tmp_path / "moved")
+def test_a_purge_takes_the_children_of_rows_that_lance_deleted(table, tmp_path):
+    qt.chunk(table, tmp_path / "child", tokens=50, workers=0)
     lance.dataset(table).delete("n IN (3, 20, 30)")
     qt.delete(table, where="n = 9", purge=True, yes=True, workers=0)
-    assert SECRET not in decoded(tmp_path / "child") and f"no longer there: {tmp_path}/lost" in capsys.readouterr().err
+    assert SECRET not in decoded(tmp_path / "child")
 
 
 def test_a_takedown_knows_the_cleaned_text_tells_images_apart_and_can_go_with_the_recipe(table, tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ from quintain.engine.backfill.driver import Driver, first_plan
 from quintain.engine.backfill.losses import require_no_loss
 from quintain.engine.backfill.targets import columns_of, targets_for
 from quintain.engine.executors.executor import Executor
+from quintain.engine.maintenance.returned import purge_returned
 from quintain.engine.udfs.loading import load_udfs
 from quintain.engine.udfs.udf import Udf
 from quintain.errors import QuintainError, require_at_least, require_choice
@@ -98,5 +99,5 @@ def backfill(
             table = driver.run(table, one_pass)
         return table
 
-    version = with_restarts(snapshot.uri, run_passes).version
+    version = purge_returned(with_restarts(snapshot.uri, run_passes), executor).version
     return Backfilled(columns_of(targets), version, driver.rows, sum(driver.failed.values()), time.monotonic() - began)

@@ -10,6 +10,7 @@ from quintain.engine.backfill.failed_runs import require_some_success
 from quintain.engine.backfill.groups import Groups
 from quintain.engine.backfill.plan import Plan, Work, make_plan
 from quintain.engine.backfill.results import SpanResult
+from quintain.engine.backfill.screening import takedowns_for
 from quintain.engine.backfill.spans import Span, chain, cut, large_first, task_rows
 from quintain.engine.backfill.targets import Target, columns_of
 from quintain.engine.backfill.task import BackfillStage
@@ -121,7 +122,8 @@ class Driver:
         targets = [replace(targets[0], udf=first), *targets[1:]]
         # In this process, only an `async` call can be given up on.
         timeout = self.timeout if executor.limit != 0 or first.is_async else None
-        stage = BackfillStage(table.uri, table.version, BACKFILL_CHECKPOINTS, targets, self.lenient, timeout)
+        takedowns = takedowns_for(table, [target.udf for target in targets])
+        stage = BackfillStage(table.uri, table.version, BACKFILL_CHECKPOINTS, targets, self.lenient, timeout, takedowns)
         for span, checkpoint in stage.run(queue, executor, listed(columns_of(targets))):
             work, parts, result = span.work, left[span.work.name][0], SpanResult.of(checkpoint)
             if result.whole and _changes_nothing(work, result, targets):

@@ -27,6 +27,8 @@ def require_some_success(plan: Plan, targets: list[Target], known: list[SpanResu
         failing = [prior for prior in done.values() if prior.failed]
         if not failing or any(result.succeeded != 0 for result in own) or not _is_all_failure(table, target, done):
             continue
+        if _is_one_group(table, target):
+            continue
         error = results.load_failures(table.store, failing[0].nonce)[0]["error"]
         # Nothing in these is worth keeping, and they would pass for an interrupted backfill.
         spans = [span for span in known if all(result.fingerprint == fingerprint for result in span.results)]
@@ -39,6 +41,14 @@ def require_some_success(plan: Plan, targets: list[Target], known: list[SpanResu
             f"{counted(sum(prior.failed for prior in failing), 'failure')}:\n{private.scrub(error)}\n"
             "Fix that, and run the same command again."
         )
+
+
+def _is_one_group(table: Snapshot, target: Target) -> bool:
+    """Whether a UDF with `by=` was called only once. One bad row then fails all, which says nothing about the UDF."""
+    if not (keys := list(target.udf.by)):
+        return False
+    rows = table.dataset.to_table(keys, filters.any_of(target.provenance.where))
+    return all(len(rows[key].unique()) == 1 for key in keys)
 
 
 def _is_all_failure(table: Snapshot, target: Target, done: dict[int, Prior]) -> bool:

@@ -53,6 +53,8 @@ class SpanResult:
     deletions: str
     results: list[UdfResult]
     written: float
+    # Whether a UDF saw rows of other fragments. Checkpoints of formats 1 and 2 do not say.
+    reads_other_rows: bool = True
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:

@@ -14,17 +14,20 @@ import pyarrow.compute as pc
 from quintain.engine.backfill import results, reuse
 from quintain.engine.backfill.plan import Computation
 from quintain.engine.backfill.results import UdfResult
+from quintain.engine.backfill.screening import screen
 from quintain.engine.backfill.spans import Span
 from quintain.engine.backfill.targets import Target
 from quintain.engine.calls.caller import called_rows, describe_failure, for_all_rows, nulls
 from quintain.engine.calls.values import BatchResult, RowFailed
 from quintain.engine.stages.saved_calls import SavedCalls
+from quintain.engine.udfs.udf import Udf
 from quintain.table import filters
 from quintain.table.provenance import ColumnFile
 from quintain.table.revision import storage_version
 from quintain.table.rows import BATCH_ROWS, read_span, scatter
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import FileWriter
+from quintain.table.takedowns import Takedowns, note_returned
 
 
 class UdfFiles:
@@ -64,10 +67,12 @@ class SpanPass:
         calls: list[Any],
         saved: list[SavedCalls | None],
         outputs: list[UdfFiles],
+        takedowns: Takedowns | None,
     ) -> None:
         """The lists have one item for each of the span's computations."""
         self._table, self._span, self._work, self._targets = table, span, span.work, targets
         self._calls, self._saved, self.outputs = calls, saved, outputs
+        self._takedowns = takedowns
         # The index of the UDF that is running.
         self.running = 0
         self._wanted = [self._matching(target.provenance.where) for target in self._targets]
@@ -187,7 +192,7 @@ class SpanPass:
                 {"offset": int(offset), "id": id, "error": result.errors[row]}
                 for offset, id, row in zip(failed, self._ids(failed), sorted(result.errors), strict=True)
             ]
-            for column, array in zip(udf.columns, result.arrays, strict=True):
+            for column, array in zip(udf.columns, self._screened(udf, result, offsets[rows]), strict=True):
                 rest = values[column] if computation.prior else None
                 if rest is None and column in self._kept_columns(target):
                     rest = pc.if_else(values[udf.keeps_without or ""].is_null(), values[column], None)
@@ -196,6 +201,16 @@ class SpanPass:
                     changed = needed | (cleared & np.asarray(rest.is_valid()))
                     rest = rest.take(pa.array(np.arange(len(rest)), mask=cleared))
                 values[column], computed[column] = scatter(array, rows, len(offsets), rest), changed
+
+    def _screened(self, udf: Udf, result: BatchResult, offsets: np.ndarray) -> list[pa.Array]:
+        """Returns the values without any purged text, and notes the rows in which a purged document has come back."""
+        if self._takedowns is None:
+            return result.arrays
+        arrays, returned = screen(self._takedowns, udf, result.arrays)
+        if returned.any():
+            rows = offsets[returned]
+            note_returned(self._table.store, self._work.fragment, rows.tolist(), self._ids(rows))
+        return arrays
 
     def _results(self, place: int, offsets: np.ndarray, inputs: list[pa.Array]) -> BatchResult:
         call, saved = self._calls[place], self._saved[place]

@@ -18,6 +18,7 @@ from quintain.engine.stages.stage import Output, Stage
 from quintain.engine.udfs.udf import StartOver
 from quintain.table.provenance import ROW_ADDRESS
 from quintain.table.rows import BATCH_ROWS
+from quintain.table.takedowns import Takedowns
 
 # A slower task ends after the rows that it has done, so that progress shows and other workers can share the rest.
 CHECKPOINT_SECONDS = 120.0
@@ -28,6 +29,7 @@ class BackfillStage(Stage[Span]):
     targets: list[Target]
     lenient: bool
     timeout: float | None
+    takedowns: Takedowns | None = None
     seconds: float = field(default_factory=lambda: CHECKPOINT_SECONDS)
 
     unit = "rows"
@@ -62,6 +64,7 @@ class BackfillStage(Stage[Span]):
             "deletions": work.deletions,
             "results": list(map(asdict, closed)),
             "written": time.time(),
+            "reads_other_rows": any(work.other_rows),
         }
 
     def _open(self, work: Work) -> list[UdfFiles]:
@@ -97,7 +100,7 @@ class BackfillStage(Stage[Span]):
             with ExitStack() as task:
                 calls = [self._callers.get(target.udf, after_loss, task) for target in targets]
                 saved = [None if restarted else self._saved_calls(span, target) for target in targets]
-                one_pass = SpanPass(self.table, span, targets, calls, saved, self._open(span.work))
+                one_pass = SpanPass(self.table, span, targets, calls, saved, self._open(span.work), self.takedowns)
                 try:
                     stop = one_pass.run(self.seconds, self.cancelled)
                 except StartOver as request:

@@ -17,9 +17,10 @@ from quintain.engine.udfs.paths import places_by_parameter
 from quintain.engine.udfs.udf import Udf
 from quintain.errors import QuintainError, require_at_least
 from quintain.progress import counted, say
-from quintain.table import filters, readers
+from quintain.table import filters
 from quintain.table.corpus import TEXT, Corpus
 from quintain.table.corpus import text_column as text_of_corpus
+from quintain.table.family import Children, same_place
 from quintain.table.outputs import require_no_input
 from quintain.table.parent import Parent
 from quintain.table.provenance import digest
@@ -104,7 +105,6 @@ def expand(
     update = Update(
         parent, generator, uri, schema, record, executor, timeout if workers != 0 or generator.is_async else None
     )
-    readers.register(parent.store, "child", uri)
     version = with_restarts(uri, lambda: update.run(*_open_child(out, corpus, record, replace)))
     rows = Snapshot(out, version).dataset.count_rows()
     return Expanded(version, rows, update.expanded, update.added, update.removed, time.monotonic() - began)
@@ -150,7 +150,7 @@ def _open_child(out: Location, corpus: Corpus, record: Parent, replace: bool) ->
     if (before := Parent.of(child)) is None:
         raise QuintainError(f"{child.name} is a table that `expand` did not make. Give -o a new path.")
     # A parent that has only been moved still has some of the same fragments.
-    if before.uri != parent.uri and before.fragments.keys().isdisjoint(before.key(parent, f) for f in parent.fragments):
+    if not (same_place(before.uri, parent.uri) or before.shares_fragments(parent) or _knows(parent, child)):
         raise QuintainError(f"{child.name} holds the children of another table, {before.uri}. Give -o a new path.")
     for name in set(record.writes).difference(before.writes).intersection(child.schema.names):
         raise QuintainError(
@@ -170,6 +170,10 @@ def _open_child(out: Location, corpus: Corpus, record: Parent, replace: bool) ->
         )
         say(f"Redoing all children by the UDF {record.udf}: {why}.")
     return child, before
+
+
+def _knows(parent: Snapshot, child: Snapshot) -> bool:
+    return any(same_place(known.uri, child.uri) for known in Children.of(parent).tables)
 
 
 def _require_no_loss(child: Snapshot, before: Parent, corpus: Corpus) -> None:

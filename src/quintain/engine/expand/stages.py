@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,10 @@ from quintain.table.fragment_size import FRAGMENT_BYTES, FRAGMENT_ROWS
 from quintain.table.layout import PARENTS
 from quintain.table.rows import hash_rows, read_offsets
 from quintain.table.store import FileWriter, Store
+from quintain.table.takedowns import Takedowns
 
-# The size of a child's fragments, as for `ingest`.
+# Each child repeats its parent's copied columns, so the children of one batch are put together this much at a time.
+_COPIED_BYTES = 16_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +81,15 @@ class HashStage(_ChildStage):
         return {path: writer.close(len(wanted))}, {"path": path}
 
 
+def _cuts(copied: list[pa.Array], parents: np.ndarray) -> list[int]:
+    """Cuts a batch's children into runs of a bounded size. `parents` has each child's row in the `copied` columns."""
+    if sum(array.nbytes for array in copied) * int(np.bincount(parents).max()) <= _COPIED_BYTES:
+        return [0, len(parents)]
+    sizes = np.array([sum(array[row : row + 1].nbytes for array in copied) for row in range(len(copied[0]))])
+    runs = np.cumsum(sizes[parents]) // _COPIED_BYTES
+    return [0, *(np.flatnonzero(np.diff(runs)) + 1).tolist(), len(parents)]
+
+
 @dataclass
 class ExpandStage(_ChildStage):
     udf: Udf
@@ -85,6 +97,7 @@ class ExpandStage(_ChildStage):
     schema: pa.Schema
     file_version: str
     timeout: float | None
+    takedowns: Takedowns | None
 
     @cached_property
     def _callers(self) -> Callers:
@@ -102,7 +115,9 @@ class ExpandStage(_ChildStage):
             with ExitStack() as task:
                 held: list[pa.RecordBatch] = []
                 for children in self._children(item, self._callers.get(self.udf, after_loss, task), saved):
-                    held.append(children)
+                    if self.takedowns:
+                        children = children.filter(~self.takedowns.find(pa.table(children)))
+                    held += [children] if len(children) else []
                     if sum(map(len, held)) >= FRAGMENT_ROWS or sum(each.nbytes for each in held) >= FRAGMENT_BYTES:
                         files, held = [*files, self._write(held)], []
                 files += [self._write(held)] if held else []
@@ -132,9 +147,12 @@ class ExpandStage(_ChildStage):
             if len(parents := np.repeat(np.arange(len(offsets)), lists[0].value_lengths().to_numpy())):
                 numbers = pa.array(np.arange(len(parents)) - np.searchsorted(parents, parents)).cast(pa.string())
                 ids = pc.binary_join_element_wise(values["id"].take(parents).cast(pa.string()), numbers, "#")
-                copied = (values[name].take(parents) for name in self.schema.names[2 + len(lists) :])
-                columns = [ids, values["id"].take(parents), *(each.flatten() for each in lists), *copied]
-                yield pa.record_batch(columns, schema=self.schema)
+                own = [ids, values["id"].take(parents), *(children.flatten() for children in lists)]
+                copied = [values[name] for name in self.schema.names[len(own) :]]
+                for start, stop in pairwise(_cuts(copied, parents)):
+                    columns = [array[start:stop] for array in own]
+                    columns += [array.take(parents[start:stop]) for array in copied]
+                    yield pa.record_batch(columns, schema=self.schema)
 
     def _failure(self, error: RowFailed, id: pa.Scalar) -> Exception:
         row = f"the row with id {id.as_py()!r}"

@@ -19,6 +19,7 @@ from quintain.engine.stages import saved_calls
 from quintain.engine.stages.checkpoints import Checkpoint
 from quintain.engine.udfs.udf import Udf
 from quintain.errors import QuintainError
+from quintain.table.family import register_child
 from quintain.table.layout import EXPAND_CHECKPOINTS, PARENTS
 from quintain.table.parent import METADATA_KEY, Parent
 from quintain.table.provenance import digest
@@ -26,6 +27,7 @@ from quintain.table.retries import Conflict
 from quintain.table.revision import NEW_TABLE_VERSION, Revision, storage_version
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import FileWriter, Store, in_threads
+from quintain.table.takedowns import Takedowns
 
 # The most parent rows in one task; for a UDF that calls a service, for each of its concurrent calls.
 _TASK_ROWS, _TASK_ROWS_PER_CALL = 8192, 64
@@ -52,8 +54,10 @@ class Update:
         table, store, had = self.table, Store(self.uri), before.fragments if before else {}
         fragments = {self.record.key(table, each): each for each in table.fragments}
         if child and before == replace(self.record, fragments=had) and had.keys() == fragments.keys():
+            register_child(table, self.uri, before)
             return child.version
         self._require_unique_ids()
+        register_child(table, self.uri, before)
         reads = list(dict.fromkeys(["id", *self.udf.inputs, *self.schema.names[2 + len(self.udf.outputs) :]]))
         shared = table.uri, table.version, EXPAND_CHECKPOINTS, self.uri, digest(self.record.ingredients), reads
         changed = [ParentRows(key, each.id, None, each.num_rows) for key, each in fragments.items() if key not in had]
@@ -69,7 +73,8 @@ class Update:
         resources = {"resources": self.udf.resources, "users_udfs": self.udf.needs_own_process}
         executor = call_limits.limited_for(self.udf, replace(self.executor, **resources)) if tasks else self.executor  # type: ignore[arg-type]
         udf, executor = call_limits.divide(self.udf, executor, len(tasks))
-        done = ExpandStage(*shared, udf, self.schema, version, self.timeout).run_all(tasks, executor, udf.name)
+        stage = ExpandStage(*shared, udf, self.schema, version, self.timeout, Takedowns.of(table, store))
+        done = stage.run_all(tasks, executor, udf.name)
         self.expanded = sum(each.count for each in tasks)
 
         kept = {key: path for key, path in had.items() if key in fragments}

@@ -30,7 +30,8 @@ def _proofs(freshness: Freshness, rewrites: list[Rewrite]) -> Iterator[str]:
         identities = {column: identity(paths, ids) for column, ids in table.field_ids.items()}
         yield from (proof(identities[column], MERGED) for column in merged)
         for column, provenance in table.provenance.items():
-            if not provenance.whole_table and freshness.follows_from_inputs(first, column):
+            lost_input = any(table.identity(first, read) and not identities[read] for read in provenance.reads)
+            if not (provenance.whole_table or lost_input) and freshness.follows_from_inputs(first, column):
                 key = provenance.key(
                     fragment.physical_rows, [identities.get(read, "") for read in provenance.reads], ""
                 )

@@ -2,15 +2,11 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from quintain.duplicates.copies import find_copies
 from quintain.duplicates.rules import DEFAULT_THRESHOLD
@@ -18,16 +14,13 @@ from quintain.engine.executors.executor import Executor
 from quintain.engine.stages.scratch import Scratch
 from quintain.errors import QuintainError
 from quintain.table import filters, roles
+from quintain.table.addresses import NO_ROWS, addresses_where, among, ids_at, values_at
 from quintain.table.freshness import Freshness
 from quintain.table.numeric_text import is_text
 from quintain.table.provenance import ROW_ADDRESS
-from quintain.table.rows import take_rows
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location, Store, absolute
 from quintain.table.urls import page_of
-
-NO_ROWS = np.empty(0, np.uint64)
-_ROWS_AT_ONCE = 1024
 
 
 def read_list(given: Location | Sequence[Any]) -> list[str]:
@@ -43,29 +36,6 @@ def read_list(given: Location | Sequence[Any]) -> list[str]:
         raise QuintainError(
             f"{given} is not UTF-8. Save it in that encoding, with one id or URL in each line."
         ) from None
-
-
-def values_at(table: Snapshot, addresses: np.ndarray, column: str) -> Iterator[pa.ChunkedArray]:
-    for start in range(0, len(addresses), _ROWS_AT_ONCE):
-        yield take_rows(table, addresses[start : start + _ROWS_AT_ONCE], [column])[0]
-
-
-def ids_at(table: Snapshot, addresses: np.ndarray) -> list[Any]:
-    parts = values_at(table, addresses, "id") if "id" in table.schema.names else ()
-    return [id for part in parts for id in part.to_pylist() if id is not None]
-
-
-def addresses_where(table: Snapshot, where: str | None) -> np.ndarray:
-    with filters.translate_errors(table, where):
-        return np.sort(table.dataset.to_table([], where, with_row_address=True)[ROW_ADDRESS])
-
-
-def among(table: Snapshot, column: str, values: Sequence[Any], where: str | None = None) -> np.ndarray:
-    """Returns the addresses of the rows that have one of these values. Both sides are compared as text."""
-    wanted, found = pa.array(list(map(str, values)), pa.large_string()), [NO_ROWS]
-    for batch in table.dataset.to_batches([column], where, with_row_address=True, batch_size=1 << 20) if values else ():
-        found.append(np.asarray(batch[ROW_ADDRESS].filter(pc.is_in(batch[0].cast(pa.large_string()), wanted))))
-    return np.sort(np.concatenate(found))
 
 
 @dataclass(frozen=True)
@@ -114,20 +84,6 @@ class Choice:
             return set(self.ids or ()).difference(map(str, ids_at(table, addresses)))
         urls = (url for part in values_at(table, addresses, self.url_column) for url in part.to_pylist())
         return self.pages.difference(map(page_of, urls))
-
-    def deleted_earlier(self, table: Snapshot) -> Iterator[tuple[Snapshot, np.ndarray]]:
-        """Yields each version after which matching rows were deleted, by Quintain or by Lance, with those rows."""
-        listed: list[Any] = table.dataset.versions()
-        for before, after in pairwise(listed):
-            transaction = table.dataset.read_transaction(after["version"])
-            fewer = int(after["metadata"]["total_rows"]) < int(before["metadata"]["total_rows"])
-            if fewer or (transaction and type(transaction.operation).__name__ in ("Restore", "Overwrite")):
-                then, later = table.at(before["version"]), table.at(after["version"])
-                with suppress(QuintainError):  # that version lacks a column that the choice reads
-                    if not self.where:
-                        self.check(then)
-                    if len(gone := np.setdiff1d(self.find(then), addresses_where(later, None))):
-                        yield then, gone
 
 
 def copies_of(table: Snapshot, found: list[tuple[Snapshot, np.ndarray]], column: str, executor: Executor) -> np.ndarray:

@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from quintain.engine.expand.following import children_of, lost_children
+from quintain.engine.maintenance.carriers import carried_into, carriers
 from quintain.errors import QuintainError
-from quintain.pipelines.deletion.choice import among, ids_at
 from quintain.progress import counted, listed
 from quintain.table import readers
+from quintain.table.addresses import among, ids_at
+from quintain.table.family import Children
 from quintain.table.freshness import Freshness
 from quintain.table.parent import Parent
 from quintain.table.snapshot import Snapshot
@@ -17,7 +18,7 @@ from quintain.table.snapshot import Snapshot
 _QUOTES_TEXT = re.compile(r"^search |\b(i?like|contains|strpos|regexp_\w+)\b", re.IGNORECASE)
 
 
-def consequences(table: Snapshot, ids: list[Any]) -> Iterator[str]:
+def consequences(table: Snapshot, ids: list[Any], is_below: bool = False) -> Iterator[str]:
     versions = counted(len(table.dataset.versions()), "version")
     yield f"The {versions} that {table.name} has so far will go, and no stream state saved from them will load."
     if tags := sorted(table.dataset.tags.list()):
@@ -25,10 +26,10 @@ def consequences(table: Snapshot, ids: list[Any]) -> Iterator[str]:
     if indices := [each.name for each in table.dataset.describe_indices()]:
         yield f"So will its indices: {listed(indices)}. `quintain search` builds its own again."
     yield from _about_columns(table)
-    if parent := Parent.of(table):
+    if not is_below and (parent := Parent.of(table)):
         yield f"Its parent {parent.uri} keeps the rows that these came from. For a takedown, purge those."
     noted = [*readers.load(table.store, "run"), *readers.load(table.store, "export")]
-    if lost := [*lost_children(table), *(each["uri"] for each in noted if not _exists(each))]:
+    if lost := [reader["uri"] for reader in noted if not _exists(reader)]:
         yield f"These were made from it, and are no longer there: {listed(lost)}. If moved, they may hold the rows."
     for run in filter(_exists, readers.load(table.store, "run")):
         yield f"The run {run['uri']} will not resume, trace or validate. Its model may have learnt from these rows."
@@ -39,8 +40,15 @@ def consequences(table: Snapshot, ids: list[Any]) -> Iterator[str]:
                 yield f"The export {export['uri']} {holds} {count:,} of these rows. Remove it, and export again."
         except (QuintainError, ValueError):  # its version is gone, or the table has no ids
             yield f"The export {export['uri']} may hold these rows. Remove it, and export again."
-    for child in children_of(table):
-        yield from consequences(child, ids_at(child, among(child, "parent_id", ids)))
+    children = Children.of(table)
+    for uri in children.lost:
+        yield f"The child table {uri} cannot be reached, so it will not be purged."
+    for uri in children.unfinished:
+        yield f"The unfinished expand into {uri} will start again."
+    for child in children.tables:
+        if carried := carried_into(child, table):
+            yield f"All rows of {child.name} will go until you expand again: they were made from {listed(carried)}."
+        yield from consequences(child, ids_at(child, among(child, "parent_id", ids)), is_below=True)
 
 
 def _about_columns(table: Snapshot) -> Iterator[str]:
@@ -55,6 +63,8 @@ def _about_columns(table: Snapshot) -> Iterator[str]:
     ]
     if stale:
         yield f"Run `quintain refresh` first, or {listed(stale)} must be computed again for many rows."
+    if carrying := carriers(table):
+        yield f"{listed(carrying)} may hold text from other rows, and will be empty until `quintain refresh`."
     if quoting := [name for name, each in made if _QUOTES_TEXT.search(" ".join([*each.command, *each.where]))]:
         yield f"The query that made {listed(quoting)} stays in the table. If it quotes these rows, drop that first."
 

@@ -1,0 +1,101 @@
+"""Purges a table's deleted rows from it and from every table below it."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import pyarrow.compute as pc
+
+from quintain.engine.executors.executor import Executor
+from quintain.engine.expand import following
+from quintain.engine.maintenance import carriers, dictionaries, purge, removal, sweep
+from quintain.engine.maintenance.exact_copies import exact_copies
+from quintain.table import history
+from quintain.table.addresses import ids_at
+from quintain.table.family import Children, descendants
+from quintain.table.freshness import Freshness
+from quintain.table.layout import EXPAND_CHECKPOINTS, SAVED_CALLS
+from quintain.table.parent import Parent
+from quintain.table.retries import Conflict
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Store
+from quintain.table.takedowns import Takedowns
+
+
+def orphans(child: Snapshot, table: Snapshot) -> list[Any]:
+    """Returns the ids of the rows that are gone and still have children, as after a delete by Lance or a restore."""
+    parents = child.dataset.to_table(["parent_id"])[0].unique()
+    for batch in table.dataset.to_batches(["id"], batch_size=1 << 20):
+        parents = parents.filter(pc.invert(pc.is_in(parents, batch[0].cast(parents.type))))
+    return parents.drop_null().to_pylist()
+
+
+def has_remains(table: Snapshot) -> bool:
+    """Whether a file of this table, or of a table below it, may hold a row that has been deleted."""
+    for member, children in descendants(table):
+        begun = (Store(uri) for uri in children.unfinished)
+        if any(store.list(folder) for store in begun for folder in ("data", EXPAND_CHECKPOINTS, SAVED_CALLS)):
+            return True
+        if purge.holding_deleted_rows(member) or any(orphans(child, member) for child in children.tables):
+            return True
+        versions: list[Any] = member.dataset.versions()
+        counts = [int(version["metadata"]["total_rows"]) for version in versions]
+        if any(after < before for before, after in pairwise(counts)):
+            return True
+        # Lance keeps a delete's predicate in the version that it made.
+        first = member.dataset.read_transaction(versions[0]["version"])
+        if first and getattr(first.operation, "predicate", "false") != "false":
+            return True
+    return False
+
+
+def without_carried_text(child: Snapshot, table: Snapshot) -> Snapshot:
+    """Deletes all the child's rows if they were made from a carrier that has seen a deleted row."""
+    record, carried = Parent.of(child), carriers.carried_into(child, table)
+    if record and carried and (any(map(Freshness(table).gaps, carried)) or not record.matches(table)):
+        return removal.delete_children(child, child.dataset.to_table(["parent_id"])[0].unique().to_pylist())
+    return child
+
+
+def _caught_up(child: Snapshot, table: Snapshot) -> Snapshot:
+    """Has the child follow the last deletes and purges of its parent, in case a kill came before it did."""
+    if (record := Parent.of(child)) is None or record.matches(table):
+        return child
+    steps: list[tuple[int, int]] = []
+    for before, after in reversed(list(pairwise(history.versions(table.uri)))):
+        if after.change not in ("quintain: delete", "quintain: purge") or after.number != before.number + 1:
+            break
+        steps.insert(0, (before.number, after.number))
+    for first, second in steps:
+        child = following.follow(child, table.at(first), table.at(second))
+    return child
+
+
+def purge_family(table: Snapshot, takedowns: Takedowns, executor: Executor, updated: Collection[int] = ()) -> Snapshot:
+    """Purges the children before the table's own history goes, since a rerun finds the rows to purge in that.
+
+    `updated` has the fragments in which Lance has overwritten a purged text.
+    """
+    children = Children.of(table)
+    for child in children.tables:
+        if parents := orphans(child, table):
+            child = removal.delete_children(child, parents)
+        child = without_carried_text(_caught_up(child, table), table)
+        if len(copies := exact_copies(child, takedowns, replace(executor, written=(child.uri,)))):
+            removal.delete_rows(child, copies, ids_at(child, copies))
+    emptied = carriers.stale_carriers(table)
+    for fragment, columns in carriers.made_from_old_values(table, updated).items():
+        emptied[fragment] |= columns
+    holding = {fragment.id for fragment in purge.holding_deleted_rows(table)}
+    holding.update(updated, dictionaries.holding_unused_values(table))
+    sweep.blank_failures(table, updated)
+    after = purge.blank(table, holding, emptied, replace(executor, written=(table.uri,)))
+    for child in children.tables:
+        purge_family(following.follow(child.at(None), table, after), takedowns, executor)
+    for uri in children.unfinished:
+        sweep.remove_unfinished_child(uri)
+    if purge.holding_deleted_rows(after.latest()):
+        raise Conflict(f"Other writers kept deleting rows of {table.name}. Stop them, and run the same command again.")
+    sweep.remove_history(after, takedowns, updated)
+    return after.at(None)

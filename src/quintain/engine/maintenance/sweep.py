@@ -1,0 +1,134 @@
+"""The last part of a purge: removes the versions and the side files that may still hold a deleted row."""
+
+from collections.abc import Collection
+from typing import Any
+
+import pyarrow as pa
+
+from quintain.engine.backfill import results
+from quintain.engine.maintenance.carriers import carriers
+from quintain.engine.maintenance.reclaim import named_by_metadata, relative
+from quintain.engine.stages import checkpoints
+from quintain.engine.stages.checkpoints import Checkpoint
+from quintain.table import layout
+from quintain.table.arrow_types import TEXT
+from quintain.table.freshness import Freshness
+from quintain.table.provenance import ColumnFile
+from quintain.table.snapshot import Snapshot
+from quintain.table.store import Store
+from quintain.table.takedowns import Takedowns
+
+_FOLDERS = "data", "_deletions", "_indices", "_transactions", "_quintain"
+
+
+def _tracked(table: Snapshot) -> set[str]:
+    return {path for batch in table.at(None).dataset.tracked_files() for path in batch["path"].to_pylist()}
+
+
+def _remove_manifests(table: Snapshot, versions: list[int]) -> None:
+    if versions:
+        dataset: Any = table.dataset
+        explained = dataset.explain_cleanup_old_versions(
+            versions=versions, error_if_tagged_old_versions=False, include_files=True, max_files=2**31
+        )
+        paths = (relative(file.path) for file in explained.candidate_files)
+        table.store.delete_all(path for path in paths if path.startswith("_versions/"))
+
+
+def remove_history(table: Snapshot, takedowns: Takedowns, updated: Collection[int]) -> None:
+    """Keeps the latest version, less its indices, and the side files that are known to hold nothing of a deleted row.
+
+    `updated` has the fragments in which Lance has overwritten a purged text.
+    """
+    dataset: Any = table.at(None).dataset
+    for index in dataset.describe_indices():
+        dataset.drop_index(index.name)
+    for tag in dataset.tags.list():
+        if dataset.tags.get_version(tag) != dataset.version:
+            dataset.tags.delete(tag)
+    table, store = table.at(dataset.version), table.store
+    _remove_manifests(table, [entry["version"] for entry in dataset.versions() if entry["version"] < table.version])
+    # Files before versions: one that is committed in between is then seen to be in use.
+    present = [path for folder in _FOLDERS for path in store.list(folder) if not path.startswith(layout.WITHOUT_ROWS)]
+    kept = [saved for saved in _harmless_checkpoints(table, updated) if not _has_computed(store, saved, takedowns)]
+    used = {path for saved in kept for path in (saved.path, *saved.files)}
+    used |= _tracked(table)
+    nonces = {file.nonce for path in used if (file := ColumnFile.parse(path.removeprefix("data/")))}
+    nonces.update(*(provenance.failed for provenance in table.provenance.values()))
+    used.update(named_by_metadata(table), (f"{layout.FAILURES}/{nonce}.json" for nonce in nonces))
+    store.delete_all(path for path in present if path not in used)
+
+
+def _harmless_checkpoints(table: Snapshot, updated: Collection[int]) -> list[Checkpoint]:
+    """Returns the unfinished work that has seen only the rows of a fragment that has lost none."""
+    if carriers(table):  # a checkpoint does not say which columns it read
+        return []
+    store = table.store
+    whole = {fragment.id for fragment in table.fragments if not fragment.deletion_file}.difference(updated)
+    spans = [span.checkpoint for span in results.load(store) if not span.reads_other_rows]
+    # The saved calls of an `expand` are filed by the parent's fragments.
+    is_child = "quintain:parent" in table.dataset.schema_metadata
+    calls = [] if is_child else checkpoints.load_all(store, store.list(layout.SAVED_CALLS))
+    return [saved for saved in (*spans, *calls) if saved.result["fragment"] in whole]
+
+
+def _has_computed(store: Store, saved: Checkpoint, takedowns: Takedowns) -> bool:
+    """Whether unfinished work has made a purged text from another row, as `extract` may from another page."""
+    for path in saved.files:
+        reader = store.session.open_reader(path)
+        texts = [field.name for field in reader.metadata().schema if field.type in TEXT]
+        for batch in reader.read_all().to_batches() if texts and reader.num_rows() else ():
+            if takedowns.also_in(texts).find(pa.table(batch.select(texts))).any():
+                return True
+    return False
+
+
+def remove_versions_since(table: Snapshot, first: int) -> list[str]:
+    """Removes the versions from `first` on but the latest, with their files. Returns the tags that keep some."""
+    table = table.at(None)
+    dataset: Any = table.dataset
+    going = {entry["version"] for entry in dataset.versions() if first <= entry["version"] < table.version}
+    pins = {name: tag["version"] for name, tag in dataset.tags.list().items() if tag["version"] in going}
+    before = _tracked(table)
+    _remove_manifests(table, sorted(going.difference(pins.values())))
+    unused = before - _tracked(table)
+    nonces = {file.nonce for path in unused if (file := ColumnFile.parse(path.removeprefix("data/")))}
+    nonces -= {file.nonce for path in before - unused if (file := ColumnFile.parse(path.removeprefix("data/")))}
+    nonces.difference_update(*(provenance.failed for provenance in table.provenance.values()))
+    table.store.delete_all([*unused, *(f"{layout.FAILURES}/{nonce}.json" for nonce in nonces)])
+    return sorted(pins)
+
+
+def remove_unfinished_child(uri: str) -> None:
+    """Removes what a first `expand` has written so far. The next one starts again."""
+    store = Store(uri)
+    data = [path for path in store.list("data") if _is_own_data_file(path.removeprefix("data/"))]
+    store.delete_all([*data, *store.list(layout.EXPAND_CHECKPOINTS), *store.list(layout.SAVED_CALLS)])
+
+
+def _is_own_data_file(name: str) -> bool:
+    return bool(layout.INGEST_FILE.fullmatch(name) or layout.TEMPORARY_FILE.fullmatch(name))
+
+
+def blank_failures(table: Snapshot, updated: Collection[int]) -> None:
+    """An error's message may quote its row, and any other row that the UDF saw."""
+    freshness, carrying = Freshness(table), set(carriers(table))
+    for column, provenance in table.provenance.items():
+        saw_other_rows = provenance.whole_table or not carrying.isdisjoint(provenance.reads)
+        if not provenance.failed:
+            continue
+        files = [(ColumnFile.parse(table.identity(fragment, column)), fragment) for fragment in table.fragments]
+        fragments = {file.nonce: fragment for file, fragment in files if file}
+        for nonce in provenance.failed:
+            fragment = fragments.get(nonce)
+            if fragment is None or fragment.id in updated or (saw_other_rows and fragment.id in freshness.gaps(column)):
+                trusted = set()
+            elif fragment.deletion_file:
+                trusted = set(table.offsets(fragment.id).tolist())
+            else:
+                continue
+            if table.store.size(f"{layout.FAILURES}/{nonce}.json") is not None:
+                failures = results.load_failures(table.store, nonce)
+                blank = {"id": None, "error": "purged"}
+                kept = [failure if failure["offset"] in trusted else failure | blank for failure in failures]
+                results.save_failures(table.store, nonce, kept)
