@@ -1,12 +1,16 @@
 import io
+import struct
+import subprocess
+import sys
 import threading
 import time
+import zlib
 
 import lance
 import numpy as np
 import pyarrow as pa
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 import quintain as qt
 from quintain.streaming.reading import images
@@ -98,6 +102,89 @@ def test_a_conversation_is_never_split_and_an_image_never_cut(tmp_path):
 )
 def test_every_mode_comes_out_as_a_viewer_shows_it(image, format, colour):
     assert decode(encoded(image, format), 4) == pytest.approx(np.full((4, 4, 3), colour), abs=2)
+
+
+def saved(image, format, **options):
+    image.save(out := io.BytesIO(), format, **options)
+    return out.getvalue()
+
+
+def grey(value, dtype):
+    return Image.fromarray(np.full((5, 9), value, dtype))
+
+
+def long_comment():
+    (texts := PngImagePlugin.PngInfo()).add_text("Comment", "x" * 2_000_000, zip=True)
+    return texts
+
+
+RED, WHITE, HALF = (255, 0, 0), (255, 255, 255), (128, 128, 128)
+RED_IMAGE = Image.new("RGB", (9, 5), RED)
+AS_DEVICES_SAVE_THEM = {
+    "broken EXIF in a JPEG": (lambda: saved(RED_IMAGE, "JPEG", dpi=(72, 72), exif=b"Exif\0\0junk junk"), RED),
+    "broken EXIF in a PNG": (lambda: saved(RED_IMAGE, "PNG", exif=b"junk junk"), RED),
+    "broken EXIF in a WebP": (lambda: saved(RED_IMAGE, "WEBP", exif=b"junk junk", lossless=True), RED),
+    "large profile": (lambda: saved(RED_IMAGE, "PNG", icc_profile=bytes(2_000_000)), RED),
+    "large comment": (lambda: saved(RED_IMAGE, "PNG", pnginfo=long_comment()), RED),
+    "transparent palette": (
+        lambda: saved(Image.new("P", (9, 5)), "PNG", transparency=0, pnginfo=long_comment()),
+        WHITE,
+    ),
+    "16 bits, transparent": (lambda: saved(grey(300, np.uint16), "PNG", transparency=300), WHITE),
+    "16 bits, opaque": (lambda: saved(grey(2**15, np.uint16), "PNG", transparency=128), HALF),
+    "16 bits, big-endian": (lambda: saved(grey(2**15, ">u2"), "TIFF"), HALF),
+    "floats to 1": (lambda: saved(grey(0.5, np.float32), "TIFF"), HALF),
+    "floats to 255": (lambda: saved(grey(128, np.float32), "TIFF"), HALF),
+    "floats to 65,535": (lambda: saved(grey(2**15, np.float32), "TIFF"), HALF),
+    "floats without a value": (lambda: saved(grey(np.nan, np.float32), "TIFF"), (0, 0, 0)),
+    "32 bits to 255": (lambda: saved(grey(128, np.int32), "TIFF"), HALF),
+    "32 bits to 65,535": (lambda: saved(grey(2**15, np.int32), "TIFF"), HALF),
+    "32 bits": (lambda: saved(grey(2**30, np.int32), "TIFF"), HALF),
+    "CMYK TIFF": (lambda: saved(Image.new("CMYK", (9, 5), (0, 255, 255, 0)), "TIFF"), RED),
+    "Lab TIFF": (lambda: saved(Image.new("LAB", (9, 5), (255, 128, 128)), "TIFF"), WHITE),
+    "16-bit RGB": (lambda: png_of_16_bits(2, [65535, 0, 0]), RED),
+    "16-bit grey with alpha": (lambda: png_of_16_bits(4, [0, 2**15]), HALF),
+}
+
+
+def png_of_16_bits(colour_type, samples):
+    """One pixel, of a kind that Pillow cannot write."""
+    out = io.BytesIO()
+    out.write(b"\x89PNG\r\n\x1a\n")
+    PngImagePlugin.putchunk(out, b"IHDR", struct.pack(">IIBBBBB", 1, 1, 16, colour_type, 0, 0, 0))
+    PngImagePlugin.putchunk(out, b"IDAT", zlib.compress(b"\0" + np.array(samples, ">u2").tobytes()))
+    PngImagePlugin.putchunk(out, b"IEND")
+    return out.getvalue()
+
+
+@pytest.mark.parametrize("case", AS_DEVICES_SAVE_THEM)
+def test_odd_metadata_and_depths_give_the_right_pixels(case):
+    save, colour = AS_DEVICES_SAVE_THEM[case]
+    assert decode(save(), 4) == pytest.approx(np.full((4, 4, 3), colour), abs=2)
+
+
+@pytest.mark.parametrize("size", [(1500, 1100), (4201, 3903)])
+def test_a_large_image_is_converted_in_tiles_without_seams(size):
+    ramp = Image.linear_gradient("L").resize(size)
+    image, exif = Image.merge("LA", [Image.new("L", size), ramp]), Image.Exif()
+    exif[0x0112] = 3  # upside down
+    expected = np.asarray(Image.linear_gradient("L").resize((32, 32)).convert("RGB"))
+    assert decode(saved(image, "PNG", exif=exif, compress_level=1), 32) == pytest.approx(expected.astype(int), abs=2)
+
+
+def test_large_images_are_decoded_one_at_a_time(tmp_path):
+    Image.new("LA", (5000, 5000)).save(file := tmp_path / "large.png", compress_level=1)
+    program = """
+import sys, psutil
+from concurrent.futures import ThreadPoolExecutor
+from quintain.streaming.reading.decoding import decode
+data, before = open(sys.argv[1], "rb").read(), psutil.Process().memory_info().rss
+list(ThreadPoolExecutor(4).map(decode, [data] * 4, [224] * 4))
+print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) - before)
+"""
+    if sys.platform != "linux":
+        pytest.skip("reads the peak from /proc")
+    assert int(subprocess.check_output([sys.executable, "-c", program, file])) < 1.8 * 4 * 5000**2
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])

@@ -1,38 +1,110 @@
 """Decodes a stored image, without torch."""
 
 import io
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
+
+from quintain.streaming.reading.colours import as_rgb
 
 MAX_PIXELS = 80_000_000
 # Pillow knows others, some of which it reads by running a program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+# A decoded pixel takes four bytes, so images larger than this are decoded one at a time.
+_MOST_PIXELS_SIDE_BY_SIDE = 16_000_000
+_REDUCING_GAP = 3
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_CHUNKS_NEEDED = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"eXIf", b"IEND")
+
+# One thread, and not a lock, since the allocator keeps each thread's freed memory for that thread.
+_large_images = ThreadPoolExecutor(1, "quintain-large-images")
+
+
+def _renew_thread() -> None:
+    """A DataLoader's forked worker has none of its parent's threads."""
+    global _large_images
+    _large_images = ThreadPoolExecutor(1, "quintain-large-images")
+
+
+os.register_at_fork(after_in_child=_renew_thread)
 
 
 def decode(data: bytes, size: int) -> np.ndarray:
     """Decodes an image and stretches it to uint8 `[size, size, 3]`."""
-    return np.asarray(upright(data, size).resize((size, size), Image.Resampling.BICUBIC, reducing_gap=3))
+    return np.asarray(upright(data, size).resize((size, size), Image.Resampling.BICUBIC, reducing_gap=_REDUCING_GAP))
 
 
 def upright(data: bytes, size: int) -> Image.Image:
     """Decodes an image to RGB, as a viewer shows it on white. It may be shrunk, though not below `size`."""
     try:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        return _upright(data, size)
+    except Exception:  # Pillow refuses sound pixels if their metadata is broken or large, with errors of many kinds
+        if (bare := _without_metadata(data)) == data:
+            raise
+    return _upright(bare, size)
+
+
+def _upright(data: bytes, size: int) -> Image.Image:
+    image = _open(data)
+    image.draft(None, (2 * size, 2 * size))  # a large JPEG decodes far quicker to a fraction of its size
+    if image.width * image.height <= _MOST_PIXELS_SIDE_BY_SIDE:
+        return _loaded(image, 1)
+    return _large_images.submit(_loaded, image, max(1, min(image.size) // (_REDUCING_GAP * size))).result()
+
+
+def _loaded(image: Image.Image, shrink_by: int) -> Image.Image:
+    image.load()
+    turn, converted = _turn_of(image), as_rgb(image, shrink_by)
+    if converted is not image:
+        image.close()  # which frees its pixels before the next image is decoded
+    return converted if turn is None else converted.transpose(turn)
+
+
+def _open(data: bytes) -> Image.Image:
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
     except Image.UnidentifiedImageError:
         raise ValueError(f"it is none of {', '.join(_FORMATS)}") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise ValueError(f"it is over the limit of {MAX_PIXELS:,} pixels") from None
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(f"at {image.width:,} x {image.height:,} it is over the limit of {MAX_PIXELS:,} pixels")
-    image.draft(None, (2 * size, 2 * size))  # a large JPEG decodes far quicker to a fraction of its size
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image
+
+
+def _turn_of(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # a viewer shows an image with broken EXIF as it is stored
+        return None
+
+
+def _without_metadata(data: bytes) -> bytes:
+    """Returns a JPEG without its EXIF, or a PNG without its texts and colour profile."""
+    if data.startswith(b"\xff\xd8"):
+        return data.replace(b"Exif\0\0", b"None\0\0", 1)  # a segment of an unknown kind is skipped
+    if not data.startswith(_PNG_SIGNATURE):
+        return data
+    kept, start = [_PNG_SIGNATURE], len(_PNG_SIGNATURE)
+    while start < len(data):
+        # A chunk has four bytes each of length and type, then its contents, and four bytes of checksum.
+        stop = start + 12 + int.from_bytes(data[start : start + 4])
+        if data[start + 4 : start + 8] in _PNG_CHUNKS_NEEDED:
+            kept.append(data[start:stop])
+        start = stop
+    return b"".join(kept)
 
 
 def bytes_of(image: Any) -> bytes:
