@@ -19,6 +19,7 @@ from quintain.streaming.planning.order import ORDERS, default_lanes
 from quintain.streaming.planning.packed_source import (
     NoDocumentsError,
     PackingOptions,
+    TooManyCopiesError,
     default_order,
     open_source,
 )
@@ -70,7 +71,7 @@ class Stream(IterableDataset[Batch]):
         repeat: A SQL expression for how often a document comes in an epoch. 0.25 keeps a quarter of them, which
             their `id` and the `seed` choose.
         order: 1 plans each epoch in every rank's memory. 2 makes one plan, which it keeps beside the table, and needs
-            fewer requests with a bin packer. By default, a table of over 20 million rows gets 2.
+            fewer requests with a bin packer. By default, over 20 million rows, or copies of rows, get 2.
     """
 
     # Whether `where` and `column` are taken as they are, because a saved run has settled what they mean.
@@ -124,6 +125,7 @@ class Stream(IterableDataset[Batch]):
         self._rank, self._keep_flagged, self._image_size = rank, keep_flagged, image_size
         versions = [version if each.version is None else each.version for each in self._sources]
         tables = [Snapshot(each.table, at) for each, at in zip(self._sources, versions, strict=True)]
+        self._may_change_order = order is None and shuffle != "documents"
         self._columns, order = self._find(tables, self._as_recorded), int(order or default_order(tables, shuffle))
         self._is_pinned = [table.is_pinned for table in tables]
         is_chat = any(column.is_chat for column in self._columns)
@@ -182,13 +184,13 @@ class Stream(IterableDataset[Batch]):
     def _check_and_plan(self, tables: list[Snapshot]) -> Schedule:
         """Plans a stream that begins now, and says what it reads."""
         if self._as_recorded:
-            return self._plan(self._columns, self._options.order)
+            return self._plan_anew()
         corpora = [self._corpus(source, table) for source, table in zip(self._sources, tables, strict=True)]
         for source, corpus, column in zip(self._sources, corpora, self._columns, strict=True):
             token_column(corpus.table, source.column or self._column)
             corpus.require_current(column.columns_read)
         try:
-            schedule = self._plan(self._columns, self._options.order)
+            schedule = self._plan_anew()
         except NoDocumentsError:
             for corpus in (corpus for corpus in corpora if corpus.flags):
                 corpus.require_rows()  # which knows whether it is the filter or a flag that leaves nothing
@@ -199,12 +201,21 @@ class Stream(IterableDataset[Batch]):
                 say(corpus.describe(text, packed.left_out(corpus), packed.counts.matched))
         return schedule
 
-    def _plan(self, columns: list[TokenColumn], order: int) -> Schedule:
+    def _plan_anew(self) -> Schedule:
+        """The copies that a `repeat` makes are counted only while planning, so they may still change the order."""
+        try:
+            return self._plan(self._columns, self._options.order, self._may_change_order)
+        except TooManyCopiesError:
+            self._options = replace(self._options, order=2)
+            return self._plan(self._columns, 2)
+
+    def _plan(self, columns: list[TokenColumn], order: int, may_change_order: bool = False) -> Schedule:
         sources = []
         for at, (source, column) in enumerate(zip(self._sources, columns, strict=True)):
             seed, too_long = self._options.seed + at * _SEED_STRIDE, source.too_long or self._options.too_long
             repeat = self._options.repeat if source.repeat is None else source.repeat
-            options = replace(self._options, seed=seed, too_long=too_long, repeat=repeat, order=order)
+            options = replace(self._options, order=order, may_change_order=may_change_order)
+            options = replace(options, seed=seed, too_long=too_long, repeat=repeat)
             sources.append(packed := open_source(column, options, self._excluded(column)))
             if (counts := packed.counts).dropped_tokens and not self._rank:
                 tokens = counted(counts.dropped_tokens, "token")
@@ -304,8 +315,8 @@ class Stream(IterableDataset[Batch]):
                 "have used. Pass that number, as in state_dict(step=n), or use torchdata's StatefulDataLoader."
             )
         versions = [column.version for column in self._columns]
-        order, fingerprint = self._options.order, self._fingerprint(self._schedule)
-        return write_state(position, order, versions if self._mixed else versions[0], fingerprint)
+        fingerprint = self._fingerprint(self._schedule)  # first, since planning settles the order
+        return write_state(position, self._options.order, versions if self._mixed else versions[0], fingerprint)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Start the next pass after `state`, with the rows, tokens and order it had, at any world or batch size."""

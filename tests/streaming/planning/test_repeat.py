@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import quintain as qt
 from quintain.packers.bins import PACKINGS
+from quintain.streaming.planning import packed_source
 from tests.streaming.tables import EOS, all_ranks, documents_of, real_tokens, steps_of, token_table
 from tests.support import append
 
@@ -97,3 +98,15 @@ def test_only_the_first_rank_says_what_is_read(table, capsys):
     assert capsys.readouterr().err == (
         f"Reading 39 of 43 rows of {table}, with the text in text. Left out: 2 by the filter, 2 by is_dup.\n"
     )
+
+
+def test_many_copies_get_order_2_unless_the_user_or_a_state_chose_order_1(tmp_path, monkeypatch):
+    table, arguments = with_ids(tmp_path / "t", [3] * 40), {"eos_id": EOS, "seq_len": 8, "repeat": "2 + n % 2"}
+    saved = qt.Stream(table, **arguments)
+    state, steps = saved.state_dict(), steps_of(saved)
+    monkeypatch.setattr(packed_source, "_MOST_ROWS_IN_ORDER_1", 99)
+    chosen = [{}, {"where": "n > 0"}, {"order": 1}, {"shuffle": "documents"}]
+    assert [qt.Stream(table, **arguments, **change).state_dict()["order"] for change in chosen] == [2, 1, 1, 1]
+    assert steps_of(qt.Stream(table, **arguments)) == steps_of(qt.Stream(table, **arguments, order=2))
+    (resumed := qt.Stream(table, **arguments)).load_state_dict(state)
+    assert steps_of(resumed) == steps

@@ -23,12 +23,17 @@ from quintain.table.corpus import Corpus
 from quintain.table.repeats import Repeat, Repeats, none_left, place_copies
 from quintain.table.snapshot import Snapshot
 
-# Order 1 takes 35 bytes a row in every rank. A table with more rows than this gets order 2, unless the user chooses.
+# Order 1 takes 35 bytes a row in every rank. A table with more rows than this, or with more copies of rows under a
+# `repeat`, gets order 2, unless the user chooses.
 _MOST_ROWS_IN_ORDER_1 = 20_000_000
 
 
 class NoDocumentsError(QuintainError):
     """The filter leaves nothing to read."""
+
+
+class TooManyCopiesError(Exception):
+    """A `repeat` makes too many copies for order 1. Raised only under `PackingOptions.may_change_order`."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class PackingOptions:
     eos_id: int | None
     repeat: Repeat = None
     order: int = 1
+    # Whether the order is only a default, which neither the user nor a saved state has chosen.
+    may_change_order: bool = False
 
 
 def default_order(tables: list[Snapshot], shuffle: bool | str) -> int:
@@ -158,8 +165,10 @@ class _InMemory(PackedSource):
         if matched and (
             repeats := Repeats.checked(table, options.repeat, column.where, options.seed, nan_passes=column.nan_passes)
         ):
-            rows, numbers, places = place_copies(repeats.counts(table, found.positions))
-            found, repeated = found.take(rows[np.lexsort((numbers, places))]), int((numbers == 1).sum())
+            copies = repeats.counts(table, found.positions)
+            if options.may_change_order and copies.sum() > _MOST_ROWS_IN_ORDER_1:
+                raise TooManyCopiesError
+            found, repeated = found.take(_rows_of_copies(copies)), int((copies > 1).sum())
         self.documents, counts = self.limits.apply(found)
         self._block_counts: dict[int, int] = {}
         return replace(counts, matched=matched, repeated=repeated)
@@ -183,6 +192,11 @@ class _InMemory(PackedSource):
         if epoch not in self._block_counts:
             self.epoch(epoch)
         return self._block_counts[epoch]
+
+
+def _rows_of_copies(copies: np.ndarray) -> np.ndarray:
+    rows, numbers, places = place_copies(copies)
+    return rows[np.lexsort((numbers, places))]
 
 
 class _FromStoredPlan(PackedSource):
