@@ -1,8 +1,8 @@
 """Finds the wrong values that earlier releases stored, so that they count as stale although their inputs are unchanged.
 
-There are three kinds: tokens of misread conversations, duplicates that were flagged wrongly, and cleaned text with
-CRLF left in. A column's provenance shows whether it may hold any. Only then are its rows read, and only once: the
-verdicts are kept beside the table. The same goes for text that was extracted under a wrong HTTP charset.
+They are tokens of misread conversations or of misplaced images, duplicates that were flagged wrongly, cleaned text with
+CRLF left in, and text that was extracted under a wrong HTTP charset. A column's provenance shows whether it may hold
+any. Only then are its rows read, and only once: the verdicts are kept beside the table.
 """
 
 import contextlib
@@ -48,9 +48,9 @@ def wrong_fragments(table: Snapshot, column: str) -> set[int]:
     if table.is_pinned or provenance is None or not provenance.built_in:
         return set()
     check: Check
-    if may_have_misread_conversations(provenance):
-        check, columns = _has_misread_conversation, [provenance.reads[0], provenance.outputs[1]]
-    elif may_have_crlf(provenance):
+    if is_chat_of_earlier_release(provenance):
+        return _wrong_conversations(table, column, provenance)
+    if may_have_crlf(provenance):
         check, columns = _has_crlf, provenance.outputs[:1]
     elif may_have_wrong_charsets(provenance) and all(map(importlib.util.find_spec, ["resiliparse", "webencodings"])):
         check, columns = _has_wrong_charset, [provenance.outputs[0], "html", "charset"]
@@ -64,11 +64,29 @@ def wrong_fragments(table: Snapshot, column: str) -> set[int]:
     fragments = [fragment for fragment in table.fragments if table.identity(fragment, column)]
     # A duplicate and its survivor may lie in any two fragments.
     groups = [fragments] if check is _has_wrong_duplicate else [[fragment] for fragment in fragments]
-    return {fragment.id for group in _failing(table, check, columns, groups) for fragment in group}
+    return {fragment.id for group in failing_groups(table, check, columns, groups) for fragment in group}
 
 
-def may_have_misread_conversations(provenance: Provenance) -> bool:
-    return provenance.udf == "tokenize_chat" and provenance.ingredients.get("version") == digest("1")
+def is_chat_of_earlier_release(provenance: Provenance) -> bool:
+    """Whether 0.1 or 0.2 last wrote these conversation tokens. Later runs check them before they add to them."""
+    return provenance.udf == "tokenize_chat" and provenance.built_in and "ends_open" not in provenance.details
+
+
+def _wrong_conversations(table: Snapshot, column: str, provenance: Provenance) -> set[int]:
+    """Finds the faults that show without the template. `columns/chat/earlier_releases.py` finds the others."""
+    _, n_tokens, _, n_images = provenance.outputs
+    checks: list[tuple[Check, list[str]]] = []
+    if provenance.ingredients.get("version") == digest("1"):
+        checks.append((_has_misread_conversation, [provenance.reads[0], n_tokens]))
+    if (images := provenance.details.get("images")) in provenance.reads:
+        checks.append((_has_image_markers, [*provenance.reads[: provenance.reads.index(images)], n_images]))
+    groups = [[fragment] for fragment in table.fragments if table.identity(fragment, column)]
+    return {
+        fragment.id
+        for check, columns in checks
+        if set(columns) <= set(table.schema.names)
+        for (fragment,) in failing_groups(table, check, columns, groups)
+    }
 
 
 def may_have_crlf(provenance: Provenance) -> bool:
@@ -85,7 +103,7 @@ def may_have_wrong_duplicates(provenance: Provenance) -> bool:
     return provenance.udf == "dedup" and "--near" in provenance.command and "short_texts" not in provenance.details
 
 
-def _failing(
+def failing_groups(
     table: Snapshot, check: Check, columns: list[str], groups: list[list[FragmentMetadata]]
 ) -> list[list[FragmentMetadata]]:
     """Returns the groups of fragments that fail the check. A verdict is filed under the files that it is about."""
@@ -129,6 +147,16 @@ def _has_misread_conversation(table: Snapshot, columns: list[str], fragments: li
     conversations, token_counts = columns
     batches = table.scan([conversations], f"{filters.quote(token_counts)} IS NOT NULL", fragments)
     return any(misread_by_first_release(stored) for batch in batches for stored in batch[0].to_pylist())
+
+
+def _has_image_markers(table: Snapshot, columns: list[str], fragments: list[int]) -> bool:
+    """Whether a conversation has LLaVA's marker for each of its images. The markers were taken for ordinary text."""
+    *conversations, n_images = columns
+    for batch in table.scan(columns, f"{filters.quote(n_images)} > 0", fragments):
+        rows = zip(batch.select(conversations).to_pylist(), batch[n_images].to_pylist(), strict=True)
+        if any(repr(row).count("<image>") == count for row, count in rows):
+            return True
+    return False
 
 
 def misread_by_first_release(stored: Any) -> bool:

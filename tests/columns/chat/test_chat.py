@@ -79,6 +79,24 @@ def test_a_special_tokens_spelling_in_a_message_is_text(tmp_path):
     assert (qt.Stream(table).vocab_size, qt.Stream(table).image_token_id) == (50260, 50259)
 
 
+@pytest.mark.parametrize(
+    ("questions", "images", "expected"),
+    [
+        (["What?\n<image>", "Why?"], 1, ["What?\n#", "Why?"]),
+        (["<image>\nOr <image>?", "And <image>"], 3, ["#\nOr #?", "And #"]),
+        (["<image> or <image>?", "Why?"], 1, ["#<image> or <image>?", "Why?"]),
+        (["What is <image> in SVG?", "Why?"], 0, ["What is <image> in SVG?", "Why?"]),
+    ],
+)
+def test_a_marker_for_each_image_gives_its_place(tmp_path, questions, images, expected):
+    turns = sharegpt(("human", questions[0]), ("gpt", "A"), ("human", questions[1]), ("gpt", "B"))
+    columns = {"conversations": [turns], "images": pa.array([[b"x"] * images], pa.list_(pa.binary()))}
+    table = tokenized(tmp_path / "t", options={"image_tokens": 2}, **columns)
+    assert read(table, "input_ids")[0].count(qt.Stream(table).image_token_id) == 2 * images
+    asked = [part.split("<|im_end|>")[0] for part in spelt(table)[0].split("user\n")[1:]]
+    assert asked == [question.replace("#", "<image><image>") for question in expected]
+
+
 def test_the_cauldrons_layout_equals_messages_in_parts(tmp_path):
     turns = [{"user": "Which?", "assistant": "Left.", "source": "x"}, {"user": "Why?", "assistant": "Size."}]
     text, image = (lambda text: {"type": "text", "text": text}), {"type": "image", "text": None}
@@ -136,6 +154,7 @@ def test_a_template_of_ones_own_is_part_of_the_column(tmp_path):
         (chat([{"type": "image_url"}], "A cat"), "a place for 1 image, and the row has 0"),
         (chat([{"type": "input_audio"}]), 'type "input_audio"'),
         ([{"role": "assistant", "tool_calls": [{"name": "f"}]}], "would leave out tool calls"),
+        (chat([{"type": "text", "words": "Hi"}]), 'no string under "text"'),
         ("Hello", "must be a list of"),
     ],
 )
@@ -178,6 +197,7 @@ LAYOUTS = [
     {"instruction": "Hi", "input": "you", "output": "Yo"},
     {"instruction": "Hi\n\nyou", "input": "", "output": "Yo", "text": "Below is an instruction"},
     {"instruction": "Hi", "context": "you", "response": "Yo"},
+    {"messages": chat([{"type": "text", "value": "Hi\n\nyou"}], [{"type": "text", "value": "Yo"}])},
     {"prompt": "Hi\n\nyou", "completion": "Yo"},
     {"prompt": chat("Hi\n\nyou"), "completion": [{"role": "assistant", "content": "Yo"}]},
 ]

@@ -1,6 +1,7 @@
 """Reads conversations from any of the usual layouts, such as ShareGPT's and Alpaca's, as OpenAI-style messages."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,8 +19,11 @@ from quintain.table.snapshot import Snapshot
 # In OpenAI's layout. After `place_images`, "content" is a list of texts, with None where an image stands.
 Message = dict[str, Any]
 
+IMAGE_TOKEN = "<image>"
+
 _FORMS = "a list of {role, content} messages, of ShareGPT's {from, value} or of the Cauldron's {user, assistant} turns"
 _IMAGE_PARTS = ("image", "image_url", "input_image")
+_TEXT_PARTS = ("text", "input_text", "output_text")
 # The columns of each layout. A single column holds a list of turns. Of several, only the first and last are required.
 _LAYOUTS = (
     ("messages",),
@@ -182,10 +186,17 @@ def parts_of(message: Message) -> list[Any]:
 
 
 def place_images(messages: list[Message], images: int) -> list[Message]:
-    """Puts None in the content wherever an image goes: by default, at the start of the user's first message."""
+    """Puts None in the content wherever an image goes.
+
+    That is at its typed part, or else at LLaVA's `<image>` if there is one for each image, or else at the start of the
+    user's first message.
+    """
     messages = [{**message, "content": list(map(_text_or_image, parts_of(message)))} for message in messages]
     placed = sum(message["content"].count(None) for message in messages)
-    if images and not placed and messages:
+    if images and not placed and _count_markers(messages) == images:
+        for message in messages:
+            message["content"] = [piece for text in message["content"] for piece in _split_at_markers(text)]
+    elif images and not placed and messages:
         first = next((message for message in messages if message["role"] == "user"), messages[0])
         first["content"][:0] = [None] * images
     elif placed != images:
@@ -196,9 +207,22 @@ def place_images(messages: list[Message], images: int) -> list[Message]:
     return messages
 
 
+def _count_markers(messages: list[Message]) -> int:
+    return sum(text.count(IMAGE_TOKEN) for message in messages for text in message["content"])
+
+
+def _split_at_markers(text: str) -> list[str | None]:
+    pieces = re.split(f"({IMAGE_TOKEN})", text)
+    return [None if piece == IMAGE_TOKEN else piece for piece in pieces if piece] or [text]
+
+
 def text_of(part: Any) -> str | None:
     """Returns the text of one part of a message's content, or None if it is an image or the like."""
-    return text if isinstance(text := part.get("text") if isinstance(part, dict) else part, str) else None
+    if isinstance(part, dict):
+        # Under these other names, a part of another type keeps a path or a URL.
+        names = ("text", "value", "content") if part.get("type") in _TEXT_PARTS else ("text",)
+        part = next((part[name] for name in names if name in part), None)
+    return part if isinstance(part, str) else None
 
 
 def _text_or_image(part: Any) -> str | None:
@@ -206,5 +230,7 @@ def _text_or_image(part: Any) -> str | None:
         return None
     if (text := text_of(part)) is None:
         kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+        if kind in _TEXT_PARTS:
+            raise QuintainError(f'A message has a part of type "{kind}" with no string under "text" or "value".')
         raise QuintainError(f'A message has a part of type "{kind}". Only text and images can be tokenized.')
     return text

@@ -11,7 +11,13 @@ from typing import Any
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from quintain.columns.tokens.loading import tokenizer_file
+from quintain.columns.tokens.loading import (
+    declared_tokens,
+    named_tokens,
+    optional_file,
+    tokenizer_config,
+    tokenizer_file,
+)
 from quintain.errors import QuintainError, cause
 from quintain.progress import say
 
@@ -24,49 +30,83 @@ CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 # Some templates print today's date, which would make the tokens differ from day to day.
 _TODAY = date(2024, 7, 26)
 
+# Takes the messages, the tools, and whether to add the generation prompt.
+Render = Callable[[list[dict[str, Any]], Any, bool], str]
+
 
 @dataclass(frozen=True)
 class Template:
     text: str
     # The spellings of bos_token, eos_token and the like.
     tokens: dict[str, str]
+    # The tokenizer's template for conversations with tools, if it has a separate one.
+    tool_use: str | None = None
+    # The special tokens that the tokenizer's other files declare and that the template writes.
+    special_tokens: tuple[str, ...] = ()
 
-    def compile(self) -> Callable[[list[dict[str, Any]], Any], str]:
+    def text_for(self, has_tools: bool) -> str:
+        return self.tool_use if has_tools and self.tool_use else self.text
+
+    def compile(self, has_tools: bool) -> Render:
         # Templates come with downloaded tokenizers, so they run in a sandbox.
         jinja = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-        names = {**self.tokens, "raise_exception": _refuse, "strftime_now": _TODAY.strftime}
+        jinja.filters["tojson"] = _to_json
+        names = {**self.tokens, "raise_exception": _refuse, "strftime_now": _TODAY.strftime, "documents": None}
         # Hugging Face's own tag marks the answers, which are found here without it.
         text = re.sub(
-            r"(\{%[-+]?\s*)(end)?generation\b", lambda tag: tag[1] + ("endif" if tag[2] else "if true"), self.text
+            r"(\{%[-+]?\s*)(end)?generation\b",
+            lambda tag: tag[1] + ("endif" if tag[2] else "if true"),
+            self.text_for(has_tools),
         )
         try:
-            template = jinja.from_string(text, {**names, "add_generation_prompt": False})
+            template = jinja.from_string(text, names)
         except jinja2.TemplateSyntaxError as error:
             raise QuintainError(f"The chat template is not valid Jinja: {cause(error)}. Fix it.") from None
-        return lambda messages, tools: template.render(messages=messages, tools=tools)
+        # Jinja copies the globals for each rendering, which is slow from the ChainMap that it keeps them in.
+        template.globals = dict(template.globals)
+        return lambda messages, tools, prompt: template.render(
+            messages=messages, tools=tools, add_generation_prompt=prompt
+        )
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def _refuse(message: str) -> None:
     raise QuintainError(f"The chat template refuses this conversation: {message}")
 
 
-def find_template(tokenizer: str, chosen: str | None) -> Template:
+def find_template(tokenizer: str, chosen: str | None, has_tools: bool) -> Template:
     """Loads a chat template. `chosen` is "chatml", a file, or None for the tokenizer's own."""
-    file = tokenizer_file(tokenizer, "tokenizer_config.json")
-    config = json.loads(file.read_bytes()) if file else {}
-    spelt = {key: each.get("content") if isinstance(each, dict) else each for key, each in config.items()}
-    tokens = {key: each for key, each in spelt.items() if key.endswith("_token") and isinstance(each, str)}
+    config, tool_use = tokenizer_config(tokenizer), None
     if chosen == "chatml":
-        return Template(CHATML, tokens)
-    if chosen is not None and not Path(chosen).is_file():
+        text = CHATML
+    elif chosen is None:
+        text, tool_use = _own_templates(tokenizer, config, has_tools)
+    elif Path(chosen).is_file():
+        text = Path(chosen).read_text("utf-8-sig")
+    else:
         raise QuintainError(f"There is no chat template {chosen}. Give chatml, or a file that holds a Jinja template.")
-    file = Path(chosen) if chosen else tokenizer_file(tokenizer, "chat_template.jinja")
-    text = file.read_text("utf-8-sig") if file else config.get("chat_template")
-    if isinstance(text, list):
-        text = next((each["template"] for each in text if each["name"] == "default"), None)
-    if text is None:
+    source = text + (tool_use or "")
+    named, unnamed = declared_tokens(tokenizer, config)
+    used = {name: spelling for name, spelling in named.items() if name in source}
+    written = [*used.values(), *(spelling for spelling in [*named.values(), *unnamed] if spelling in source)]
+    # The tokens are part of the column's fingerprint, so those of other files count only if the template uses them.
+    return Template(text, named_tokens(config) | used, tool_use, tuple(filter(None, dict.fromkeys(written))))
+
+
+def _own_templates(tokenizer: str, config: dict[str, Any], has_tools: bool) -> tuple[str, str | None]:
+    """Returns the tokenizer's default template and, if the table has tools, any template for those."""
+    stored = config.get("chat_template")
+    texts = {entry["name"]: entry["template"] for entry in stored} if isinstance(stored, list) else {"default": stored}
+    if file := tokenizer_file(tokenizer, "chat_template.jinja"):
+        texts["default"] = file.read_text("utf-8-sig")
+        if has_tools and (file := optional_file(tokenizer, "additional_chat_templates/tool_use.jinja")):
+            texts["tool_use"] = file.read_text("utf-8-sig")
+    if texts.get("default") is None:
         say(f"Note: {tokenizer} has no chat template, so ChatML is used.")
-    return Template(CHATML if text is None else text, tokens)
+        texts["default"] = CHATML
+    return texts["default"], texts.get("tool_use") if has_tools else None

@@ -46,8 +46,63 @@ def tokenizer_file(name: str, file: str) -> Path | None:
     path = Path(name).expanduser()
     if name in _GPT2_NAMES or not (path.exists() or name.endswith(".json")):
         return _from_hub(_GPT2_REPOSITORY if name in _GPT2_NAMES else name, file)
-    path = path / file if path.is_dir() else path if file == "tokenizer.json" else path.with_name(file)
+    path = path / file if path.is_dir() else path if file == "tokenizer.json" else path.parent / file
     return path if path.is_file() else None
+
+
+def optional_file(name: str, file: str) -> Path | None:
+    """As `tokenizer_file`, for a file that few tokenizers have. Offline, one that is not cached counts as missing."""
+    from huggingface_hub.constants import HF_HUB_OFFLINE
+
+    if name in _GPT2_NAMES:
+        return None
+    if HF_HUB_OFFLINE and not Path(name).expanduser().exists():
+        return _in_hub_cache(name, file)
+    return tokenizer_file(name, file)
+
+
+def tokenizer_config(name: str) -> dict[str, Any]:
+    return _settings_in(tokenizer_file(name, "tokenizer_config.json"))
+
+
+def _settings_in(file: Path | None) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes())) if file else {}
+    except (TypeError, ValueError) as error:
+        raise QuintainError(f"{file} is not a JSON object: {cause(error)}. Fix it.") from None
+
+
+def _spelling(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """Returns the spellings of bos_token, eos_token and the like."""
+    spellings = {name: _spelling(token) for name, token in settings.items() if name.endswith("_token")}
+    return {name: spelling for name, spelling in spellings.items() if isinstance(spelling, str)}
+
+
+def declared_tokens(name: str, config: dict[str, Any]) -> tuple[dict[str, str], list[str]]:
+    """Returns the named and the other special tokens of tokenizer_config.json and special_tokens_map.json."""
+    # As in transformers, the map wins unless the config is of the newer kind, which lists all added tokens.
+    is_newer = "added_tokens_decoder" in config
+    files = [config]
+    if not (is_newer and config.get("eos_token")):
+        files.insert(0 if is_newer else 1, _settings_in(optional_file(name, "special_tokens_map.json")))
+    named: dict[str, str] = {}
+    others: list[str] = []
+    for settings in files:
+        named |= named_tokens(settings)
+        for listed in filter(None, map(settings.get, ("additional_special_tokens", "extra_special_tokens"))):
+            others += map(_spelling, listed.values() if isinstance(listed, dict) else listed)
+    return named, others
+
+
+@functools.lru_cache(2)
+def special_tokens_of(tokenizer: Tokenizer) -> list[str]:
+    return [
+        token["content"] for token in json.loads(tokenizer.definition).get("added_tokens") or [] if token["special"]
+    ]
 
 
 @functools.lru_cache(2)
@@ -115,9 +170,8 @@ def _from_ranks(name: str, pattern: str, ranks: dict[bytes, int], special: dict[
 def _from_json(name: str, file: Path) -> Tokenizer:
     try:
         definition = file.read_text("utf-8-sig")
-        config = tokenizer_file(name, "tokenizer_config.json")
-        declared = json.loads(config.read_bytes()).get("eos_token") if config else None
-        return _from_definition(name, definition, declared["content"] if isinstance(declared, dict) else declared)
+        named, _ = declared_tokens(name, tokenizer_config(name))
+        return _from_definition(name, definition, named.get("eos_token"))
     except QuintainError:
         raise
     except Exception as error:  # tokenizers raises plain Exception

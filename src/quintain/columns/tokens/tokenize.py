@@ -1,6 +1,7 @@
 """`tokenize`: the `input_ids` and `n_tokens` columns, of text or of conversations."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -8,21 +9,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from quintain import commands
-from quintain.columns.chat.conversations import find_conversations, layouts_in
+from quintain.columns.chat.conversations import IMAGE_TOKEN, find_conversations, layouts_in
 from quintain.columns.tokens.encoder import Encoder
-from quintain.columns.tokens.loading import find_tokenizer, with_special_tokens
+from quintain.columns.tokens.loading import find_tokenizer, special_tokens_of, with_special_tokens
 from quintain.columns.tokens.tokenizer import Tokenizer, stored_path
 from quintain.engine.backfill.backfill import Backfilled, backfill
-from quintain.engine.backfill.targets import has_results
+from quintain.engine.udfs.fingerprint import ingredients
 from quintain.engine.udfs.udf import Udf, udf
 from quintain.errors import QuintainError, require_at_least
 from quintain.progress import counted, say
 from quintain.table import corpus, filters, roles
-from quintain.table.freshness import Freshness
 from quintain.table.provenance import digest
 from quintain.table.snapshot import Snapshot
+from quintain.table.steps import Call
 from quintain.table.store import Location
-from quintain.table.wrong_values import misread_by_first_release
+from quintain.table.wrong_values import is_chat_of_earlier_release
 
 # Where ids often repeat, as in indented code, Lance would choose run lengths, at twice the size of bit packing.
 _STORED_IDS = pa.list_(pa.field("item", pa.int32(), metadata={"lance-encoding:rle-threshold": "0"}))
@@ -64,6 +65,7 @@ def tokenize(
     if chat:
         template = None if chat_template is None else str(chat_template)
         tokens = _chat_encoding(snapshot, str(tokenizer), text_column or "text", prefix, template, image_tokens)
+        tokens = _carrying_on(snapshot, tokens)
     elif chat_template is not None:
         raise QuintainError("A chat template is for conversations. Pass --chat too.")
     else:
@@ -142,18 +144,20 @@ def encoding_with(table: Snapshot, found: Tokenizer, text_column: str | None, pr
 
 
 def _chat_encoding(table: Snapshot, name: str, named: str, prefix: str, chosen: str | None, image_tokens: int) -> Udf:
-    from quintain.columns.chat.encoder import IMAGE_TOKEN, ChatEncoder
+    from quintain.columns.chat.encoder import ChatEncoder, CompiledTemplate
     from quintain.columns.chat.template import CHATML, CHATML_TOKENS, find_template
 
     stored = find_conversations(table, named)
     found = find_tokenizer(name, for_chat=True)
-    (template := find_template(name, chosen)).compile()
-    if stored.tools and "tools" not in template.text:
+    template = find_template(name, chosen, bool(stored.tools))
+    if stored.tools and "tools" not in template.text_for(has_tools=True):
         say(f'Note: the chat template has no place for tools, so column "{stored.tools}" is left out.')
         stored = dataclasses.replace(stored, tools=None)
     images, inputs = stored.images, [*stored.columns, *filter(None, [stored.images])]
     needed = [*(CHATML_TOKENS if template.text == CHATML else ()), *([IMAGE_TOKEN] if images else [])]
-    found, special = with_special_tokens(found, *needed)
+    undeclared = [token for token in template.special_tokens if token not in [*needed, *special_tokens_of(found)]]
+    found, special = with_special_tokens(found, *needed, *undeclared)
+    compiled = [CompiledTemplate.of(template, tools, special_tokens_of(found)) for tools in {False, bool(stored.tools)}]
     outputs = {
         "input_ids": _STORED_IDS,
         "n_tokens": pa.int32(),
@@ -165,10 +169,10 @@ def _chat_encoding(table: Snapshot, name: str, named: str, prefix: str, chosen: 
         {prefix + output: kind for output, kind in outputs.items()},
         name="tokenize_chat",
         inputs=inputs,
-        version=2,
+        version=3,
         identity={
             "tokenizer": found.digest,
-            "template": digest(template.text, template.tokens),
+            "template": digest(template.text, template.tokens, *filter(None, [template.tool_use])),
             "image_tokens": str(image_tokens),
         },
         role={f"{prefix}input_ids": "tokens", f"{prefix}n_tokens": "token_count", f"{prefix}n_images": "length"},
@@ -180,14 +184,43 @@ def _chat_encoding(table: Snapshot, name: str, named: str, prefix: str, chosen: 
             "images": images,
             "image_token_id": special.get(IMAGE_TOKEN),
             "image_tokens": image_tokens,
+            "ends_open": any(variant.answers.ends_open for variant in compiled),
         },
     )(ChatEncoder).for_command(commands.arguments("tokenize", "--chat", **options, prefix=prefix))
-    encoder = encoder.bind(tokenizer=found, template=template, image_tokens=image_tokens, layout=stored)
-    # Version 1 gave the same values for conversations that it read correctly, so its columns of those stay current.
-    released = dataclasses.replace(encoder, version="1", nullable=(False, True)[: len(inputs)])
-    if len(stored.columns) > 1 or not has_results(table, released):
-        return encoder
-    to_compute = list(Freshness(table).gaps(encoder.columns[0])) if encoder.columns[0] in table.provenance else None
-    batches = table.scan(stored.columns, None, to_compute) if to_compute != [] else []
-    is_misread = any(misread_by_first_release(turns) for batch in batches for turns in batch[0].to_pylist())
-    return encoder if is_misread else released
+    return encoder.bind(tokenizer=found, template=template, image_tokens=image_tokens, layout=stored)
+
+
+def _carrying_on(table: Snapshot, encoder: Udf) -> Udf:
+    """Returns the UDF under the version that made the table's column, if the values there are the same as today's."""
+    from quintain.columns.chat.earlier_releases import holds_wrong_tokens
+
+    earlier = _as_made(table, encoder)
+    return earlier if earlier and not holds_wrong_tokens(table, encoder.columns[0], lambda: encoder) else encoder
+
+
+def _as_made(table: Snapshot, encoder: Udf) -> Udf | None:
+    """Returns the earlier version of this UDF that made the table's column, if one did."""
+    provenance = table.provenance.get(encoder.columns[0])
+    first = dataclasses.replace(encoder, version="1", nullable=(False, True)[: len(encoder.inputs)])
+    for earlier in (first, dataclasses.replace(encoder, version="2")):
+        if provenance and provenance.fingerprint == digest(ingredients(earlier)):
+            return earlier
+    return None
+
+
+def has_wrong_chat_tokens(table: Snapshot, column: str) -> bool:
+    """Whether an earlier release made the column of conversations, and `tokenize` would now correct it."""
+    provenance = table.provenance[column]
+    call = Call.parse(provenance.command) if is_chat_of_earlier_release(provenance) else None
+    if call is None:
+        return False
+    from quintain.columns.chat.earlier_releases import holds_wrong_tokens
+
+    option = call.options.get
+    options = option("tokenizer", "gpt2"), option("text_column", "text"), option("prefix", ""), option("chat_template")
+    todays_udf = functools.partial(_chat_encoding, table, *options, option("image_tokens", 64))
+    try:
+        return holds_wrong_tokens(table, provenance.outputs[0], todays_udf)
+    except QuintainError as error:
+        say(f'Note: column "{column}" is from an earlier release, and cannot be checked. {error}')
+        return False

@@ -26,14 +26,19 @@ def fetch(table: Snapshot, source: PackedSource, wanted: Sequence[tuple[Epoch, i
     lengths = lengths[firsts].astype(np.int64)
     values = _token_ids(column, taken[0].chunk(0), lengths)
     specials = np.array([source.bos_id or 0, source.eos_id], np.int32)
+    learns_end = np.zeros(len(rows), bool)
     if column.assistant_mask:
-        values, specials = np.where(_is_target(column, taken[1].chunk(0), lengths), values, ~values), ~specials
+        is_target = _is_target(column, taken[1].chunk(0), lengths)
+        values, specials = np.where(is_target, values, ~values), np.append(~specials, specials[1])
+        if column.details.get("ends_open"):  # the template gives the last answer no stop token, so this is its stop
+            learns_end[lengths > 0] = is_target[np.cumsum(lengths)[lengths > 0] - 1]
 
     # Each piece is three slices of one array: the start token, the document's own tokens, and the end token.
     has_bos = int(source.bos_id is not None)
     first, stop = first - has_bos, stop - has_bos
     starts, sizes = np.empty((2, len(positions), 3), np.int64)
     starts[:] = len(values), 0, len(values) + 1
+    starts[:, 2] += learns_end[row_of]
     starts[:, 1] = (np.cumsum(lengths) - lengths)[row_of] + np.maximum(first, 0)
     sizes[:, 0], sizes[:, 2] = first < 0, stop > lengths[row_of]
     sizes[:, 1] = stop - first - sizes[:, 0] - sizes[:, 2]

@@ -1,0 +1,76 @@
+"""Checks the conversation tokens that releases 0.1 and 0.2 stored, so that only wrong ones are computed again.
+
+Whether they are wrong depends on the template, which the table does not hold. So a few conversations of each shape
+are encoded again, and compared with what is stored. The verdict is kept beside the table.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from quintain.columns.chat.conversations import IMAGE_TOKEN, Message, parts_of, text_of
+from quintain.columns.chat.encoder import ChatEncoder
+from quintain.engine.udfs.udf import Udf
+from quintain.errors import QuintainError
+from quintain.table import filters, wrong_values
+from quintain.table.snapshot import Snapshot
+
+_ROWS_PER_SHAPE = 3
+_BATCH_ROWS = 256
+
+
+def holds_wrong_tokens(table: Snapshot, column: str, todays_udf: Callable[[], Udf]) -> bool:
+    """`todays_udf` has the column's options. It is called only if there is no verdict yet, since it loads files."""
+    provenance = table.provenance[column]
+    if not wrong_values.is_chat_of_earlier_release(provenance):
+        return False
+    columns = [*provenance.reads, *provenance.outputs]
+    if not set(columns) <= set(table.schema.names) or wrong_values.wrong_fragments(table, column):
+        return True
+
+    def check(table: Snapshot, columns: list[str], fragments: list[int]) -> bool:
+        return _differs(table, todays_udf(), fragments)
+
+    fragments = [fragment for fragment in table.fragments if table.identity(fragment, column)]
+    return bool(fragments and wrong_values.failing_groups(table, check, columns, [fragments]))
+
+
+def _differs(table: Snapshot, udf: Udf, fragments: list[int]) -> bool:
+    if udf.details["ends_open"]:  # the column does not tell the stream to label the end token
+        return True
+    encoder, layout = ChatEncoder(**udf.parameters), udf.parameters["layout"]
+    ids, n_tokens, mask, n_images = udf.columns
+    seen: Counter[Hashable] = Counter()
+    has_tokens = f"{filters.quote(n_tokens)} IS NOT NULL"
+    for batch in table.scan([*layout.columns, ids, mask, n_images], has_tokens, fragments, batch_size=_BATCH_ROWS):
+        conversations = layout.read([batch[name] for name in layout.columns])
+        try:
+            for row, (messages, tools) in enumerate(conversations):
+                images = batch[n_images][row].as_py()
+                shape = (bool(tools), min(images, 2), *map(_shape, messages[:4] + messages[-4:]))
+                shape += (frozenset(map(_shape, messages)),)
+                seen[shape] += 1
+                if seen[shape] <= _ROWS_PER_SHAPE:
+                    stored = [batch[ids][row].as_py(), batch[mask][row].as_py()]
+                    if [values.tolist() for values in encoder.encode(messages, tools, images)] != stored:
+                        return True
+        except QuintainError:  # a conversation that is refused today
+            return True
+    return False
+
+
+def _shape(message: Message) -> Hashable:
+    """Sums up all that decides how a template, and each release, treats a message."""
+    parts = parts_of(message)
+    text = "".join(filter(None, map(text_of, parts)))
+    fields = frozenset((name, _kind(value)) for name, value in message.items() if name != "content")
+    edges = bool(text), text[:1].isspace(), text[-1:].isspace()
+    return message["role"], min(len(parts), 3), fields, edges, "</think>" in text, IMAGE_TOKEN in text
+
+
+def _kind(value: Any) -> Hashable:
+    if isinstance(value, list):
+        return min(len(value), 2), frozenset(map(_kind, value))
+    if isinstance(value, dict):
+        return frozenset((name, type(field) if name == "arguments" else _kind(field)) for name, field in value.items())
+    return type(value), bool(value)
