@@ -9,7 +9,7 @@ from typing import Any
 from quintain import private
 from quintain.columns.language import languages
 from quintain.columns.quality.quality import verdicts
-from quintain.columns.tokens.tokenize import encoding_with
+from quintain.columns.tokens.tokenize import encoding_with, has_wrong_chat_tokens
 from quintain.columns.tokens.tokenizer import Tokenizer, stored_path
 from quintain.duplicates.dedup import plan_dedup, should_choose_again
 from quintain.duplicates.rules import Rules
@@ -112,7 +112,9 @@ def _has_better_survivors(table: Snapshot, columns: Iterable[str]) -> bool:
 
 
 def _needs_work(freshness: Freshness, step: Step) -> bool:
-    return any(map(freshness.gaps, step.columns)) or _has_better_survivors(freshness.table, step.columns)
+    if any(map(freshness.gaps, step.columns)) or _has_better_survivors(freshness.table, step.columns):
+        return True
+    return has_wrong_chat_tokens(freshness.table, step.columns[0])
 
 
 def _complaints(table: Snapshot, problems: dict[str, str]) -> list[str]:
