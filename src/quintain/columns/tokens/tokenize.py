@@ -191,21 +191,19 @@ def _chat_encoding(table: Snapshot, name: str, named: str, prefix: str, chosen: 
 
 
 def _carrying_on(table: Snapshot, encoder: Udf) -> Udf:
-    """Returns the UDF under the version that made the table's column, if the values there are the same as today's."""
+    """Returns the UDF under an earlier version, if that gave the same values as today's, so that they are kept."""
     from quintain.columns.chat.earlier_releases import holds_wrong_tokens
+    from quintain.columns.chat.template import CHATML
 
-    earlier = _as_made(table, encoder)
-    return earlier if earlier and not holds_wrong_tokens(table, encoder.columns[0], lambda: encoder) else encoder
-
-
-def _as_made(table: Snapshot, encoder: Udf) -> Udf | None:
-    """Returns the earlier version of this UDF that made the table's column, if one did."""
-    provenance = table.provenance.get(encoder.columns[0])
+    column = encoder.columns[0]
+    made_by = table.provenance[column].fingerprint if column in table.provenance else None
     first = dataclasses.replace(encoder, version="1", nullable=(False, True)[: len(encoder.inputs)])
-    for earlier in (first, dataclasses.replace(encoder, version="2")):
-        if provenance and provenance.fingerprint == digest(ingredients(earlier)):
-            return earlier
-    return None
+    second = dataclasses.replace(encoder, version="2")
+    for version in (encoder, second, first):
+        if made_by == digest(ingredients(version)):
+            return encoder if holds_wrong_tokens(table, column, lambda: encoder) else version
+    # Version 3 differs only with images or with a model's own template.
+    return second if encoder.parameters["template"].text == CHATML and not encoder.details["images"] else encoder
 
 
 def has_wrong_chat_tokens(table: Snapshot, column: str) -> bool:
