@@ -73,4 +73,4 @@ def _kind(value: Any) -> Hashable:
         return min(len(value), 2), frozenset(map(_kind, value))
     if isinstance(value, dict):
         return frozenset((name, type(field) if name == "arguments" else _kind(field)) for name, field in value.items())
-    return type(value), bool(value)
+    return type(value).__name__, bool(value)

@@ -101,7 +101,9 @@ def find_template(tokenizer: str, chosen: str | None, has_tools: bool) -> Templa
 def _own_templates(tokenizer: str, config: dict[str, Any], has_tools: bool) -> tuple[str, str | None]:
     """Returns the tokenizer's default template and, if the table has tools, any template for those."""
     stored = config.get("chat_template")
-    texts = {entry["name"]: entry["template"] for entry in stored} if isinstance(stored, list) else {"default": stored}
+    texts: dict[str, Any] = {"default": stored}
+    if isinstance(stored, list):
+        texts = {entry["name"]: entry["template"] for entry in stored}
     if file := tokenizer_file(tokenizer, "chat_template.jinja"):
         texts["default"] = file.read_text("utf-8-sig")
         if has_tools and (file := optional_file(tokenizer, "additional_chat_templates/tool_use.jinja")):
