@@ -227,10 +227,12 @@ def test_llama_cpp_fills_all_three_kinds_of_column(tmp_path):
                 f"--schema={tmp_path}/schema.json",
                 *options,
             )
-            cli("ask", table, "short", "--prompt=Write a story about: {text}", "--max-tokens=3", *options)
+            story = {"prompt": "Write a story about: {text}", "model": "smol", "base_url": f"{url}/v1"}
+            with pytest.raises(qt.QuintainError, match="The answer was cut off"):
+                qt.ask(table, "short", max_tokens=3, workers=0, **story)
         finally:
             process.kill()
     assert "Paris" in read(table, "free")[0] and "100" in read(table, "free")[1]
     assert set(read(table, "topic")[:2]) <= {"geography", "physics"}
     assert all(0 <= each["score"] <= 5 for each in read(table, "rating")[:2])
-    assert "cut off" in failures(table)["a"] and "context size" in failures(table)["long"]
+    assert "context size" in failures(table)["long"]
