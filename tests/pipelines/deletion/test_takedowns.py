@@ -290,6 +290,23 @@ def test_a_users_edit_cannot_bring_the_text_back_even_if_its_run_is_killed(table
     assert not holding(table) and read(table, "unquoted") == ["First. Page", "Third", "Fourth", "Fifth", "Sixth"]
 
 
+def test_a_text_that_came_back_goes_from_unfinished_work_and_from_windows_too(table):
+    @qt.udf(pa.string())
+    def fragile(text: str):
+        assert text != "Last"
+        return text
+
+    qt.clean(table, **HERE)
+    take_down(table, "b")
+    add(table, id=["again", "next"], text=[TEXT.replace("ann@", "bob@"), "Sixth"])
+    add(table, id=["last"], text=["Last"])
+    qt.derive(table, "before", "lag(text) OVER ()", **HERE)
+    with pytest.raises(qt.QuintainError):
+        qt.backfill(table, fragile, **HERE)
+    qt.clean(table, **HERE)
+    assert not holding(table)
+
+
 def test_a_tagged_version_outlives_a_text_that_came_back_and_is_named(table, capsys):
     qt.clean(table, **HERE)
     take_down(table, "b")

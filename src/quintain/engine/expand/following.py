@@ -32,7 +32,7 @@ def parents_of_going(child: Snapshot, table: Snapshot, going: np.ndarray, ids: l
     hashes = {hash for rows in listings for hash in rows.filter(_has_id(rows, ids))["hash"].to_pylist()}
 
     def made_children(addresses: np.ndarray) -> set[Any]:
-        found = set()
+        found: set[Any] = set()
         for values in read_addresses(table, np.intersect1d(addresses, eligible), record.reads):
             columns = [pa.repeat(digest(record.ingredients), len(values["id"]))]
             for name in record.reads:  # the hash covers the first few of these: the rest are only in the filter
@@ -95,7 +95,7 @@ def follow(child: Snapshot, before: Snapshot, after: Snapshot) -> Snapshot:
     for key, path in record.fragments.items():
         if key.startswith("deleting ") and key.removeprefix("deleting ") in successors:
             (rows,), key = read_hashes(child.store, [path]), key.removeprefix("deleting ")
-            live = after.offsets(successor.id) if (successor := successors[key]) else []
+            live = after.offsets(successor.id) if (successor := successors[key]) else np.empty(0, np.int64)
             rows = rows.filter(np.isin(rows["offset"].to_numpy(), live))
             key, path = f"deleting {key}" if rows["hash"].null_count else key, _write(child, rows)
         if key not in successors:

@@ -109,8 +109,8 @@ def _purge(table: Snapshot, extents: dict[str, _Extent], executor: Executor) -> 
         return
     if indices.set_aside(table, dict.fromkeys(table.schema.names, extent.fragments), []):
         table = table.at(None)
-    children = Children.of(table).tables
-    for child in children if extent.is_carried else []:
+    children = Children.of(table)
+    for child in children.tables if extent.is_carried else []:
         if without_carried_text(child, table) is not child:
             for member in (child, *(below for below, _ in removal.children_going(child, NO_ROWS, []))):
                 extents[member.uri] = _Extent([fragment.id for fragment in member.fragments], 0, True)
@@ -118,7 +118,10 @@ def _purge(table: Snapshot, extents: dict[str, _Extent], executor: Executor) -> 
     holding = {fragment.id for fragment in purge.holding_deleted_rows(table)}.intersection(extent.fragments)
     emptied = carriers.stale_carriers(table) if extent.is_carried else {}
     after = purge.blank(table, holding, emptied, replace(executor, written=(table.uri,)))
-    for child in children:
+    sweep.remove_unfinished_work(after, extent.fragments)
+    for uri in children.unfinished:
+        sweep.remove_unfinished_child(uri)
+    for child in children.tables:
         _purge(following.follow(child.at(None), table, after), extents, executor)
     if tags := sweep.remove_versions_since(after, extent.since):
         say(f"Note: the versions tagged {listed(tags)} still hold those rows. To remove them too, run: {remedy}")

@@ -1,6 +1,6 @@
 """The last part of a purge: removes the versions and the side files that may still hold a deleted row."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import pyarrow as pa
@@ -8,7 +8,7 @@ import pyarrow as pa
 from quintain.engine.backfill import results
 from quintain.engine.maintenance.carriers import carriers
 from quintain.engine.maintenance.reclaim import named_by_metadata, relative
-from quintain.engine.stages import checkpoints
+from quintain.engine.stages import checkpoints, scratch
 from quintain.engine.stages.checkpoints import Checkpoint
 from quintain.table import layout
 from quintain.table.arrow_types import TEXT
@@ -53,7 +53,7 @@ def remove_history(table: Snapshot, takedowns: Takedowns, updated: Collection[in
     kept = [saved for saved in _harmless_checkpoints(table, updated) if not _has_computed(store, saved, takedowns)]
     used = {path for saved in kept for path in (saved.path, *saved.files)}
     used |= _tracked(table)
-    nonces = {file.nonce for path in used if (file := ColumnFile.parse(path.removeprefix("data/")))}
+    nonces = _nonces(used)
     nonces.update(*(provenance.failed for provenance in table.provenance.values()))
     used.update(named_by_metadata(table), (f"{layout.FAILURES}/{nonce}.json" for nonce in nonces))
     store.delete_all(path for path in present if path not in used)
@@ -92,11 +92,25 @@ def remove_versions_since(table: Snapshot, first: int) -> list[str]:
     before = _tracked(table)
     _remove_manifests(table, sorted(going.difference(pins.values())))
     unused = before - _tracked(table)
-    nonces = {file.nonce for path in unused if (file := ColumnFile.parse(path.removeprefix("data/")))}
-    nonces -= {file.nonce for path in before - unused if (file := ColumnFile.parse(path.removeprefix("data/")))}
+    nonces = _nonces(unused) - _nonces(before - unused)
     nonces.difference_update(*(provenance.failed for provenance in table.provenance.values()))
     table.store.delete_all([*unused, *(f"{layout.FAILURES}/{nonce}.json" for nonce in nonces)])
     return sorted(pins)
+
+
+def remove_unfinished_work(table: Snapshot, fragments: Collection[int]) -> None:
+    """Removes the checkpoints and scratch files of the runs that have read these fragments as they were before."""
+    store = table.store
+    saved = checkpoints.load_all(store, [*store.list(layout.BACKFILL_CHECKPOINTS), *store.list(layout.SAVED_CALLS)])
+    spent = [found for found in saved if found.result["fragment"] in fragments or found.result.get("reads_other_rows")]
+    paths = {path for found in spent for path in (found.path, *found.files)}.union(scratch.spent_files(table))
+    tracked = _tracked(table)
+    failures = {f"{layout.FAILURES}/{nonce}.json" for nonce in _nonces(paths) - _nonces(tracked)}
+    store.delete_all((paths - tracked) | failures)
+
+
+def _nonces(paths: Iterable[str]) -> set[str]:
+    return {file.nonce for path in paths if (file := ColumnFile.parse(path.removeprefix("data/")))}
 
 
 def remove_unfinished_child(uri: str) -> None:
