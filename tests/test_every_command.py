@@ -120,6 +120,7 @@ class Commands(RuleBasedStateMachine):
         if purge:
             named = [row for rows in self.versions.values() for row in rows if row["n"] % 7 == remainder]
             self.taken_down, self.versions = self.taken_down | {row["text"] for row in going + named}, {}
+            self.rows = [row for row in self.rows if row["text"] not in self.taken_down]
 
     @rule(column=st.sampled_from(list(STEPS)), trouble=troubles)
     def compute(self, column, trouble):

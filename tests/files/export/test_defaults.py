@@ -16,7 +16,8 @@ HERE = {"workers": 0}
 def crawl(tmp_path):
     """A table from files in a private folder, with a row that was taken down."""
     (folder := tmp_path / "customer-secret").mkdir()
-    rows = {"id": ["kept", "taken-down"], "html": [b"<p>ann@mail.org</p>"] * 2, "text": ["To ann@mail.org", "Gone"]}
+    pages = [b"<p>ann@mail.org</p>", b"<p>Gone</p>"]
+    rows = {"id": ["kept", "taken-down"], "html": pages, "text": ["To ann@mail.org", "Gone"]}
     pq.write_table(pa.table(rows), folder / "pages.parquet")
     qt.ingest(table := folder / "t.lance", folder / "pages.parquet", **HERE)
     qt.delete(table, ids=["taken-down"], purge=True, yes=True, **HERE)
