@@ -1,11 +1,13 @@
 """The libraries that find a page's main text. This module runs in a helper process, so it imports little."""
 
 import logging
+import warnings
 from collections.abc import Callable
 
 
 def _trafilatura() -> Callable[[str | bytes], str | None]:
-    import trafilatura
+    with warnings.catch_warnings(action="ignore"):  # urllib3 warns that it lacks SOCKS, and nothing is fetched
+        import trafilatura
 
     logging.getLogger("trafilatura").setLevel(logging.CRITICAL)
     return lambda html: trafilatura.extract(html, include_comments=False)
