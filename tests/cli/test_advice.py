@@ -188,7 +188,16 @@ MISTAKES = [
 
 @pytest.mark.parametrize("arguments", MISTAKES, ids=" ".join)
 def test_no_message_blames_a_udf_or_names_a_flag_that_the_command_lacks(table, arguments):
-    lance.write_dataset(pa.table({"id": ["a"], "messages": ["Hello"], "turns": [[{"said": "Hello"}]]}), "chats")
+    lance.write_dataset(
+        pa.table(
+            {
+                "id": ["a", "b"],
+                "messages": ["Hello", '[{"role": "user", "content": "Hi"}]'],
+                "turns": [[{"said": "Hello"}]] * 2,
+            }
+        ),
+        "chats",
+    )
     Path("taken.jsonl").write_text('{"text": "x", "c4": 1}')
     qt.ingest("taken", "taken.jsonl", workers=0)
     Path("wide.jsonl").write_text(json.dumps({f"k{n}": 1 for n in range(3000)}))

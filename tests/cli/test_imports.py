@@ -34,6 +34,7 @@ DATA_COMMANDS = [
     "prepare t rows.jsonl --workers 1",
     "decontaminate t eval.txt --ngram 3",
     "clean t --repeated-lines 3 --workers 1",
+    "refresh t",
     "language t",
     "derive t twice 'n * 2'",
     "classify t model",

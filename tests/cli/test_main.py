@@ -157,8 +157,9 @@ def test_commands_that_report_figures_print_json_and_nothing_else(table, tmp_pat
     assert result("backfill", udfs, "--workers", 0)["rows"] == 40
     assert result("dedup")["filter"] == "NOT is_dup"
     assert result("quality")["reasons"][0]["documents"] == 40
+    assert result("clean")["rows"] == 40
     assert result("tokenize")["columns"] == ["input_ids", "n_tokens"]
-    assert result("clean")["rows"] == result("export", "-o", tmp_path / "out")["rows"] == 40
+    assert result("export", "-o", tmp_path / "out")["rows"] == 40
     assert {each["stats"]["documents"] for each in result("packing")} == {40}
     assert result("delete", "--where", "n < 3")["rows"] == 3
     assert result("drop", "twice")["version"] == max(each["number"] for each in result("versions"))

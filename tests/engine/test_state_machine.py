@@ -115,7 +115,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(where=remainders)
     def partial_backfill(self, where):
-        qt.backfill(self.table, self.udfs(), where=f"{where} OR n = 1", workers=0)
+        qt.backfill(self.table, self.udfs(), where=f"{where} OR n = 1", replace=True, workers=0)
 
     @rule()
     def backfill_the_first_only(self):

@@ -175,3 +175,30 @@ def test_a_narrower_filter_removes_children_only_with_replace(table, tmp_path):
     with pytest.raises(qt.QuintainError, match=r"children of 30 rows.*--replace"):
         qt.chunk(table, child, where="n < 10", **HERE)
     assert qt.chunk(table, child, where="n < 10", replace=True, **HERE).rows == 10
+
+
+def test_after_an_edit_the_children_of_unchanged_rows_keep_their_columns(table, tmp_path):
+    qt.chunk(table, child := tmp_path / "child", **HERE)
+    qt.derive(child, "size", "length(text)", **HERE)
+    qt.backfill(
+        table, qt.udf(pa.string(), name="new", role="edited_text")(lambda text: text.replace("t 7 ", "")), **HERE
+    )
+    assert qt.chunk(table, child, **HERE).parents == 1
+    assert read(child, "size").count(None) == 1
+    with pytest.raises(qt.QuintainError, match=r"would lose their values in size.*--replace"):
+        qt.chunk(table, child, columns=["n"], **HERE)
+    assert qt.chunk(table, child, columns=["n"], replace=True, **HERE).parents == 40
+
+
+def test_a_child_that_moved_with_its_parent_is_still_checked(tmp_path):
+    qt.chunk(table := make_table(tmp_path / "old/t", 8, 8), tmp_path / "old/child", **HERE)
+    qt.backfill(table, flag("is_odd", lambda n: n % 2 == 1), **HERE)
+    (tmp_path / "old").rename(new := tmp_path / "new")
+    with pytest.raises(qt.QuintainError, match=f"Run: quintain chunk {new}/t .*--out {new}/child"):
+        qt.export(new / "child", tmp_path / "out", **HERE)
+
+
+def test_a_window_that_reads_a_flag_does_not_turn_it_off(table):
+    qt.backfill(table, flag("is_odd", lambda n: n % 2 == 1), **HERE)
+    qt.derive(table, "top", "row_number() OVER (PARTITION BY is_odd ORDER BY n) <= 2", **HERE)
+    assert rows_of(table, "top") == [0, 2]

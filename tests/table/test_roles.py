@@ -64,7 +64,7 @@ def test_the_report_treats_a_users_columns_like_the_built_in_ones(curated, tmp_p
     sections = re.findall(r'(?s)<section id="(\w+)">(.*?)</section>', file.read_text())
     text = {name: " ".join(re.sub(r"<.*?>|[\d.]+%", " ", html).split()) for name, html in sections}
     assert text["funnel"].endswith("all rows 5 42 NOT copy 4 29 grade = &#39;ok&#39; 3 25 NOT is_short 2 22")
-    assert text["clusters"].endswith("a 2 documents one two three")
+    assert text["clusters"].endswith("a 2 documents one TWO three")
     assert text["rejects"].endswith("grade: junk 1 document d spam is_short 1 document e six")
     assert re.search("size.*measurements behind.*spaces", text["histograms"])
     assert "best_fit" in text["packing"]
@@ -80,8 +80,13 @@ def test_show_treats_a_users_columns_like_the_built_in_ones(curated):
 
 def test_export_treats_a_users_columns_like_the_built_in_ones(curated, tmp_path):
     qt.export(curated, tmp_path / "rows", workers=0)
-    assert set(lance.dataset(curated).schema.names) - set(pq.read_table(tmp_path / "rows").schema.names) == {"digest"}
-    qt.export(curated, tmp_path / "tokens", format="megatron", columns=["codes"], workers=0)
+    assert set(lance.dataset(curated).schema.names) - set(pq.read_table(tmp_path / "rows").schema.names) == {
+        "digest",
+        "louder",
+        "codes",
+    }
+    assert pq.read_table(tmp_path / "rows")["text"].to_pylist() == ["one TWO three", "four five", "spam"]
+    qt.export(curated, tmp_path / "tokens", format="megatron", columns=["codes"], keep_flagged=True, workers=0)
     (tokens,) = (tmp_path / "tokens").glob("*.bin")
     assert tokens.read_bytes().decode("utf-16-le") == "\0".join([*TEXTS, ""])
 

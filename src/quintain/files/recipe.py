@@ -4,6 +4,7 @@ Everything that comes from the table goes into the job through `repr`, so that i
 """
 
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from itertools import groupby
@@ -15,6 +16,7 @@ import pyarrow.compute as pc
 from quintain import commands
 from quintain.files.ingest import ledger
 from quintain.files.inputs.listing import format_of
+from quintain.private import HIDDEN
 from quintain.table import filters, remedies, roles
 from quintain.table.freshness import Freshness
 from quintain.table.layout import DELETES, TAKEDOWNS
@@ -41,6 +43,8 @@ def load_udf(file, name):
 _CHECK = """found = {column["name"]: column.get("fingerprint") for column in qt.status(TABLE)["columns"]}
 for name in (name for name in FINGERPRINTS if found.get(name) != FINGERPRINTS[name]):
     print(f"Column {name!r} may differ from the original: its code, model or files have changed.", file=sys.stderr)"""
+# What stands between two single quotes, which the job may have escaped.
+_QUOTED = re.compile(r"(?<=')[^'\\\n]+(?=\\?')")
 _UNKNOWN, _LINE_WIDTH = "# UNKNOWN: ", 120
 
 
@@ -73,7 +77,9 @@ def recipe(table: Location, *, version: int | str | None = None) -> str:
 
 def recipe_for_others(table: Snapshot) -> str:
     """Returns the job for an export, which does not say which rows were deleted: some may have been taken down."""
-    return _job(table, names_deleted_rows=False)
+    deleted = set(_deleted_ids(table))
+    # A filter or an expression may name such a row too.
+    return _QUOTED.sub(lambda found: HIDDEN if found[0] in deleted else found[0], _job(table, names_deleted_rows=False))
 
 
 def _job(snapshot: Snapshot, names_deleted_rows: bool) -> str:

@@ -20,7 +20,7 @@ from quintain.progress import counted
 from quintain.table import filters, roles
 from quintain.table.freshness import Freshness, IncompleteColumnError
 from quintain.table.parent import Parent
-from quintain.table.snapshot import Snapshot, open_if_there
+from quintain.table.snapshot import Snapshot
 
 TEXT, TOKENS = "text", "input_ids"
 _BY_FILTER = "the filter"
@@ -56,10 +56,9 @@ class Corpus:
 
     def require_current(self, columns: Iterable[str] = ()) -> None:
         """Refuses unless these columns, the filter and the flags are up to date, and a child table is too."""
-        parent = Parent.of(self.table)
-        if parent and not self.table.is_pinned and parent_state(self.table) == "behind":
+        if not self.table.is_pinned and parent_state(self.table) == "behind":
             raise IncompleteColumnError(
-                f"{self.table.name} is behind its parent table, {parent.uri}. Run: {parent_remedy(self.table)}"
+                f"{self.table.name} is behind its parent table. Run: {parent_remedy(self.table)}"
             )
         Freshness(self.table).require_complete(columns, self.where)
 
@@ -135,7 +134,8 @@ def _named_columns(table: Snapshot, where: str | None) -> set[str]:
     named = filters.mentioned(where, table.schema.names)
     for column in named:  # which grows as named filters are opened
         provenance = table.provenance.get(column)
-        if provenance and provenance.command[:1] == ["derive"] and table.field(column).type == "bool":
+        is_derived = provenance and provenance.command[:1] == ["derive"] and not provenance.whole_table
+        if provenance and is_derived and table.field(column).type == "bool":
             named += [
                 inner for inner in filters.mentioned(provenance.command[2], provenance.reads) if inner not in named
             ]
@@ -198,9 +198,7 @@ def parent_state(child: Snapshot) -> Literal["current", "behind", "unknown"] | N
         return None
     if record.has_changed_files(child):
         return "behind"
-    try:
-        parent = Snapshot(record.uri)
-    except QuintainError:
+    if (parent := record.open(child)) is None:
         return "unknown"
     if not record.matches(parent) or any(map(Freshness(parent).gaps, record.reads)) or _has_changed(parent, record):
         return "behind"
@@ -222,9 +220,9 @@ def parent_remedy(child: Snapshot) -> str:
     """Returns the commands that update a child table, after any of its ancestors that are behind too."""
     record = Parent.of(child)
     assert record is not None
-    if (parent := open_if_there(record.uri)) is None:
+    if (parent := record.open(child)) is None:
         return record.remedy
     earlier = [parent_remedy(parent)] if parent_state(parent) == "behind" else []
     if any(map(Freshness(parent).gaps, [*record.reads, *roles.with_role(parent, "flag")])):
         earlier.append(commands.shell("refresh", parent.uri))
-    return commands.in_order([*earlier, record.remedy])
+    return commands.in_order([*earlier, record.remedy_for(parent, child)])

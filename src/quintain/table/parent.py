@@ -3,8 +3,10 @@
 The schema's metadata names the record, so it changes in the same commit as the rows.
 """
 
+import posixpath
 import re
 import secrets
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Self
 
@@ -41,6 +43,8 @@ class Parent:
     text: str | None = None
     # A hash of the contents at each of the UDF's `Path` parameters.
     watched: dict[str, str] = field(default_factory=dict)
+    # Where the child was written, by which a parent that has moved together with it is found.
+    child_uri: str | None = None
 
     @classmethod
     def of(cls, child: Snapshot) -> Self | None:
@@ -70,6 +74,26 @@ class Parent:
     def was_made_at(self, uri: str) -> bool:
         """Whether the last `expand` wrote the child to this place, which its command names."""
         return re.search(rf"""[ ='"]{re.escape(uri)}([ '"]|$)""", self.remedy) is not None
+
+    def open(self, child: Snapshot) -> Snapshot | None:
+        """Opens the parent where it was, or where it is if it has moved with the child. Returns None if it is gone."""
+        with suppress(QuintainError):
+            return Snapshot(self.uri)
+        if self.child_uri and ("://" in self.uri) == ("://" in self.child_uri):
+            scheme, separator, path = child.uri.rpartition("://")
+            way = posixpath.relpath(f"/{self.uri}", f"/{self.child_uri}")
+            with suppress(QuintainError):
+                moved = Snapshot(scheme + separator + posixpath.normpath(f"{path}/{way}"))
+                return moved if self.shares_fragments(moved) else None
+        return None
+
+    def remedy_for(self, parent: Snapshot, child: Snapshot) -> str:
+        """Returns the command that updates the child, with the places that the two tables have now."""
+        if parent.uri == self.uri or not self.child_uri:
+            return self.remedy
+        places = {self.uri: parent.uri, self.child_uri: child.uri}
+        either = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
+        return re.sub(either, lambda found: places[found[0]], self.remedy)
 
     def has_changed_files(self, child: Snapshot) -> bool:
         found = {place: contents_of(child, place) for place in self.watched}

@@ -148,6 +148,7 @@ def test_the_model_and_the_prompt_are_a_change_and_the_address_and_the_key_are_n
     assert not ask(base_url=server.url.replace("127.0.0.1", "localhost"), api_key="other", concurrency=3).rows
     for change in ({"model": "n"}, {"prompt": "{id}?"}, {"temperature": 1}, {"system": "Be brief."}):
         assert ask(**change).rows == 40
+    server.reply = lambda *_: '"any"'
     ask(base_url=server.url, prompt='"{id}"', schema={"type": "string"})
     assert not [path for path in Path(table).rglob("*") if path.is_file() and b"sk-secret" in path.read_bytes()]
 

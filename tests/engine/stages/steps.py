@@ -49,7 +49,9 @@ STEPS = {
     "spans": lambda table, **options: qt.clean(table, repeated_spans=10, prefix="spans_", **options),
     "attach": lambda table, **options: qt.attach(table, table.with_name("scores.parquet"), **options),
     "expand": lambda table, **options: qt.expand(table, lines, table.with_name("child"), **options),
-    "export": lambda table, **options: qt.export(table, table.with_name("out"), shard_size=10, **options),
+    "export": lambda table, **options: qt.export(
+        table, table.with_name("out"), keep_flagged=True, shard_size=10, **options
+    ),
     "shuffle": lambda table, **options: qt.export(
         table, table.with_name("out"), shard_size=20, shuffle=True, **options
     ),

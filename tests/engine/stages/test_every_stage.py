@@ -166,10 +166,16 @@ def test_a_reader_whose_version_is_reclaimed_says_so(reader, new_folder):
 
 @pytest.mark.parametrize("step", [step for step in STEPS if step not in ("ingest", *READERS, "expand")])
 def test_rows_added_meanwhile_are_computed_too(step, new_folder, undisturbed):
-    run("ingest", calm := new_folder(), workers=0)
+    def fresh():
+        folder = new_folder()
+        if step in ("clean", "spans"):  # which would wait for the new rows' flags, since they count no flagged row
+            lance.dataset(folder / "t").drop_columns(["is_dup", "dup_of"])
+        return folder
+
+    run("ingest", calm := fresh(), workers=0)
     run(step, calm, workers=0)
     for moment in {1, undisturbed(step)[1]}:
-        folder = new_folder()
+        folder = fresh()
         with after_each_task(lambda done: done == moment and run("ingest", folder, workers=0)):  # noqa: B023
             run(step, folder, workers=0)
         assert outcome(folder) == outcome(calm)

@@ -20,6 +20,8 @@ def crawl(tmp_path):
     rows = {"id": ["kept", "taken-down"], "html": pages, "text": ["To ann@mail.org", "Gone"]}
     pq.write_table(pa.table(rows), folder / "pages.parquet")
     qt.ingest(table := folder / "t.lance", folder / "pages.parquet", **HERE)
+    qt.derive(table, "wanted", "id <> 'taken-down'", **HERE)
+    qt.tokenize(table, text_column="text", prefix="raw_", **HERE)
     qt.delete(table, ids=["taken-down"], purge=True, yes=True, **HERE)
     qt.clean(table, **HERE)
     return table
@@ -37,7 +39,7 @@ def test_nothing_private_leaves_with_the_data(crawl, tmp_path):
         qt.export(crawl, out := tmp_path / "out", where=where, card=True, **HERE)
     held = everything_in(out)
     assert [word for word in ("customer-secret", "taken-down", "ann@", "qt.ingest") if word in held] == []
-    assert {"source_file", "html", "clean_text"}.isdisjoint(
+    assert {"source_file", "html", "clean_text", "raw_input_ids"}.isdisjoint(
         pq.read_table(out / "train-00000-of-00001.parquet").schema.names
     )
     assert "To email@example.com" in held and "text <> 'plain'" in held

@@ -27,7 +27,7 @@ def test_a_modern_run_learns_carries_on_and_exports_with_equal_logits(counting, 
         "--checkpoint-every=10",
     )
     settings, whole = json.loads((run / "run.json").read_text()), curve(run)
-    assert (settings["format"], settings["optimizer"], settings["muon_learning_rate"]) == (2, "muon", 0.025)
+    assert (settings["format"], settings["optimizer"], settings["muon_learning_rate"]) == (3, "muon", 0.025)
     assert whole[1] == pytest.approx(torch.tensor(20.0).log().item()) and whole[30] < 2
     (run / "checkpoints/30.pt").unlink()
     qt.train(counting, run, workers=0)

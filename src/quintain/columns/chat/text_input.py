@@ -22,7 +22,10 @@ from quintain.engine.udfs.udf import Udf, udf
 from quintain.progress import counted, say
 from quintain.table.snapshot import Snapshot
 
-_IMAGE_COLUMNS = {"image", "images"}
+# The names that image sets and WebDataset shards give to images, and to their paths or URLs.
+_IMAGE_COLUMN = re.compile(
+    r"((image|img|photo|picture)s?|jpe?g|png|webp)([_-]?(bytes|data|files?|paths?|urls?|\d+))?", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class TextInput:
             images = tuple(
                 field.name
                 for field in table.schema
-                if field.name in _IMAGE_COLUMNS - {named} and _may_hold_images(field.type)
+                if field.name != named and _IMAGE_COLUMN.fullmatch(field.name) and _may_hold_images(field.type)
             )
             return cls([named], has_media=bool(images), images=images)
         found = find_conversations(table, named)

@@ -19,8 +19,8 @@ _LABEL = rf"[{_LETTER}0-9_-]{{1,63}}+"
 _DOMAIN = re.compile(rf"(?:{'|'.join(SIGNS)})({_LABEL}(?:\.{_LABEL}){{1,9}})")
 # This is matched against the text before the sign, read backwards. That keeps the time linear.
 _NAME_BACKWARDS = re.compile(rf"[{_LETTER}0-9_%+-]++(?:[.'][{_LETTER}0-9_%+-]++)*+")
-# A name in quotes, or a short one in another script.
-_RARE_NAME = re.compile(r'(?:(?<!\S)"[\w .]{1,40}"|(?<!\w)[^\W\d_]{1,8})\Z')
+# A name in quotes, several in braces as papers have them, or a short one in another script.
+_RARE_NAME = re.compile(r'(?:(?<!\S)"[\w .]{1,40}"|\{[\w.-]+(?:[,|] ?[\w.-]+)+\}|(?<!\w)[^\W\d_]{1,8})\Z')
 _LONGEST_NAME = 128
 _LEADING_LETTERS = re.compile(rf"xn--[a-z0-9-]+|[{_LETTER}]*")
 
@@ -31,7 +31,9 @@ _UNLISTED = frozenset(
     ["local", "localdomain", "localhost", "lan", "home", "corp", "internal", "intranet", "tld", "bitnet", "uucp", "yu"]
 )
 # These are in the root zone, but no one has mail there, and they are common attributes.
-_WITHOUT_MAIL = frozenset(["data", "dot", "map", "new", "next", "prod", "read", "save", "select", "total"])
+_WITHOUT_MAIL = frozenset(
+    ["data", "dot", "map", "new", "next", "prod", "read", "save", "select", "total", "zip", "mov"]
+)
 # Country codes that are also methods, as in `x@w.to(device)`.
 _METHODS = frozenset(["to", "mm", "mv", "lt", "gt", "ge", "ne", "at", "as", "is", "id"])
 # After a domain, these show that its last label was an attribute, as in `x@model.net.weight`.
@@ -140,6 +142,8 @@ def _is_code(name: str, dotted: str, ending: str, after: str) -> bool:
     """Whether the text is code or a file's name, although it has the top-level domain `ending`, followed by `after`."""
     owner = dotted.partition(".")[0]
     if owner in ("self", "cls") or name in _KEYWORDS or (name.startswith("self.") and len(owner) <= 2):
+        return True
+    if len(name) == 1 and name.isupper() and ending in _METHODS:  # a matrix, as in `A@result.id`
         return True
     if _VERSION_OR_SCALE.match(dotted) or ending in ("mT", "mH"):
         return True

@@ -46,7 +46,7 @@ _LIKELY_LABEL = _pattern(
 # As in `numpy==1.2.3.4`, and less surely in `Chrome/120.0.1.2`, `pkg-1.2.3.4` and `pkg >= 1.2.3.4`.
 _PINNED = _pattern(r"([a-z][\w.\[\]-]*)(?:===?|[<>~!]=)\Z")
 _AFTER_NAME = _pattern(r"([a-z][\w.+-]*)(?:[/_@-]|\s?\(?(?:[<>~=]=|~>|\^)\s?)\Z")
-_PRODUCT = re.compile(r"(?<![\w.])(?:[A-Z]\w+|[a-z]+[A-Z]\w*) \Z")
+_PRODUCT = re.compile(r"(?<![\w.])(?:[A-Z]\w+|[a-z]+[A-Z]\w*|[a-z]+-[a-z]+) \Z")
 _PREPOSITION = _pattern(r"(?<![a-z])(?:from|at|to|via|by|on)\s\Z")
 # A port, a subnet's size, or the next fields of a web server's log.
 _AFTER_ADDRESS = _pattern(r":\d|/\d\d?\b| - \S+ \[")
@@ -75,7 +75,7 @@ def find(line: str) -> Iterator[tuple[int, int, str]]:
 
 def _is_address(before: str, number: str, after: str) -> bool:
     first, second, third, fourth = map(int, number.split("."))
-    if second == third == fourth == 0 or _CERTAIN_LABEL.search(before):
+    if third == fourth == 0 or _CERTAIN_LABEL.search(before):
         return False
     pinned = _PINNED.search(before)
     if pinned and not _NETWORK_WORD.search(pinned[1]):

@@ -105,7 +105,9 @@ def require_free_names(table: Snapshot, udfs: Sequence[Udf]) -> None:
             if column in table.schema.names and column not in table.provenance and not udf.keeps_without:
                 fix = 'choose another name with udf(..., name="...")'
                 if udf.built_in:
-                    renamed = commands.recorded(udf.command, table.name, prefix="new_")
+                    # Of one command's UDFs, the last records all of its options.
+                    main = [other for other in udfs if other.command[:1] == udf.command[:1]][-1]
+                    renamed = commands.recorded(main.command, table.name, prefix="new_")
                     fix = f"give the new columns other names: {renamed}"
                 raise QuintainError(
                     f'{table.name} already has a column "{column}" that Quintain did not compute, so it '

@@ -16,7 +16,7 @@ from quintain.engine.udfs.loading import load_udfs
 from quintain.engine.udfs.paths import places_by_parameter
 from quintain.engine.udfs.udf import Udf
 from quintain.errors import QuintainError, require_at_least
-from quintain.progress import counted, say
+from quintain.progress import counted, listed, say
 from quintain.table import filters
 from quintain.table.corpus import TEXT, Corpus
 from quintain.table.corpus import text_column as text_of_corpus
@@ -70,7 +70,7 @@ def expand(
         where: A SQL filter. Only these rows have children.
         keep_flagged: Also read the rows that a flag, such as `is_dup`, marks.
         text_column: What the UDF gets as `text`. By default it is the last edit of the text, such as `clean_text`.
-        replace: Allow a narrower `where` to remove the children that an earlier run made.
+        replace: Allow a narrower `where` to remove children, and a changed UDF to discard the child's own columns.
         timeout, workers, address, wait: As in `backfill`.
     """
     began = time.monotonic()
@@ -88,18 +88,20 @@ def expand(
     if text_column and not text:
         raise QuintainError(f'The UDF {generator.name} has no input "text", so leave out --text-column.')
     inputs = tuple(text if text and name == TEXT else name for name in generator.inputs)
-    generator = dataclasses.replace(generator, inputs=inputs)
+    declared, generator = generator, dataclasses.replace(generator, inputs=inputs)
     mentioned = filters.mentioned(corpus.where, parent.schema.names)
     reads = [parent.field(name).name for name in dict.fromkeys(["id", *inputs, *copied, *mentioned])]
     corpus.require_current([*inputs, *copied])
-    parts = ingredients(generator) | {"columns": digest([(field.name, str(field.type)) for field in schema])}
+    # A new edit of the text is no other UDF, so the rows that it leaves as they are keep their children.
+    parts = ingredients(generator if text_column else declared)
+    parts |= {"columns": digest([(field.name, str(field.type)) for field in schema])}
     options = {"columns": copied or None, "where": corpus.asked, "keep_flagged": keep_flagged or None}
     remedy = _remedy(generator, parent.uri, uri, text_column, **options)
     followed = None if text_column else text
     record = Parent(
         parent.uri, generator.name, parts, reads, schema.names, corpus.where, remedy, {}, keep_flagged, followed
     )
-    record = _with_files(record, generator, parent, open_if_there(out))
+    record = _with_files(dataclasses.replace(record, child_uri=uri), generator, parent, open_if_there(out))
     say(corpus.describe(text))
     executor = Executor(workers, address, wait=wait, written=(uri,), read=(parent.uri,))
     update = Update(
@@ -168,6 +170,12 @@ def _open_child(out: Location, corpus: Corpus, record: Parent, replace: bool) ->
             if before.udf == record.udf
             else f"{before.udf} made them"
         )
+        own = [name for name in child.schema.names if name not in before.writes]
+        if own and not replace:
+            raise QuintainError(
+                f"All rows of {child.name} would be made again, because {why}. They would lose their values in "
+                f"{listed(own)}. To allow that, pass --replace. To keep them, run: {before.remedy}"
+            )
         say(f"Redoing all children by the UDF {record.udf}: {why}.")
     return child, before
 

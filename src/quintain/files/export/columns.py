@@ -25,10 +25,25 @@ def default_names(tables: list[Snapshot]) -> list[Names]:
 
 
 def _is_written(table: Snapshot, name: str) -> bool:
-    """Leaves out hashes, the paths of the sources, and the pages that a text was extracted from."""
-    if name not in table.schema.names or name == "source_file" or (name == "html" and TEXT in table.schema.names):
+    """Leaves out hashes, the paths of the sources, and what holds the text as it was before its extraction or edit."""
+    if (
+        name not in table.schema.names
+        or name.endswith("source_file")
+        or (name == "html" and TEXT in table.schema.names)
+    ):
         return False
-    return roles.of(table, name) not in ("intermediate", "edited_text")
+    return roles.of(table, name) not in ("intermediate", "edited_text") and not _holds_unedited_tokens(table, name)
+
+
+def _holds_unedited_tokens(table: Snapshot, column: str) -> bool:
+    """Whether these tokens are meant to stay those of the text before its edit. Tokens that are only stale are not."""
+    if not roles.edits_of(table, TEXT) or not tokens_among(table, {column: column}):
+        return False
+    provenance = table.provenance.get(column)
+    if provenance is None:
+        return True
+    earlier = {TEXT, *roles.edits_of(table, TEXT)} - {*roles.last_edits(table, TEXT)}
+    return not roles.follows_the_text(provenance) and not earlier.isdisjoint(provenance.reads)
 
 
 def renamed(table: Snapshot, columns: Sequence[str]) -> Names:

@@ -60,8 +60,9 @@ def table_texts(corpus: Corpus, named: str | None, settings: Settings | None) ->
     corpus.require_rows()
     has_tokens = TOKENS in table.schema.names and is_list(table.field(TOKENS).type)
     known = Known([Documents(table, corpus.where, TOKENS if has_tokens else None, text=column)])
+    trained_on = [history.where_moved(record, table) for record in history.trained_on(settings)]
     with tempfile.TemporaryDirectory() as scratch:
-        unseen = Searcher(scratch, Executor(0)).unseen(known, history.open_pools(history.trained_on(settings)))
+        unseen = Searcher(scratch, Executor(0)).unseen(known, history.open_pools(trained_on))
     say(corpus.describe(column, {**corpus.left_out(), "the model's training data": len(known) - len(unseen)}))
     if not len(unseen):
         raise QuintainError(

@@ -7,7 +7,7 @@ import numpy as np
 from quintain.errors import QuintainError
 from quintain.progress import say
 from quintain.table import filters
-from quintain.table.snapshot import Snapshot
+from quintain.table.snapshot import Snapshot, open_if_there
 from quintain.training.leaks.search import Documents
 from quintain.training.runs import exclusions
 from quintain.training.runs.folder import CHECKPOINT, RunFolder
@@ -31,6 +31,15 @@ def trained_on(settings: Settings | None) -> list[dict[str, Any]]:
         parent = RunFolder.existing(CHECKPOINT.sub("", settings.from_run).rstrip("/"))
         earlier = trained_on(parent[1]) if parent else []
     return [*own, *(record for record in earlier or [] if record not in own)]
+
+
+def where_moved(record: dict[str, Any], table: Snapshot) -> dict[str, Any]:
+    """Points a record at this table if its own is gone, and this one has a run's tag on that version."""
+    tags = table.dataset.tags.list()
+    was_trained_on = any(
+        name.startswith("quintain-run-") and tags[name]["version"] == record["version"] for name in tags
+    )
+    return {**record, "table": table.uri} if was_trained_on and not open_if_there(record["table"]) else record
 
 
 def open_pools(records: list[dict[str, Any]]) -> list[Documents]:
