@@ -22,7 +22,12 @@ RANDOM = "q7Zx3LmP9vRt2KdW8yNb4HsC"
         *[(name, "abc") for name in ("api_keys", "secret_value", "apikey_openai", "pwd", "bearer", "hf_token")],
         *[("openaiKey", "abc"), ("token", "abc"), ("password", 1234), ("key", "S1"), ("tokens", ["hf_S3"])],
         *[("model", "sk-S1"), ("seed", RANDOM), ("url", f"https://host/hooks/{RANDOM}")],
-        *[("url", "http://host/b?sv=1&sig=S8"), ("db", "postgres://me:p@ss@host/db"), ("db", "user=a password=b")],
+        *[
+            ("url", "http://host/b?sv=1&sig=S8"),
+            ("url", f"http://host/b?code={RANDOM}%3D%3D"),
+            ("db", "postgres://me:p@ss@host/db"),
+            ("db", "user=a password=b"),
+        ],
         *[("headers", {"Authorization": "abc"}), ("headers", [("x-api-key", "abc")]), ("header", "Bearer abc")],
     ],
 )

@@ -132,6 +132,8 @@ def test_a_rerun_keeps_the_earlier_options_unless_it_is_given_others(tmp_path):
     [
         {"image": [b"cat", b"dog", b"cat", None]},
         {"image": [{"bytes": data, "path": str(n)} for n, data in enumerate([b"cat", b"dog", b"cat", b"owl"])]},
+        {"jpg": [b"cat", b"dog", b"cat", None]},
+        {"image_url": ["cat.jpg", "dog.jpg", "cat.jpg", None]},
         {"images": [["cat.jpg"], ["cat.jpg", "dog.jpg"], ["cat.jpg"], []]},
     ],
 )

@@ -14,6 +14,7 @@ NOW_NONE = {
     "text_column": "'text'",
     "column": "'input_ids'",
     "isolate_documents": "False",
+    "tokenizer": "'gpt2'",
     "rank": "0",
     "world_size": "1",
     "max_chars": "16000",

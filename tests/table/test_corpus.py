@@ -202,3 +202,22 @@ def test_a_window_that_reads_a_flag_does_not_turn_it_off(table):
     qt.backfill(table, flag("is_odd", lambda n: n % 2 == 1), **HERE)
     qt.derive(table, "top", "row_number() OVER (PARTITION BY is_odd ORDER BY n) <= 2", **HERE)
     assert rows_of(table, "top") == [0, 2]
+
+
+def test_a_later_run_keeps_the_tokenizer(table):
+    qt.tokenize(table, "google-bert/bert-base-uncased", **HERE)
+    append(table, 40, 42)
+    assert qt.tokenize(table, **HERE).rows == 2
+    assert qt.tokenize(table, "gpt2", **HERE).rows == 42
+
+
+def test_the_tokens_of_conversations_follow_the_edit_of_their_parts(tmp_path):
+    columns = {"instruction": ["Whom do I ask?"] * 2, "output": ["Ask ann@mail.org", "Ask email@example.com"]}
+    lance.write_dataset(pa.table(columns), table := tmp_path / "t")
+    qt.tokenize(table, chat=True, **HERE)
+    qt.clean(table, text_column="output", **HERE)
+    with pytest.raises(qt.QuintainError, match="before the text was edited"):
+        len(qt.Stream(table))
+    qt.refresh(table, **HERE)
+    first, second = read(table, "input_ids")
+    assert first == second and len(qt.Stream(table))

@@ -70,7 +70,7 @@ def decontaminate(
 @app.command()
 @with_json
 @o.including(dedup_rules, o.ingested_rows, o.file_format, o.cluster)
-def prepare(table: o.Table, sources: o.Inputs, tokenizer: o.Tokenizer = "gpt2", **shared: Any) -> Report:
+def prepare(table: o.Table, sources: o.Inputs, tokenizer: o.ColumnsTokenizer = None, **shared: Any) -> Report:
     """Run ingest, dedup --near, quality and tokenize, with one pass over the text."""
     done = quintain.prepare(table, *sources, tokenizer=tokenizer, **shared)
     yield done

@@ -50,7 +50,7 @@ def backfill(
 @o.including(o.row_filter, o.cluster)
 def tokenize(
     table: o.Table,
-    tokenizer: o.Tokenizer = "gpt2",
+    tokenizer: o.ColumnsTokenizer = None,
     text_column: Annotated[str | None, Option(help="The column to read, if not the text or its last edit.")] = None,
     prefix: o.Prefix = "",
     chat: Annotated[bool, Option("--chat", help="Read conversations, and mark their answers.")] = False,

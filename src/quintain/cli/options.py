@@ -19,6 +19,9 @@ TextColumn = Annotated[str, Option(help="The column of text to read.")]
 OnFailedRow = Annotated[str, Option(help="raise, or null to record failed rows and go on.")]
 Version = Annotated[str | None, Option(help="The table's version or tag; the latest by default.")]
 Tokenizer = Annotated[str, Option(help="gpt2, a tiktoken encoding, a Hugging Face name or a tokenizer.json.")]
+ColumnsTokenizer = Annotated[
+    str | None, Option(help="A tiktoken or Hugging Face name, or a tokenizer.json; by default the last one, or gpt2.")
+]
 Prefix = Annotated[str, Option(help="Put before the new columns' names.", show_default=False)]
 Types = Annotated[str | None, Option(help="Types for some columns, such as score=float64,year=int64.")]
 Repeat = Annotated[str | None, Option(metavar="SQL", help="How often each document comes, such as 3, 0.25 or a CASE.")]

@@ -8,7 +8,7 @@ from typing import Any
 from quintain.columns.flagged import Flagged
 from quintain.columns.quality.quality import quality
 from quintain.columns.tokens.loading import find_tokenizer
-from quintain.columns.tokens.tokenize import encoding_with
+from quintain.columns.tokens.tokenize import encoding_with, tokenizer_for
 from quintain.duplicates.dedup import plan_dedup, run_dedup, with_earlier_options
 from quintain.duplicates.rules import Rules
 from quintain.engine.backfill.backfill import backfill
@@ -41,7 +41,7 @@ class Prepared:
 def prepare(
     table: Location,
     *sources: Any,
-    tokenizer: Location = "gpt2",
+    tokenizer: Location | None = None,
     threshold: float | None = None,
     keep: str | None = None,
     by: Sequence[str] = (),
@@ -57,12 +57,14 @@ def prepare(
     """
     began = time.monotonic()
     cluster: dict[str, Any] = {"workers": workers, "address": address, "wait": wait}
-    asked, found = Rules.parse(True, threshold, keep, by, "text", ""), find_tokenizer(str(tokenizer))
+    asked = Rules.parse(True, threshold, keep, by, "text", "")
+    # A wrong name stops the command before the ingest.
+    named = None if tokenizer is None else find_tokenizer(str(tokenizer))
     ingested = ingest(table, *sources, **cluster, **ingest_options)
     snapshot = Snapshot(table)
     snapshot.require_text("text")
     rules = with_earlier_options(asked, Rules.recorded(snapshot, "is_dup"), threshold is not None)
-    tokens_udf = encoding_with(snapshot, found, _chosen_text(snapshot), "")
+    tokens_udf = encoding_with(snapshot, named or tokenizer_for(snapshot, None, ""), _chosen_text(snapshot), "")
     planned = plan_dedup(snapshot, rules, None, with_quality=True, pending=tokens_udf.outputs)
     # The tokens of an edit wait for it, and it may wait for the flags.
     reads_edit = tokens_udf.inputs != ("text",)

@@ -183,12 +183,14 @@ class Freshness:
         An edit whose own filter needs the tokens cannot replace their text, since each would then wait for the other.
         """
         provenance = self.table.provenance[column]
-        if self.table.is_pinned or not roles.follows_the_text(provenance):
+        if self.table.is_pinned:
             return None
-        edits = roles.last_edits(self.table, "text")
-        if len(edits) != 1 or edits[0] == provenance.reads[0]:
-            return None
-        return edits[0] if set(provenance.outputs).isdisjoint(self.lineage(edits)) else None
+        for text in roles.texts_followed(provenance):
+            edits = roles.last_edits(self.table, text)
+            is_newer = len(edits) == 1 and edits[0] not in provenance.reads
+            if is_newer and set(provenance.outputs).isdisjoint(self.lineage(edits)):
+                return edits[0]
+        return None
 
     def remedy(self, column: str) -> str:
         """Returns the commands that update a column, after those for its outdated inputs."""

@@ -73,6 +73,14 @@ def follows_the_text(provenance: Provenance) -> bool:
     return command[:1] == ["tokenize"] and "--chat" not in command and "--text-column" not in command
 
 
+def texts_followed(provenance: Provenance) -> list[str]:
+    """Returns the columns whose last edits these tokens must be made from: the text, or the parts of a conversation."""
+    if follows_the_text(provenance):
+        return ["text"]
+    is_chat = provenance.command[:1] == ["tokenize"] and "--text-column" not in provenance.command
+    return provenance.reads if is_chat else []
+
+
 def source_text(table: Snapshot, column: str) -> str:
     """Names the text that a column was computed from: its first input, or the text behind a hash or a number."""
     if column not in table.provenance:  # it came with the rows

@@ -58,6 +58,7 @@ def test_an_email_is_replaced_wherever_it_stands(place):
         ("E-mail: ann@site.cmo", "E-mail: email@example.com"),
         ('to "ann lee"@site.org', "to email@example.com"),
         ("邮箱 张三@example.cn", "邮箱 email@example.com"),
+        ("{ann,bob}@cs.site.edu", "email@example.com"),
         ("a@b.org,c@d.org", "email@example.com,email@example.com"),
         ("smtp://ann@site.org:pw@host", "smtp://email@example.com:pw@host"),
         ("From 8.8.8.8:53 and 93.184.216.34.", "From 192.0.2.1:53 and 192.0.2.1."),
@@ -95,6 +96,10 @@ def test_a_random_public_address_needs_no_words_around_it(place):
         *(
             "s = q@k.transpose(-2, -1)",
             "x@w.T",
+            "res = A@result.id",
+            "git+https://github.com/a/b@main.zip",
+            "opencv-python 4.10.0.84",
+            "upgrade from 19.3.0.0 to 21.4.0.0",
             "x@w.mT",
             "a@b.sum()",
             "self.w@x.data",

@@ -136,6 +136,7 @@ def test_eval_scores_only_the_rows_that_were_not_trained_on(make, tmp_path, caps
     assert qt.evaluate(run, table=other).text.documents == 120 - len(trained)
     with pytest.raises(qt.QuintainError, match="has trained on every such row"):
         qt.evaluate(run, table=table, where=f"page = {min(trained)}")
+    assert qt.evaluate(run, table=shutil.move(table, tmp_path / "moved")).text.documents == expected
 
 
 def test_flags_apply_unless_named_and_a_begun_run_keeps_its_rows_and_tokens(make, tmp_path):

@@ -25,13 +25,14 @@ from quintain.table.steps import Call
 from quintain.table.store import Location
 from quintain.table.wrong_values import is_chat_of_earlier_release
 
+DEFAULT_TOKENIZER = "gpt2"
 # Where ids often repeat, as in indented code, Lance would choose run lengths, at twice the size of bit packing.
 _STORED_IDS = pa.list_(pa.field("item", pa.int32(), metadata={"lance-encoding:rle-threshold": "0"}))
 
 
 def tokenize(
     table: Location,
-    tokenizer: Location = "gpt2",
+    tokenizer: Location | None = None,
     *,
     text_column: str | None = None,
     chat: bool = False,
@@ -49,7 +50,8 @@ def tokenize(
 
     Args:
         table: A Lance table's path or URI.
-        tokenizer: "gpt2", a tiktoken encoding, a Hugging Face repository, or a local tokenizer.json.
+        tokenizer: "gpt2", a tiktoken encoding, a Hugging Face repository, or a local tokenizer.json. By default it is
+            the one that made the column, and otherwise GPT-2's.
         text_column: The column to read. By default it is `text`, or its last edit, such as `clean_text`; the tokens
             then go stale when the text is edited again.
         chat: Read conversations, in OpenAI's, ShareGPT's, Alpaca's or the Cauldron's layout, with their `tools`
@@ -64,7 +66,8 @@ def tokenize(
     snapshot = Snapshot(table)
     if chat:
         template = None if chat_template is None else str(chat_template)
-        tokens = _chat_encoding(snapshot, str(tokenizer), text_column or "text", prefix, template, image_tokens)
+        name = str(tokenizer or snapshot.details(f"{prefix}input_ids").get("tokenizer", DEFAULT_TOKENIZER))
+        tokens = _chat_encoding(snapshot, name, text_column or "text", prefix, template, image_tokens)
         tokens = _carrying_on(snapshot, tokens)
     elif chat_template is not None:
         raise QuintainError("A chat template is for conversations. Pass --chat too.")
@@ -73,7 +76,7 @@ def tokenize(
         if text not in snapshot.schema.names and layouts_in(snapshot):
             snapshot.field(text, "For conversations, pass --chat.")
         snapshot.require_text(text)
-        tokens = encoding_with(snapshot, find_tokenizer(str(tokenizer)), text_column, prefix)
+        tokens = encoding_with(snapshot, tokenizer_for(snapshot, tokenizer, prefix), text_column, prefix)
         if text_column is None and text != corpus.TEXT:
             say(f"Tokenizing {text}, the last edit of the text.")
             if where is None:  # the other rows have no edited text
@@ -116,6 +119,15 @@ def _stored(table: Snapshot, found: Tokenizer) -> dict[str, Any]:
     return {"tokenizer": found.name, "tokenizer_digest": found.digest, **ids}
 
 
+def tokenizer_for(table: Snapshot, named: Location | None, prefix: str) -> Tokenizer:
+    """Returns the tokenizer that the user named, or else the table's copy of the one that made the column."""
+    details = table.details(f"{prefix}input_ids")
+    if named is None and "tokenizer_digest" in details and not details.get("chat"):
+        stored = Tokenizer.load(table.store, stored_path(details["tokenizer_digest"]))
+        return dataclasses.replace(stored, name=details["tokenizer"])
+    return find_tokenizer(str(named or details.get("tokenizer", DEFAULT_TOKENIZER)))
+
+
 def _text_to_read(table: Snapshot, named: str | None, prefix: str) -> str:
     """Returns the corpus's text. Of several edits side by side, tokens stay with the one that they were made from."""
     made_from = corpus.text_behind(table, f"{prefix}input_ids")
@@ -153,7 +165,10 @@ def _chat_encoding(table: Snapshot, name: str, named: str, prefix: str, chosen: 
     if stored.tools and "tools" not in template.text_for(has_tools=True):
         say(f'Note: the chat template has no place for tools, so column "{stored.tools}" is left out.')
         stored = dataclasses.replace(stored, tools=None)
-    images, inputs = stored.images, [*stored.columns, *filter(None, [stored.images])]
+    texts = [
+        column if column == named else corpus.last_edit(table, column, "--text-column") for column in stored.columns
+    ]
+    images, inputs = stored.images, [*texts, *filter(None, [stored.images])]
     needed = [*(CHATML_TOKENS if template.text == CHATML else ()), *([IMAGE_TOKEN] if images else [])]
     undeclared = [token for token in template.special_tokens if token not in [*needed, *special_tokens_of(found)]]
     found, special = with_special_tokens(found, *needed, *undeclared)
