@@ -114,13 +114,16 @@ class Commands(RuleBasedStateMachine):
 
         if not (going := [row for row in self.rows if row["n"] % 7 == remainder]):
             return
+        named = going + [row for rows in self.versions.values() for row in rows if row["n"] % 7 == remainder]
+        texts = {row["text"] for row in named}
+        if all(row["text"] in texts for row in self.rows):  # which a purge of exact copies would leave empty
+            return
         if not self.run(command, tasks and ("interrupt", tasks)):
             command()
         self.rows = [row for row in self.rows if row not in going]
         if purge:
-            named = [row for rows in self.versions.values() for row in rows if row["n"] % 7 == remainder]
-            self.taken_down, self.versions = self.taken_down | {row["text"] for row in going + named}, {}
-            self.rows = [row for row in self.rows if row["text"] not in self.taken_down]
+            self.taken_down, self.versions = self.taken_down | texts, {}
+            self.rows = [row for row in self.rows if row["text"] not in texts]
 
     @rule(column=st.sampled_from(list(STEPS)), trouble=troubles)
     def compute(self, column, trouble):
@@ -155,7 +158,12 @@ class Commands(RuleBasedStateMachine):
 
     @rule(trouble=troubles)
     def expand(self, trouble):
-        self.run(command := lambda: qt.expand(self.table, lines, self.folder / "child", **HERE), trouble)
+        self.run(
+            command := lambda: qt.expand(
+                self.table, lines, self.folder / "child", keep_flagged=True, text_column="text", **HERE
+            ),
+            trouble,
+        )
         command()
         children = lance.dataset(self.folder / "child").to_table(["parent_id", "lines"]).to_pylist()
         expected = [(row["id"], line) for row in self.rows for line in row["text"].splitlines()]
@@ -164,7 +172,7 @@ class Commands(RuleBasedStateMachine):
     @rule(shuffle=st.booleans(), trouble=troubles)
     def export(self, shuffle, trouble):
         def command():
-            qt.export(self.table, out, columns=["n"], shard_size=4, shuffle=shuffle, **HERE)
+            qt.export(self.table, out, columns=["n"], keep_flagged=True, shard_size=4, shuffle=shuffle, **HERE)
 
         out, expected = Path(tempfile.mkdtemp(dir=self.folder)), [row["n"] for row in self.rows]
         if not self.run(command, trouble):
