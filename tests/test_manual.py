@@ -69,7 +69,7 @@ def test_links_between_pages_lead_somewhere():
 def plant(data, file):
     """Writes pages with an email, near-copies of those, and pages that quote a test set. A word marks each kind."""
     pages = [text for text in pq.read_table(data / "web/fineweb-700.parquet")["text"].to_pylist() if len(text) > 2000]
-    questions = list(map(json.loads, gzip.open(data / "evals/arc_easy.jsonl.gz")))
+    questions = map(json.loads, gzip.decompress((data / "evals/arc_easy.jsonl.gz").read_bytes()).splitlines())
     texts = [f"{page} Write to zqxmail@zqxmail.org soon." for page in pages[:40]]
     texts += [f"{page} It is a zqxcopy" for page in pages[:40]]
     for page, question in zip(pages[40:80], questions, strict=False):

@@ -1,6 +1,8 @@
 import shutil
 
 import lance
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import quintain as qt
@@ -38,3 +40,16 @@ def test_a_changed_table_a_stale_column_and_a_misplaced_filter_are_refused(table
     ]:
         with pytest.raises(qt.QuintainError, match=message):
             qt.ingest(*arguments, **options)
+
+
+def test_a_copy_of_a_curated_table_has_the_same_corpus(tmp_path):
+    texts = ["Write to ann@mail.org"] * 2 + ["Plain"]
+    qt.ingest(table := tmp_path / "t", pa.table({"text": texts}), workers=0)
+    qt.dedup(table, workers=0)
+    qt.clean(table, workers=0)
+    qt.ingest(copy := tmp_path / "copy", table, workers=0)
+    exported = pq.read_table(qt.export(copy, tmp_path / "out", workers=0).files)
+    assert exported["text"].to_pylist() == ["Write to email@example.com", "Plain"]
+    assert not [name for name in exported.column_names if "source_file" in name]
+    qt.ingest(raw := tmp_path / "raw", table, text_column="text", workers=0)
+    assert read(raw, "text") == texts

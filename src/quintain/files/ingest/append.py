@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from quintain import commands
 from quintain.engine.executors.executor import Executor
 from quintain.errors import QuintainError
-from quintain.files.formats import warc
+from quintain.files.formats import lance_table, warc
 from quintain.files.ingest import classes, ledger, media
 from quintain.files.ingest.finalize import FinalizeStage, Placed, Widened
 from quintain.files.ingest.ledger import Entry
@@ -58,9 +58,11 @@ def append(
     old = {field.name: field for field in base.schema} if base else {}
     widened = [field.name for field in schema if field.name in old and old[field.name].type != field.type]
     is_crawl = not {"warc", "wet"}.isdisjoint(formats.values()) and stage.options.keeps(warc.TRUNCATED)
+    flags = {flag for uri, format in formats.items() if format == "lance" for flag in lance_table.flags_of(uri)}
+    flags.update([warc.TRUNCATED] if is_crawl else [])
     for field in schema:
         if field.name not in old or field.name in widened:
-            is_flag = field.name == warc.TRUNCATED and is_crawl and field.type == pa.bool_()
+            is_flag = field.name in flags and field.type == pa.bool_()
             revision.new_column(roles.given(field, "flag") if is_flag else field)
     if is_crawl and base and warc.TRUNCATED in old and roles.of(base, warc.TRUNCATED) != "flag":
         _make_flag(revision, base, schema.field(warc.TRUNCATED))

@@ -117,7 +117,7 @@ def ingest(
         choose = SplitChoice(split, config, lambda: ledger.load(open_if_there(table)).keys())
         sources = tuple(memory.one_split(source, split) for source in sources)
         files, _, executor = find_sources(sources, format, absolute(table), scratch, executor, base_uri, choose)
-        options = lance_table.check(files, options)
+        options = lance_table.check(files, lance_table.with_edits(files, options))
         done = with_restarts(absolute(table), lambda: _until_committed(table, files, options, limit, executor))
     return replace(done, seconds=time.monotonic() - began)
 

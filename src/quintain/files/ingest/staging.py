@@ -165,7 +165,7 @@ class ReadStage(Stage[Bundle]):
         options = {
             k: v
             for k, v in options.items()
-            if v or k not in ("column_names", "types", "partitions", "where", "without_text")
+            if v or k not in ("column_names", "types", "partitions", "where", "without_text", "edited_text")
         }
         return digest(pieces, options, self.file_version, *([self.takedowns.name] if self.takedowns else []))
 

@@ -46,6 +46,8 @@ class Options:
     where: str | None = None
     # For `attach`, which seldom needs the largest column.
     without_text: bool = False
+    # For Lance tables: whether the last edit of the text is read in the place of `text`.
+    edited_text: bool = False
 
     def __post_init__(self) -> None:
         try:
