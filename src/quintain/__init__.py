@@ -13,14 +13,12 @@ if TYPE_CHECKING:
     from quintain.columns.classifier.classify import classify as classify
     from quintain.columns.classifier.fit import fit_classifier as fit_classifier
     from quintain.columns.clean.clean import clean as clean
-    from quintain.columns.contamination.decontaminate import decontaminate as decontaminate
     from quintain.columns.derive import derive as derive
     from quintain.columns.embed import embed as embed
     from quintain.columns.language import language as language
     from quintain.columns.quality.quality import quality as quality
     from quintain.columns.tokens.chunk import chunk as chunk
     from quintain.columns.tokens.tokenize import tokenize as tokenize
-    from quintain.columns.web.blocklist import blocklist as blocklist
     from quintain.columns.web.extract import extract as extract
     from quintain.duplicates.dedup import dedup as dedup
     from quintain.engine.backfill.backfill import backfill as backfill
@@ -35,6 +33,8 @@ if TYPE_CHECKING:
     from quintain.files.recipe import recipe as recipe
     from quintain.pipelines.ablation.ablate import ablate as ablate
     from quintain.pipelines.deletion.delete import delete as delete
+    from quintain.pipelines.flagging import blocklist as blocklist
+    from quintain.pipelines.flagging import decontaminate as decontaminate
     from quintain.pipelines.prepare import prepare as prepare
     from quintain.pipelines.refresh import refresh as refresh
     from quintain.streaming.attention import cu_seqlens as cu_seqlens
@@ -58,12 +58,12 @@ _MODULES = {
     "ask": "columns.ask.ask",
     "attach": "columns.attach.attach",
     "backfill": "engine.backfill.backfill",
-    "blocklist": "columns.web.blocklist",
+    "blocklist": "pipelines.flagging",
     "chunk": "columns.tokens.chunk",
     "classify": "columns.classifier.classify",
     "clean": "columns.clean.clean",
     "cu_seqlens": "streaming.attention",
-    "decontaminate": "columns.contamination.decontaminate",
+    "decontaminate": "pipelines.flagging",
     "dedup": "duplicates.dedup",
     "delete": "pipelines.deletion.delete",
     "derive": "columns.derive",

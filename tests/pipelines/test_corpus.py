@@ -80,7 +80,11 @@ def test_a_steps_mix_of_sources_is_about_as_even_as_with_single_rows(corpus):
 @pytest.mark.parametrize("seq_len", [1024, 8193])
 def test_best_fit_hardly_pads_loses_no_token_and_cuts_only_what_it_must(corpus, seq_len):
     lengths = lance.dataset(corpus).to_table(["n_tokens"])[0].to_numpy() + 1
-    stream, found, total = qt.Stream(corpus, seq_len=seq_len, batch_size=64, packing="best_fit"), [], 0
+    stream, found, total = (
+        qt.Stream(corpus, seq_len=seq_len, batch_size=64, packing="best_fit", keep_flagged=True),
+        [],
+        0,
+    )
     for batch in stream:
         real = batch["doc_ids"].flatten() >= 0
         starts = qt.cu_seqlens(batch["doc_ids"])

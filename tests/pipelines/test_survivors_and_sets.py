@@ -23,15 +23,15 @@ def rebuilt(table, monkeypatch):
 
 
 @pytest.mark.parametrize("first_step", ["dedup", "prepare"])
-def test_refresh_keeps_the_copy_that_a_later_list_does_not_block(tmp_path, monkeypatch, capsys, first_step):
+def test_the_copy_that_a_later_list_does_not_block_is_kept(tmp_path, monkeypatch, capsys, first_step):
     pages = jsonl(tmp_path / "pages.jsonl", *({"text": QUESTION, "url": f"https://{site}.org/"} for site in "abc"))
     qt.ingest(table := tmp_path / "t", pages, workers=0)
     getattr(qt, first_step)(table, *[pages] * (first_step == "prepare"), workers=0)
     qt.language(table, where="NOT is_dup", workers=0)
     (blocked := tmp_path / "blocked.txt").write_text("a.org\n")
     qt.blocklist(table, blocked, workers=0)
-    qt.refresh(table, workers=0)
     assert read(table, "is_dup") == [True, False, True]
+    qt.refresh(table, workers=0)
     blocked.write_text("a.org\nb.org\n")
     qt.refresh(table, workers=0)
     assert (read(table, "is_dup"), read(table, "language")) == ([True, True, False], [None, None, "en"])

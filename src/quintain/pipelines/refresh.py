@@ -1,5 +1,6 @@
 """`refresh`: brings every outdated column up to date, from what its provenance records."""
 
+import inspect
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -311,7 +312,8 @@ def _run_under(
 ) -> None:
     step, first = next(iter(work.items()))
     if isinstance(first, Call):
-        function = getattr(import_module("quintain"), first.function)
+        # Only the step itself: `refresh` has `dedup` choose again, and then updates what follows from it.
+        function = inspect.unwrap(getattr(import_module("quintain"), first.function))
         function(table.name, *first.operands, **first.options | ({"where": where} if where else {}), **options)
         return
     udfs = [each for each in work.values() if isinstance(each, Udf)]
