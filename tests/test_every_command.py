@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lance
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import settings
@@ -33,18 +34,12 @@ def document(n):
     return {"id": f"r{n}", "n": n, "site": f"s{n % 3}", "url": f"https://www.s{n % 3}.com/{n}", "text": text}
 
 
-def is_dup(row, rows):
-    return any(other["text"] == row["text"] for other in rows[: rows.index(row)])
-
-
 # What each column must hold while it passes for complete, from its row and all the rows.
 COLUMNS = {
     "size": lambda row, rows: len(row["text"]),
     "rank": lambda row, rows: sum(other["n"] >= row["n"] for other in rows if other["site"] == row["site"]),
-    "is_dup": is_dup,
-    "near_is_dup": is_dup,
     "q_chars": lambda row, rows: len(row["text"]),
-    "input_ids": lambda row, rows: None if is_dup(row, rows) else find_tokenizer("gpt2").encode(row["text"]),
+    "input_ids": lambda row, rows: None if row["is_dup"] else find_tokenizer("gpt2").encode(row["text"]),
     "clean_text": lambda row, rows: row["text"].replace("me@work.org", "email@example.com"),
     "is_blocked": lambda row, rows: row["site"] == "s1",
     "is_contaminated": lambda row, rows: row["n"] % 11 == 4,
@@ -57,7 +52,10 @@ STEPS = {
     "is_dup": lambda table: qt.dedup(table, **HERE),
     "near_is_dup": lambda table: qt.dedup(table, near=True, prefix="near_", **HERE),
     "q_chars": lambda table: qt.quality(table, **HERE),
-    "input_ids": lambda table: (qt.dedup(table, **HERE), qt.tokenize(table, where="NOT is_dup", **HERE)),
+    "input_ids": lambda table: (
+        qt.dedup(table, **HERE),
+        qt.tokenize(table, text_column="text", where="NOT is_dup", **HERE),
+    ),
     "clean_text": lambda table: qt.clean(table, **HERE),
     "is_blocked": lambda table: qt.blocklist(table, table.with_name("blocked.txt"), **HERE),
     "is_contaminated": lambda table: qt.decontaminate(table, table.with_name("test.jsonl"), **HERE),
@@ -187,9 +185,14 @@ class Commands(RuleBasedStateMachine):
         dataset.validate()
         found = dataset.to_table()
         assert found.select(list(document(0))).to_pylist() == self.rows
-        for column, state in states(self.table).items():
-            if state == "complete" and column in COLUMNS:
-                assert found[column].to_pylist() == [COLUMNS[column](row, self.rows) for row in self.rows], column
+        complete = [column for column, state in states(self.table).items() if state == "complete"]
+        rows = found.select([name for name in (*document(0), "is_dup") if name in found.column_names]).to_pylist()
+        for column in set(complete) & COLUMNS.keys():
+            assert found[column].to_pylist() == [COLUMNS[column](row, rows) for row in rows], column
+        # Which copy survives depends on the flags that the table had then, but each text has exactly one survivor.
+        for flag in set(complete) & {"is_dup", "near_is_dup"}:
+            kept = found.filter(~pc.field(flag))["text"].to_pylist()
+            assert sorted(kept) == sorted({row["text"] for row in rows}), flag
         self.versions[dataset.version] = self.rows
 
 

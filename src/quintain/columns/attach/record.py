@@ -92,7 +92,9 @@ class Reading:
 
     def identity(self, table: Snapshot) -> dict[str, Any]:
         stamps = [(file.uri, file.size, file.stamp, file.format) for file in self.files]
-        options = digest(asdict(self.settings.options(table)), self.settings.prefix)
+        reading = asdict(self.settings.options(table))
+        del reading["edited_text"]  # which only `ingest` sets
+        options = digest(reading, self.settings.prefix)
         return {"sources": digest(stamps), "options": options}
 
     def name(self, table: Snapshot) -> str:
