@@ -16,7 +16,6 @@ from quintain.files.ingest import ledger, memory, reruns
 from quintain.files.ingest.append import append, report_ids
 from quintain.files.ingest.reading import read_sources
 from quintain.files.ingest.staging import ReadStage
-from quintain.files.ingest.takedowns import Takedowns
 from quintain.files.inputs.declared_types import parse_types
 from quintain.files.inputs.listing import InputFile, Listing, find_files
 from quintain.files.inputs.options import Options, as_names
@@ -28,6 +27,7 @@ from quintain.table.retries import commit_attempts, with_restarts
 from quintain.table.revision import NEW_TABLE_VERSION, storage_version
 from quintain.table.snapshot import Snapshot, open_if_there
 from quintain.table.store import Location, Store, absolute
+from quintain.table.takedowns import Takedowns
 
 _LINES_SHOWN = 20
 

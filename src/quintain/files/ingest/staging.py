@@ -18,7 +18,6 @@ from quintain.engine.stages.stage import Output, Stage
 from quintain.errors import QuintainError
 from quintain.files import formats
 from quintain.files.ingest import text_names
-from quintain.files.ingest.takedowns import Takedowns
 from quintain.files.inputs.class_labels import Classes, Media, classes_of, media_of
 from quintain.files.inputs.column_mapping import SOURCE_FILE, ColumnMapping, map_columns
 from quintain.files.inputs.options import (
@@ -35,6 +34,7 @@ from quintain.files.inputs.schemas import SchemaConflict, SchemaUnion, convert
 from quintain.table.fragment_size import FRAGMENT_BYTES, most_rows
 from quintain.table.provenance import digest
 from quintain.table.store import FileWriter, Store
+from quintain.table.takedowns import Takedowns
 
 
 @dataclass(frozen=True)
