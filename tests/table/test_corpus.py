@@ -212,10 +212,10 @@ def test_a_later_run_keeps_the_tokenizer(table):
 
 
 def test_the_tokens_of_conversations_follow_the_edit_of_their_parts(tmp_path):
-    columns = {"instruction": ["Whom do I ask?"] * 2, "output": ["Ask ann@mail.org", "Ask email@example.com"]}
+    columns = {"instruction": ["Ask ann@mail.org", "Ask email@example.com"], "output": ["I will."] * 2}
     lance.write_dataset(pa.table(columns), table := tmp_path / "t")
     qt.tokenize(table, chat=True, **HERE)
-    qt.clean(table, text_column="output", **HERE)
+    qt.clean(table, text_column="instruction", **HERE)
     with pytest.raises(qt.QuintainError, match="before the text was edited"):
         len(qt.Stream(table))
     qt.refresh(table, **HERE)

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from quintain.columns.chat.conversations import find_conversations, layouts_in
+from quintain.columns.chat.conversations import find_conversations
 from quintain.columns.chat.text_input import TextInput
 from quintain.duplicates.copies import ByText, ByTokens, Query, Signatures, Signer, find_pairs
 from quintain.engine.executors.executor import Executor
@@ -53,7 +53,7 @@ class Documents:
         if not column or column not in self.table.schema.names:
             return None
         if made and made.details.get("chat"):
-            is_usual = any(column in layout for layout in layouts_in(self.table))
+            is_usual = "--text-column" not in made.command
             conversations = find_conversations(self.table, "text" if is_usual else column)
             return TextInput(conversations.columns, conversations)
         return TextInput([column]) if self.table.field(column).type in TEXT else None
