@@ -153,8 +153,8 @@ def _secret_parts(value: str) -> Iterator[str]:
 
 def _hide_in_query(found: re.Match[str]) -> str:
     is_secret = _SIGNING.fullmatch(found[1]) or _is_secret_name(found[1]) or _KNOWN_KEY.search(found[2])
-    is_secret = is_secret or _looks_random(unquote(found[2]).replace("/", ""))
-    return f"{found[1]}={HIDDEN}" if is_secret else found[0]
+    is_random = _looks_random(unquote(found[2]).replace("/", ""))
+    return f"{found[1]}={HIDDEN}" if is_secret or is_random else found[0]
 
 
 def _hide_named(found: re.Match[str]) -> str:
