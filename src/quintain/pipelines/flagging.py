@@ -31,7 +31,8 @@ def _then_choosing_survivors(step: Callable[Arguments, Flagged]) -> Callable[Arg
         for earlier in steps_of(Snapshot(table)):
             call = Call.parse(earlier.provenance.command) if earlier.provenance.udf == "dedup" else None
             if call and should_choose_again(Snapshot(table), earlier.columns[0]):
-                chosen = dedup(table, **call.options | {"where": earlier.where}, **cluster)
+                as_before: dict[str, Any] = {**call.options, "where": earlier.where}
+                chosen = dedup(table, **as_before, **cluster)
                 done = dataclasses.replace(done, version=chosen.version)
         return done
 
