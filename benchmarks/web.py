@@ -18,7 +18,7 @@ import quintain as qt
 from benchmarks.curation import distinct_copies
 from benchmarks.measure import ROUNDS, against, figure, peer_python, python, quintain, seconds
 from quintain.columns.tokens.loading import tokenizer_file
-from quintain.columns.web.extract import _EXTRACTORS
+from quintain.columns.web.extractors import EXTRACTORS
 from tests import warcs
 
 WARC_BYTES = 200_000_000
@@ -67,10 +67,11 @@ def extracting(folder: Path, count: int, table: Path) -> None:
     qt.ingest(table, folder, limit=count)
     pages = [page.decode(errors="replace") for page in lance.dataset(table).to_table(["html"])[0].to_pylist()]
     size = sum(len(page.encode()) for page in pages)
-    for name, make in _EXTRACTORS.items():
+    for name, make in EXTRACTORS.items():
         (text_of := make())(pages[0])
-        peer = cpu_seconds(lambda: [text_of(page.encode().decode()) for page in pages])
-        own = cpu_seconds(lambda: qt.extract(table, extractor=name, workers=0))  # noqa: B023
+        # By the clock, since `extract` runs the library in another process. Both sides keep one core busy.
+        peer = seconds(lambda: [text_of(page.encode().decode()) for page in pages])
+        own = seconds(lambda: qt.extract(table, extractor=name, workers=0))  # noqa: B023
         figure(f"extract and {name} by itself, for each core", f"{size / own / 1e6:.1f}, {size / peer / 1e6:.1f} MB/s")
         against(f"extract to {name}", peer / own, "x", least=0.9)
 
@@ -123,6 +124,6 @@ def run(corpus: Path, scratch: Path) -> None:
     )
     reading(folder, size, scratch / "t.lance")
     extracting(folder, EXTRACTED_COPIES * len(pages), scratch / "few.lance")
-    for extractor in _EXTRACTORS:
+    for extractor in EXTRACTORS:
         recipe(folder, scratch, extractor)
     spans(corpus, scratch)
