@@ -1,6 +1,7 @@
 """The families of Arrow types that Quintain treats alike."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import pyarrow as pa
 
@@ -44,3 +45,13 @@ def without_extensions(kind: pa.DataType) -> pa.DataType:
 
 def is_token_list(kind: pa.DataType) -> bool:
     return is_list(kind) and pa.types.is_integer(kind.value_type)
+
+
+def without_nulls(value: Any) -> Any:
+    """Removes the null fields that Arrow adds to a struct because other structs in its column have them.
+
+    The stored hashes of takedowns depend on this.
+    """
+    if isinstance(value, dict):
+        return {key: without_nulls(member) for key, member in value.items() if member is not None}
+    return [without_nulls(member) for member in value] if isinstance(value, list) else value

@@ -10,6 +10,7 @@ A reader is anything that takes rows out of a table or feeds them to a model, su
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -54,13 +55,21 @@ class Corpus:
             return self.asked
         return filters.narrowed(self.asked, *(_unmarked(self.table, flag) for flag in self.flags))
 
+    @cached_property
+    def _is_behind_parent(self) -> bool:
+        return not self.table.is_pinned and parent_state(self.table) == "behind"
+
+    @cached_property
+    def _freshness(self) -> Freshness:
+        return Freshness(self.table)
+
     def require_current(self, columns: Iterable[str] = ()) -> None:
         """Refuses unless these columns, the filter and the flags are up to date, and a child table is too."""
-        if not self.table.is_pinned and parent_state(self.table) == "behind":
+        if self._is_behind_parent:
             raise IncompleteColumnError(
                 f"{self.table.name} is behind its parent table. Run: {parent_remedy(self.table)}"
             )
-        Freshness(self.table).require_complete(columns, self.where)
+        self._freshness.require_complete(columns, self.where)
 
     def require_rows(self) -> None:
         with filters.translate_errors(self.table, self.asked):
@@ -142,9 +151,9 @@ def _named_columns(table: Snapshot, where: str | None) -> set[str]:
     return set(named)
 
 
-def text_column(table: Snapshot, named: str | None = None, option: str = "--text-column") -> str:
-    """Returns the column with the corpus's text, unless the user has named one with this option."""
-    return named or last_edit(table, TEXT, option)
+def text_column(table: Snapshot, named: str | None = None) -> str:
+    """Returns the column with the corpus's text, unless the user has named one."""
+    return named or last_edit(table, TEXT, "--text-column")
 
 
 def last_edit(table: Snapshot, column: str, option: str) -> str:

@@ -21,8 +21,8 @@ _CLOCKS = ("now", "today", "current_date", "current_time", "current_timestamp")
 _HAS_ROW: WeakKeyDictionary[Snapshot, dict[str, bool]] = WeakKeyDictionary()
 
 
-def _without_comments(where: str) -> str:
-    return TOKEN.sub(lambda token: " " if token["comment"] else token[0], where).strip()
+def without_comments(where: str | None) -> str | None:
+    return TOKEN.sub(lambda token: " " if token["comment"] else token[0], where or "").strip() or None
 
 
 def quote(column: str) -> str:
@@ -142,7 +142,7 @@ def checked(table: Snapshot, where: str | None, repeatable: bool = True, *, nan_
     If it must be `repeatable`, it must match the same rows on every rank and in every run. No NaN passes a comparison
     in the result. `nan_passes` is for a stream's state or a run that was saved before that rule, and keeps its rows.
     """
-    if not (where := _without_comments(where or "")):
+    if not (where := without_comments(where)):
         return None
     depth = 0
     for token in TOKEN.finditer(where):

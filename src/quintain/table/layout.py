@@ -18,6 +18,8 @@ SCRATCH = "_quintain/scratch"
 FAILURES = "_quintain/failures"
 # The lists of ingested files.
 LEDGERS = "_quintain/sources"
+# The key of the schema's metadata that names the current list.
+LEDGER_KEY = "quintain:sources"
 # The proofs that compacted columns are current.
 PROOFS = "_quintain/vouchers"
 # The hashes of purged documents, which every step leaves out.

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from quintain.errors import QuintainError
+from quintain.table.layout import LEDGER_KEY
 from quintain.table.parent import Parent
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Location, absolute
-
-_LEDGER = "quintain:sources"
 
 
 def require_no_input(out: Location, table: Snapshot | None, *others: Location) -> None:
@@ -36,7 +35,7 @@ def require_no_input(out: Location, table: Snapshot | None, *others: Location) -
 
 def _inputs_of(table: Snapshot) -> Iterator[tuple[str, str]]:
     """Yields the places outside the table that its rows and columns come from, each with its use."""
-    ledger = table.dataset.schema_metadata.get(_LEDGER)
+    ledger = table.dataset.schema_metadata.get(LEDGER_KEY)
     for source in ((ledger and table.store.read_json(ledger)) or {}).get("files", ()):
         yield source, f"{table.name} was ingested from it"
     for column, provenance in table.provenance.items():

@@ -13,7 +13,7 @@ from lance.fragment import FragmentMetadata
 
 from quintain import commands
 from quintain.errors import QuintainError, cause, choices
-from quintain.table.arrow_types import TEXT, is_list
+from quintain.table.arrow_types import TEXT, is_token_list
 from quintain.table.lance_internals import field_ids, ignore_indices, with_plain_paths
 from quintain.table.provenance import METADATA_KEY, ROLE_KEY, ROW_ADDRESS, ColumnFile, Provenance, digest
 from quintain.table.retries import Conflict, with_retries
@@ -142,7 +142,7 @@ class Snapshot:
 
     def require_tokens(self, column: str) -> None:
         fix = f"To make tokens, run: {commands.shell('tokenize', self.name)}"
-        if not (is_list(kind := self.field(column, fix).type) and pa.types.is_integer(kind.value_type)):
+        if not is_token_list(kind := self.field(column, fix).type):
             raise QuintainError(f'Column "{column}" holds {kind}, not lists of token ids. {fix}')
 
     def identity(self, fragment: FragmentMetadata, column: str) -> str:

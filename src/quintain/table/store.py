@@ -22,12 +22,25 @@ T = TypeVar("T")
 R = TypeVar("R")
 # Lance moves a file 8 kB at a time, at about 120 MB/s. On a local disk, one this large is copied instead.
 _LARGE_BYTES = 16_000_000
+# A source may be in another account or on another server than the table.
+_SOURCE_VARIABLES = {
+    "access_key": "QUINTAIN_SOURCE_ACCESS_KEY_ID",
+    "secret_key": "QUINTAIN_SOURCE_SECRET_ACCESS_KEY",
+    "session_token": "QUINTAIN_SOURCE_SESSION_TOKEN",
+    "endpoint_override": "QUINTAIN_SOURCE_ENDPOINT_URL",
+    "region": "QUINTAIN_SOURCE_REGION",
+}
 
 
 def absolute(location: Location) -> str:
     """Returns a URI that means the same in every process, whatever its working folder."""
     text = os.fspath(location)
     return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
+
+
+def source_settings() -> dict[str, str]:
+    """Returns the S3 settings that the environment gives to sources alone, under Arrow's names for them."""
+    return {name: value for name, variable in _SOURCE_VARIABLES.items() if (value := os.environ.get(variable))}
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T]) -> list[R]:

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 from quintain.errors import require_format
 from quintain.table import roles
 from quintain.table.addresses import ROWS_AT_ONCE
+from quintain.table.arrow_types import without_nulls
 from quintain.table.family import ancestors
 from quintain.table.layout import RETURNED, TAKEDOWNS
 from quintain.table.provenance import digest
@@ -48,17 +49,10 @@ def _is_made_text(table: Snapshot, column: str) -> bool:
     return bool(is_extracted) or roles.of(table, column) == "edited_text"
 
 
-def _without_nulls(value: Any) -> Any:
-    """A struct has null fields for the keys that only other rows have."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
 def _hash_of(value: Any) -> str | None:
     """Hashes a document, less the white space at its ends. An empty one has no hash."""
     if isinstance(value, list | dict) and value:
-        value = json.dumps(_without_nulls(value), sort_keys=True, default=repr)
+        value = json.dumps(without_nulls(value), sort_keys=True, default=repr)
     data = value.encode() if isinstance(value, str) else value
     return hashlib.sha256(data.strip()).hexdigest()[:32] if isinstance(data, bytes) and data.strip() else None
 

@@ -20,7 +20,7 @@ from quintain.errors import QuintainError
 from quintain.table.layout import WATCHED
 from quintain.table.provenance import Watch, digest
 from quintain.table.snapshot import Snapshot
-from quintain.table.store import Store, in_threads
+from quintain.table.store import Store, in_threads, source_settings
 
 FORMAT = 1
 # The contents of a place that holds no bytes.
@@ -29,13 +29,6 @@ EMPTY = ""
 _SMALL_BYTES, _FEW_FILES = 256 * 1024, 64
 _WILDCARD = re.compile(r"[*?[]")
 _ON_S3 = re.compile(r"s3://([\w.-]+)(/.*)?", re.DOTALL)
-_SOURCE_VARIABLES = {
-    "access_key": "QUINTAIN_SOURCE_ACCESS_KEY_ID",
-    "secret_key": "QUINTAIN_SOURCE_SECRET_ACCESS_KEY",
-    "session_token": "QUINTAIN_SOURCE_SESSION_TOKEN",
-    "endpoint_override": "QUINTAIN_SOURCE_ENDPOINT_URL",
-    "region": "QUINTAIN_SOURCE_REGION",
-}
 _NO_BYTES = hashlib.sha256().hexdigest()[:32]
 # What this process has hashed, by place, and then by each file's name, size and time.
 _hashed: dict[str, dict[str, str]] = {}
@@ -189,7 +182,7 @@ def _s3(bucket: str) -> pafs.FileSystem:
         "endpoint_override": os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"),
         "region": os.environ.get("AWS_REGION"),
     }
-    options |= {name: os.environ[variable] for name, variable in _SOURCE_VARIABLES.items() if os.environ.get(variable)}
+    options |= source_settings()
     if not options["endpoint_override"]:
         options["region"] = pafs.resolve_s3_region(bucket)
     return pafs.S3FileSystem(**options, connect_timeout=2, retry_strategy=pafs.AwsStandardS3RetryStrategy(2))

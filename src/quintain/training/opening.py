@@ -71,11 +71,6 @@ def searcher_for(out: str, tables: list[Location], placement: WorkerOptions) -> 
     return Searcher(out, Executor(limit, placement.address, wait=placement.wait, written=(out,), read=read))
 
 
-def _without_comments(where: str | None) -> str | None:
-    """Only a new run's filter is checked, since the table may have lost its columns by the time a run resumes."""
-    return filters.TOKEN.sub(lambda token: " " if token["comment"] else token[0], where or "").strip() or None
-
-
 def _asked_settings(table: Location, data: DataOptions, run: RunOptions, rates: OptimizerOptions) -> dict[str, Any]:
     """Returns the settings that the user gave, in the form in which `run.json` records them."""
     snapshot = Snapshot(table, data.version)
@@ -83,8 +78,9 @@ def _asked_settings(table: Location, data: DataOptions, run: RunOptions, rates: 
     given["keep_flagged"] = data.keep_flagged or None
     normalized = given | {
         "version": snapshot.version,
-        "where": _without_comments(data.where),
-        "validation_where": _without_comments(data.validation_where),
+        # Only a new run's filter is checked, since the table may have lost its columns by the time a run resumes.
+        "where": filters.without_comments(data.where),
+        "validation_where": filters.without_comments(data.validation_where),
         "repeat": str(data.repeat),
         "from_run": run.from_run and models.canonical_name(run.from_run),
     }

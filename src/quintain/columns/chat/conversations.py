@@ -10,10 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from quintain.errors import QuintainError
-from quintain.files.inputs.schemas import without_nulls
 from quintain.progress import counted
 from quintain.table import filters
-from quintain.table.arrow_types import TEXT, is_list, is_number
+from quintain.table.arrow_types import TEXT, is_list, is_number, without_nulls
 from quintain.table.snapshot import Snapshot
 
 # In OpenAI's layout. After `place_images`, "content" is a list of texts, with None where an image stands.

@@ -80,8 +80,7 @@ def tokenize(
         if text_column is None and text != corpus.TEXT:
             say(f"Tokenizing {text}, the last edit of the text.")
             if where is None:  # the other rows have no edited text
-                covered = snapshot.provenance[text].where
-                where = covered[0] if len(covered) == 1 else filters.any_of(covered)
+                where = snapshot.provenance[text].covered
     done = backfill(
         table,
         tokens,

@@ -11,13 +11,13 @@ from typing import Any
 from quintain.errors import QuintainError, require_format
 from quintain.files.inputs.listing import InputFile
 from quintain.files.inputs.pieces import checksum
-from quintain.table.layout import LEDGERS
+from quintain.table.layout import LEDGER_KEY, LEDGERS
 from quintain.table.snapshot import Snapshot
 from quintain.table.store import Store
 
 # Version 1 has no `options` and what follows it, and no `checksum` for a remote file.
 FORMAT = 2
-METADATA_KEY = "quintain:sources"
+METADATA_KEY = LEDGER_KEY
 
 
 @dataclass(frozen=True)

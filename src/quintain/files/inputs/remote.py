@@ -17,19 +17,12 @@ import pyarrow.fs as pafs
 
 from quintain.errors import QuintainError, cause
 from quintain.table.retries import StorageError, with_retries
+from quintain.table.store import source_settings
 
 Result = TypeVar("Result")
 
 # While a file is read in order, each request asks for twice as much as the one before.
 _FIRST_REQUEST, _LARGEST_REQUEST = 1 << 18, 1 << 24
-# A source may be in another account or on another server than the table. These are Arrow's names for the settings.
-_SOURCE_VARIABLES = {
-    "access_key": "QUINTAIN_SOURCE_ACCESS_KEY_ID",
-    "secret_key": "QUINTAIN_SOURCE_SECRET_ACCESS_KEY",
-    "session_token": "QUINTAIN_SOURCE_SESSION_TOKEN",
-    "endpoint_override": "QUINTAIN_SOURCE_ENDPOINT_URL",
-    "region": "QUINTAIN_SOURCE_REGION",
-}
 _AZURE_VARIABLES = {
     "account_name": ("AZURE_STORAGE_ACCOUNT_NAME",),
     "account_key": ("AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_ACCESS_KEY"),
@@ -56,7 +49,7 @@ def filesystem_at(root: str) -> pafs.FileSystem:
         return pafs.PyFileSystem(pafs.FSSpecHandler(HfFileSystem(skip_instance_cache=True)))
     if root.startswith("az://"):
         return _azure(root)
-    own = {name: value for name, variable in _SOURCE_VARIABLES.items() if (value := os.environ.get(variable))}
+    own = source_settings()
     if not (own and root.startswith("s3://")):
         return pafs.FileSystem.from_uri(root)[0]
     usual = {"endpoint_override": os.environ.get("AWS_ENDPOINT_URL"), "region": os.environ.get("AWS_REGION")}

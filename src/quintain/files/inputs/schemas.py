@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from quintain.files.inputs.options import MAX_FIELDS, MAX_NESTING, TOO_DEEP, TOO_WIDE
-from quintain.table.arrow_types import BYTES, TEXT, is_list, is_number, nested_types
+from quintain.table.arrow_types import BYTES, TEXT, is_list, is_number, nested_types, without_nulls
 
 # OpenAI-style messages have either text or a list of parts as content. Where both occur, text becomes a part.
 _TEXT_PARTS = pa.list_(pa.struct({"type": pa.string(), "text": pa.string()}))
@@ -94,13 +94,6 @@ def convert(values: pa.Array, kind: pa.DataType) -> pa.Array:
 def as_text(value: Any) -> str:
     """Returns a value as JSON."""
     return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def without_nulls(value: Any) -> Any:
-    """Removes the null fields that Arrow adds to a struct because other structs in its column have them."""
-    if isinstance(value, dict):
-        return {key: without_nulls(each) for key, each in value.items() if each is not None}
-    return [without_nulls(each) for each in value] if isinstance(value, list) else value
 
 
 def kept_as_text(path: str, found: str) -> str:
