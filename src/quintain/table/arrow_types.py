@@ -1,5 +1,6 @@
 """The families of Arrow types that Quintain treats alike."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,10 @@ import pyarrow as pa
 
 TEXT = pa.string(), pa.large_string()
 BYTES = pa.binary(), pa.large_binary()
+# The names that image sets and WebDataset shards give to images, and to their paths or URLs.
+_IMAGE_COLUMN = re.compile(
+    r"((image|img|photo|picture)s?|jpe?g|png|webp)([_-]?(bytes|data|files?|paths?|urls?|\d+))?", re.I
+)
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -45,6 +50,13 @@ def without_extensions(kind: pa.DataType) -> pa.DataType:
 
 def is_token_list(kind: pa.DataType) -> bool:
     return is_list(kind) and pa.types.is_integer(kind.value_type)
+
+
+def image_columns(schema: pa.Schema) -> list[str]:
+    """Lists the columns that may hold images, or their paths or URLs, and not just a count or a yes or no."""
+    return [
+        field.name for field in schema if _IMAGE_COLUMN.fullmatch(field.name) and not pa.types.is_primitive(field.type)
+    ]
 
 
 def without_nulls(value: Any) -> Any:

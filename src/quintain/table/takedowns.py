@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from quintain.errors import require_format
 from quintain.table import roles
 from quintain.table.addresses import ROWS_AT_ONCE
-from quintain.table.arrow_types import without_nulls
+from quintain.table.arrow_types import image_columns, without_nulls
 from quintain.table.family import ancestors
 from quintain.table.layout import RETURNED, TAKEDOWNS
 from quintain.table.provenance import digest
@@ -83,7 +83,8 @@ def hashes_at(table: Snapshot, addresses: np.ndarray, columns: list[str]) -> dic
 
 
 def images_in(schema: pa.Schema) -> list[str]:
-    return [name for name in ("images", "image") if name in schema.names]
+    """Names the columns of images. Stored hashes go by the first, which is `images` or `image` if there is one."""
+    return [name for name in ("images", "image") if name in schema.names] or image_columns(schema)
 
 
 def _checksums(images: Any) -> list[str | None]:

@@ -55,11 +55,12 @@ def test_purging_the_duplicates_does_not_take_their_survivors(table):
     assert len(read(table, "id")) == 6
 
 
-def test_a_caption_goes_only_with_its_own_image(tmp_path):
-    add(table := tmp_path / "t", id=["a", "b", "c"], text=["A dog"] * 3, image=[b"one", b"two", b"one"])
+@pytest.mark.parametrize("column", ["image", "jpg", "image_bytes"])
+def test_a_caption_goes_only_with_its_own_image(tmp_path, column):
+    add(table := tmp_path / "t", id=["a", "b", "c"], text=["A dog"] * 3, **{column: [b"one", b"two", b"one"]})
     take_down(table, "a")
     assert read(table, "id") == ["b"]
-    assert add(table, id=["d", "e"], text=["A dog"] * 2, image=[b"one", b"three"]).taken_down == 1
+    assert add(table, id=["d", "e"], text=["A dog"] * 2, **{column: [b"one", b"three"]}).taken_down == 1
 
 
 def test_short_texts_whose_signatures_collide_are_no_copies(tmp_path):

@@ -20,12 +20,8 @@ from quintain.columns.chat.conversations import (
 )
 from quintain.engine.udfs.udf import Udf, udf
 from quintain.progress import counted, say
+from quintain.table.arrow_types import image_columns
 from quintain.table.snapshot import Snapshot
-
-# The names that image sets and WebDataset shards give to images, and to their paths or URLs.
-_IMAGE_COLUMN = re.compile(
-    r"((image|img|photo|picture)s?|jpe?g|png|webp)([_-]?(bytes|data|files?|paths?|urls?|\d+))?", re.I
-)
 
 
 @dataclass(frozen=True)
@@ -47,11 +43,7 @@ class TextInput:
             is_chat = named == "text" and bool(layouts_in(table))
         if not is_chat:
             table.require_text(named)
-            images = tuple(
-                field.name
-                for field in table.schema
-                if field.name != named and _IMAGE_COLUMN.fullmatch(field.name) and _may_hold_images(field.type)
-            )
+            images = tuple(column for column in image_columns(table.schema) if column != named)
             return cls([named], has_media=bool(images), images=images)
         found = find_conversations(table, named)
         types = " ".join(str(table.field(layout[0]).type) for layout in found.layouts)
@@ -99,11 +91,6 @@ class TextInput:
             parts = [part for message in messages for part in parts_of(message) if text_of(part) is None]
             rows.append(_images_in(own) or parts)
         return list(map(_hash, rows))
-
-
-def _may_hold_images(kind: pa.DataType) -> bool:
-    """Whether the values may be images, or their paths or URLs, and are not just a count or a yes or no."""
-    return not pa.types.is_primitive(kind)
 
 
 def _images_in(value: Any) -> list[Any]:
